@@ -1,0 +1,1 @@
+"""Compile PyTorch models for small NPUs."""

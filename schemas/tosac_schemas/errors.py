@@ -1,0 +1,21 @@
+"""The errors that tosac raises on purpose. Any other exception is a bug."""
+
+
+class TosacError(Exception):
+    """Something the user can put right. The message says what is wrong and what to do."""
+
+
+class Unsupported(TosacError):
+    """An operator that the target cannot take. The partitioner catches this, and only this."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.advice = reason, advice
+
+
+class TosaValueError(Unsupported, ValueError):
+    """Arguments that the TOSA specification forbids."""
+
+    def __init__(self, message: str, op: str | None = None) -> None:
+        super().__init__(f"{op}: {message}" if op else message)
+        self.op = op

@@ -1,0 +1,1 @@
+"""Graphs to bytes and back. Makes no decisions and does not import torch."""
