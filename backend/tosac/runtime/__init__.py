@@ -1,0 +1,1 @@
+"""Compiled models on the host: running, saving and loading them."""
