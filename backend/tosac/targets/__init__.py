@@ -1,0 +1,1 @@
+"""The devices that tosac compiles for, and their own compilers."""

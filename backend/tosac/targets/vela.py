@@ -1,0 +1,232 @@
+"""Run Arm's Vela compiler and read what it wrote. It runs in a child process, because it can crash or hang."""
+
+import configparser
+import csv
+import importlib.util
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from tosac_schemas.errors import TosacError
+from tosac_serializer.ethos_u import VelaPort, VelaRaw
+
+_DEFAULTS = {
+    "ethos-u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
+    "ethos-u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
+    "ethos-u85": ("Ethos_U85_SYS_DRAM_Mid", "Shared_Sram"),
+}
+_WITHOUT_VELA = "npu_compiler=False gives the file that Vela was handed"
+
+
+class VelaError(TosacError):
+    """Vela refused a model, crashed or did not finish."""
+
+
+@dataclass(frozen=True)
+class VelaOptions:
+    """`config` is an .ini file to use instead of Arm's, `flags` go to Vela as they are, and `timeout` is in seconds."""
+
+    system_config: str | None = None
+    memory_mode: str | None = None
+    config: str | Path | None = None
+    flags: tuple[str, ...] = ()
+    timeout: float = 600
+
+
+@dataclass(frozen=True)
+class VelaLayer:
+    """One scheduled operation, named after its output tensor. `sram_bytes` is all that is in use while it runs."""
+
+    name: str
+    op: str
+    cycles: int
+    sram_bytes: int
+    macs: int
+
+
+@dataclass(frozen=True)
+class VelaResult:
+    """Vela's estimates and its output.
+
+    `flash_bytes` is all memory outside SRAM, so in the Dedicated_Sram modes it includes the arena in DRAM.
+    In Sram_Only the constants count twice: they are stored in flash, and the NPU reads a copy in SRAM.
+    """
+
+    cycles: int
+    seconds: float
+    macs: int
+    sram_bytes: int
+    flash_bytes: int
+    cpu_ops: int
+    system_config: str
+    memory_mode: str
+    layers: tuple[VelaLayer, ...] = field(repr=False)
+    tflite: bytes | None = field(repr=False)
+    raw: VelaRaw | None
+
+
+def run_vela(
+    model: bytes,
+    suffix: Literal[".tosa", ".tflite"],
+    accelerator: str,
+    options: VelaOptions,
+    output: Literal["raw", "tflite"] = "raw",
+) -> VelaResult:
+    config, system_config, memory_mode = resolve_system(accelerator, options)
+    with tempfile.TemporaryDirectory(prefix="tosac-vela-") as temporary:
+        folder = Path(temporary)
+        (folder / f"model{suffix}").write_bytes(model)
+        arguments = [
+            f"model{suffix}",  # a fixed, relative name, so that no path can reach the output
+            *options.flags,  # before ours, because the last of a repeated flag wins
+            f"--accelerator-config={accelerator}",
+            f"--config={config}",
+            f"--system-config={system_config}",
+            f"--memory-mode={memory_mode}",
+            f"--output-format={output}",
+            "--output-dir=.",
+            "--verbose-performance",
+        ]
+        log = _execute(arguments, folder, options.timeout)
+        summaries = list(folder.glob("model_summary_*.csv"))
+        on_cpu = re.search(r"^CPU operators = (\d+)", log, re.MULTILINE)
+        if not summaries or not on_cpu:
+            raise VelaError(f"Vela compiled nothing. Check its extra flags: {' '.join(options.flags)}")
+        (summary,) = csv.DictReader(summaries[0].read_text("utf-8").splitlines())
+
+        def used(*memories: str) -> int:
+            return sum(round(float(summary[f"{memory}_memory_used"]) * 1024) for memory in memories)
+
+        # Where the constants share the SRAM, Vela books them as on-chip flash.
+        constants_in_sram = "const_mem_area from Sram to OnChipFlash" in log
+        return VelaResult(
+            cycles=int(float(summary["cycles_total"])),
+            seconds=float(summary["inference_time"]),
+            macs=int(float(summary["nn_macs"])),
+            sram_bytes=used("sram", "on_chip_flash") if constants_in_sram else used("sram"),
+            flash_bytes=used("on_chip_flash", "off_chip_flash", "dram"),
+            cpu_ops=int(on_cpu[1]),
+            system_config=system_config,
+            memory_mode=memory_mode,
+            layers=_read_layers(folder / "model_per-layer.csv"),
+            tflite=(folder / "model_vela.tflite").read_bytes() if output == "tflite" else None,
+            raw=_read_raw(folder / "model_vela.npz") if output == "raw" else None,
+        )
+
+
+def resolve_system(accelerator: str, options: VelaOptions) -> tuple[Path, str, str]:
+    """The .ini file, system configuration and memory mode to use. Cheap, so it can check the options up front."""
+    family = accelerator.rpartition("-")[0]
+    if family not in _DEFAULTS:
+        raise TosacError(f"Vela has no accelerator {accelerator!r}. Use a name such as ethos-u55-128.")
+    config = _arm_config() if options.config is None else Path(options.config).expanduser().absolute()
+    parser = configparser.ConfigParser()
+    try:
+        parser.read_string(config.read_text("utf-8"), config.name)
+    except (OSError, UnicodeError, configparser.Error) as error:
+        raise TosacError(f"Cannot read the Vela configuration {config}: {error}. Pass an .ini file.") from error
+
+    def choose(what: str, section: str, wanted: str | None, default: str, prefix: str = "") -> str:
+        names = [name.removeprefix(section) for name in parser.sections() if name.startswith(section + prefix)]
+        wanted = wanted or (names[0] if len(names) == 1 else default)
+        for name in names:
+            if name.lower() == wanted.lower():
+                return name
+        advice = f"Choose one of: {', '.join(names)}" if names else f"Add a [{section}NAME] section to it"
+        raise TosacError(f"{config.name} has no {what} {wanted!r} for {accelerator}. {advice}.")
+
+    system, memory = _DEFAULTS[family]
+    # Vela would accept another NPU's system, and estimate with the wrong clock and memories.
+    prefix = family.replace("ethos-u", "Ethos_U") if options.config is None else ""
+    return (
+        config,
+        choose("system configuration", "System_Config.", options.system_config, system, prefix),
+        choose("memory mode", "Memory_Mode.", options.memory_mode, memory),
+    )
+
+
+def _arm_config() -> Path:
+    package = importlib.util.find_spec("ethosu") and importlib.util.find_spec("ethosu.vela")
+    if not package or not package.origin:
+        raise VelaError(f"Vela is not installed. Run `pip install ethos-u-vela`, or note that {_WITHOUT_VELA}.")
+    return Path(package.origin).parents[1] / "config_files" / "Arm" / "vela.ini"
+
+
+def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
+    # The child starts in another folder, and must still find the Vela that this process would import.
+    search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if entry)
+    try:
+        done = subprocess.run(
+            [sys.executable, "-m", "ethosu.vela", *arguments],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": search_path, "PYTHONUTF8": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired:
+        raise VelaError(
+            f"Vela did not finish in {timeout:g} s and was stopped. Raise its timeout, or compile a smaller model."
+        ) from None
+    if done.returncode < 0:
+        raise VelaError(
+            f"Vela crashed ({signal.strsignal(-done.returncode)}). Try another NPU, memory mode or version of "
+            f"ethos-u-vela. To report it to Arm, {_WITHOUT_VELA}."
+        )
+    if done.returncode:
+        raise VelaError(
+            f"Vela refused the model: {_complaint(done.stdout, done.stderr)}. "
+            f"Check the Vela options or try another NPU; {_WITHOUT_VELA}."
+        )
+    return done.stdout
+
+
+def _complaint(stdout: str, stderr: str) -> str:
+    """Vela's own reasons, without its traceback or usage text."""
+    errors = [line for line in stdout.splitlines() if line.lower().startswith("error")][:3]
+    # The exception ends the traceback, and its text may run over several lines. Otherwise take the last line.
+    raised = re.split(r"(?m)^(?:[\w.]+Error|vela: error): ", stderr)
+    ending = raised[-1:] if len(raised) > 1 else (stderr.strip() or stdout.strip()).splitlines()[-1:]
+    return textwrap.shorten("; ".join(dict.fromkeys(errors + ending)), 600).rstrip(".") or "it gave no reason"
+
+
+def _read_layers(file: Path) -> tuple[VelaLayer, ...]:
+    if not file.exists():  # nothing was scheduled
+        return ()
+    # Vela quotes nothing, so csv would split a name that has a comma. The name is the last column.
+    header, *lines = file.read_text("utf-8", errors="replace").splitlines()
+    columns = header.split(",")
+    cells = (line.split(",", len(columns) - 1) for line in lines)
+    rows = (dict(zip(columns, row, strict=True)) for row in cells if len(row) == len(columns))
+    return tuple(
+        VelaLayer(row["Name"], row["NNG Operator"], *(int(row[n]) for n in ("Op Cycles", "Staging Usage", "MAC Count")))
+        for row in rows
+    )
+
+
+def _read_raw(file: Path) -> VelaRaw:
+    with np.load(file, allow_pickle=False) as arrays:
+
+        def ports(side: str) -> tuple[VelaPort, ...]:
+            columns = (arrays[f"{side}_{key}"].tolist() for key in ("shape", "elem_size", "offset", "region"))
+            return tuple(VelaPort(tuple(shape), *rest) for shape, *rest in zip(*columns, strict=True))
+
+        return VelaRaw(
+            command_stream=arrays["cmd_data"].tobytes(),
+            weights=arrays["weight_data"].tobytes(),
+            scratch_bytes=int(arrays["scratch_size"]),
+            fast_scratch_bytes=int(arrays["scratch_fast_size"]),
+            inputs=ports("input"),
+            outputs=ports("output"),
+        )

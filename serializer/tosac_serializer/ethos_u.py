@@ -1,0 +1,87 @@
+"""Vela's raw output as the block stream that ExecuTorch's EthosUBackend reads on the device."""
+
+import struct
+from dataclasses import dataclass, field
+
+from tosac_schemas.errors import TosacError
+
+_HEADER = struct.Struct("<16sI12x")  # name, length, and zeros, the first of which means that the data follows
+_PORT = struct.Struct("<9i")  # six dimensions, element size, offset, region
+_WORD = struct.Struct("<I")
+_ALIGNMENT = 16
+_RANK = 6
+_BLOCKS = ("vela_bin_stream", "cmd_data", "weight_data", "scratch_size", "inputs", "outputs", "vela_end_stream")
+
+
+@dataclass(frozen=True)
+class VelaPort:
+    """Where the NPU keeps an input or output. Vela pads the shape on the left with ones, to six dimensions."""
+
+    shape: tuple[int, ...]
+    element_size: int
+    offset: int
+    region: int
+
+
+@dataclass(frozen=True)
+class VelaRaw:
+    """All that the Ethos-U driver needs to run a model without an interpreter."""
+
+    command_stream: bytes = field(repr=False)
+    weights: bytes = field(repr=False)
+    scratch_bytes: int
+    fast_scratch_bytes: int
+    inputs: tuple[VelaPort, ...]
+    outputs: tuple[VelaPort, ...]
+
+
+def write_payload(raw: VelaRaw) -> bytes:
+    scratch = _WORD.pack(raw.scratch_bytes)
+    contents = (b"", raw.command_stream, raw.weights, scratch, _pack_ports(raw.inputs), _pack_ports(raw.outputs), b"")
+    return b"".join(
+        _HEADER.pack(name.encode(), len(data)) + data + bytes(-len(data) % _ALIGNMENT)
+        for name, data in zip(_BLOCKS, contents, strict=True)
+    )
+
+
+def read_payload(payload: bytes) -> VelaRaw:
+    """The inverse of `write_payload`, but for `fast_scratch_bytes`: the format has no room for it, so it reads as 0."""
+    contents, position = [], 0
+    for name in _BLOCKS:
+        start = position + _HEADER.size
+        if start > len(payload):
+            raise _damaged(f"it ends before the block {name}")
+        _, length = _HEADER.unpack_from(payload, position)
+        if payload[position:start] != _HEADER.pack(name.encode(), length):
+            raise _damaged(f"the block {name} should start at byte {position}")
+        contents.append(payload[start : start + length])
+        position = start + length + -length % _ALIGNMENT
+    _, commands, weights, scratch, inputs, outputs, _ = contents
+    if position != len(payload):
+        raise _damaged("its last block does not end where the file does")
+    if not commands.startswith((b"COP1", b"COP2")):
+        raise _damaged("the command stream does not start with COP1 or COP2")
+    if len(scratch) != _WORD.size:
+        raise _damaged("the scratch size is not a 32-bit number")
+    return VelaRaw(commands, weights, _WORD.unpack(scratch)[0], 0, _unpack_ports(inputs), _unpack_ports(outputs))
+
+
+def _pack_ports(ports: tuple[VelaPort, ...]) -> bytes:
+    return _WORD.pack(len(ports)) + b"".join(
+        _PORT.pack(*[1] * (_RANK - len(port.shape)), *port.shape, port.element_size, port.offset, port.region)
+        for port in ports
+    )
+
+
+def _unpack_ports(data: bytes) -> tuple[VelaPort, ...]:
+    count, records = int.from_bytes(data[: _WORD.size], "little"), data[_WORD.size :]
+    if len(data) != _WORD.size + count * _PORT.size:
+        raise _damaged(f"{len(data)} bytes cannot describe {count} ports")
+    ports = tuple(VelaPort(record[:_RANK], *record[_RANK:]) for record in _PORT.iter_unpack(records))
+    if any(min(*port.shape, port.element_size) < 1 for port in ports):
+        raise _damaged("a port has a size below 1")
+    return ports
+
+
+def _damaged(reason: str) -> TosacError:
+    return TosacError(f"The Ethos-U payload is damaged: {reason}. Compile the model again.")

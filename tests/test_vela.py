@@ -1,0 +1,168 @@
+import dataclasses
+import random
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tosac.targets.budget import fit_sram, parse_size
+from tosac.targets.vela import VelaError, VelaOptions, resolve_system, run_vela
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import DType, Graph, TensorType, Value, constant
+from tosac_schemas.specification import TosaSpecification
+from tosac_schemas.tosa import make_op
+from tosac_serializer.ethos_u import read_payload, write_payload
+from tosac_serializer.tosa import write_tosa
+
+SPEC = TosaSpecification.create_from_string("TOSA-1.0+INT")
+U55 = "ethos-u55-128"
+
+
+def convolutions(size, layers):
+    """A chain of (channels, kernel, stride) convolutions on a square RGB image."""
+    random, zero = np.random.default_rng(0), constant([0], DType.INT8)
+    x = image = Value(TensorType((1, size, size, 3), DType.INT8), "image")
+    rescale = {"out_dtype": DType.INT8, "scale32": True, "rounding_mode": "SINGLE_ROUND"}
+    rescale |= dict.fromkeys(["per_channel", "input_unsigned", "output_unsigned"], False)
+    ops = []
+    for channels, kernel, stride in layers:
+        weight = constant(random.integers(-127, 128, (channels, kernel, kernel, x.shape[-1])), DType.INT8)
+        pad = (kernel // 2 - stride + 1, kernel // 2) * 2
+        window = {"pad": pad, "stride": (stride, stride), "dilation": (1, 1), "acc_type": DType.INT32}
+        conv = make_op(SPEC, "CONV2D", [x, weight, constant([0] * channels, DType.INT32), zero, zero], window)
+        scale = [constant([1 << 30], DType.INT32), constant([38], DType.INT8)]
+        ops += [conv, make_op(SPEC, "RESCALE", [conv.output, *scale, constant([0], DType.INT32), zero], rescale)]
+        x = ops[-1].output
+    return write_tosa(Graph((image,), tuple(ops), (x,)))
+
+
+MODEL = convolutions(64, [(16, 3, 1), (32, 1, 1), (8, 3, 2)])
+
+
+def vela(accelerator=U55, output="raw", **options):
+    return run_vela(MODEL, ".tosa", accelerator, VelaOptions(**options), output)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return vela()
+
+
+def test_estimates_and_raw_output(result):
+    macs = [64 * 64 * 16 * 27, 64 * 64 * 32 * 16, 32 * 32 * 8 * 288]
+    assert [layer.macs for layer in result.layers] == macs and result.macs == sum(macs)
+    assert result.seconds == pytest.approx(result.cycles / 500e6)
+    assert (result.sram_bytes, result.cpu_ops, result.tflite) == (result.raw.scratch_bytes, 0, None)
+    assert result.flash_bytes >= len(result.raw.weights) > 0
+    assert [port.shape[2:] for port in result.raw.inputs + result.raw.outputs] == [(1, 64, 64, 3), (1, 32, 32, 8)]
+
+
+def test_the_same_model_gives_the_same_bytes_even_without_a_path(result, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert vela() == result
+
+
+def test_tflite_output():
+    result = vela("ethos-u85-256", "tflite")
+    assert result.raw is None and result.tflite[4:8] == b"TFL3" and b"ethos-u" in result.tflite
+
+
+def test_constants_in_sram_count_as_sram():
+    result = vela(memory_mode="sram_only")
+    assert result.sram_bytes >= result.raw.scratch_bytes + len(result.raw.weights)
+
+
+def test_a_custom_configuration(tmp_path):
+    config = tmp_path / "ma carte é.ini"
+    config.write_text(
+        "[System_Config.Board]\ncore_clock=1e6\naxi0_port=Sram\naxi1_port=OffChipFlash\n"
+        "Sram_clock_scale=1.0\nOffChipFlash_clock_scale=0.125\n"
+        "[Memory_Mode.Mine]\nconst_mem_area=Axi1\narena_mem_area=Axi0\ncache_mem_area=Axi0\n"
+    )
+    result = vela(config=config)
+    assert (result.system_config, result.memory_mode) == ("Board", "Mine")
+    assert result.seconds == pytest.approx(result.cycles / 1e6)
+
+
+@pytest.mark.parametrize(
+    "options, reason",
+    [
+        (VelaOptions(system_config="Ethos_U65_High_End"), "one of: Ethos_U55_Deep_Embedded, Ethos_U55_High_End"),
+        (VelaOptions(memory_mode="Shared"), "one of: Sram_Only, Shared_Sram"),
+        (VelaOptions(config="absent.ini"), "Cannot read"),
+    ],
+)
+def test_wrong_options(options, reason):
+    with pytest.raises(TosacError, match=reason):
+        resolve_system(U55, options)
+
+
+def test_refusal():
+    with pytest.raises(VelaError, match="refused the model: Compilation failed"):
+        run_vela(MODEL[:200], ".tosa", U55, VelaOptions())
+
+
+@pytest.mark.parametrize(
+    "stand_in, timeout, reason",
+    [("import os; os.kill(os.getpid(), 9)", 60, "crashed.*Killed"), ("import signal; signal.pause()", 0.1, "finish")],
+)
+def test_crash_and_hang(monkeypatch, stand_in, timeout, reason):
+    run = subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda _, **options: run([sys.executable, "-c", stand_in], **options))
+    with pytest.raises(VelaError, match=reason):
+        vela(timeout=timeout)
+
+
+def test_payload_round_trip(result):
+    payload = write_payload(result.raw)
+    assert payload[:48] == b"vela_bin_stream".ljust(32, b"\0") + b"cmd_data".ljust(16, b"\0")
+    assert payload[64:68] == b"COP1" and payload[-32:] == b"vela_end_stream".ljust(32, b"\0")
+    assert read_payload(payload) == result.raw
+
+
+def test_damaged_payloads(result):
+    payload = write_payload(dataclasses.replace(result.raw, command_stream=b"COP1", weights=b"w"))
+    for damaged in [payload + b"\0", *(payload[:length] for length in range(len(payload)))]:
+        with pytest.raises(TosacError, match="damaged"):
+            read_payload(damaged)
+    generator, refused = random.Random(0), 0
+    for position in range(len(payload)):
+        try:
+            read_payload(payload[:position] + generator.randbytes(1) + payload[position + 1 :])
+        except TosacError:
+            refused += 1
+    assert refused > len(payload) // 2
+
+
+def test_sizes():
+    assert [parse_size(size) for size in ("256K", "1.5M", "512KiB", "2 kb", 100)] == [
+        2**18,
+        3 * 2**19,
+        2**19,
+        2048,
+        100,
+    ]
+    for size in ("", "K", "-1K", "12X", 0):
+        with pytest.raises(TosacError, match="not a size"):
+            parse_size(size)
+
+
+def test_fitting_a_budget(result):
+    def run(flags):
+        return vela(flags=flags) if flags else result
+
+    assert fit_sram(run, result.sram_bytes) is result
+    smallest = fit_sram(run, 1024)
+    assert 1024 < smallest.sram_bytes < result.sram_bytes // 2
+    fitted = fit_sram(run, result.sram_bytes // 2)
+    assert fitted.sram_bytes <= result.sram_bytes // 2 and fitted.cycles <= smallest.cycles
+
+
+def test_an_overshoot_is_corrected():
+    def run(flags):
+        used = 500 if "--optimise=Size" in flags else int(flags[0].split("=")[1]) + 70 if flags else 5000
+        return SimpleNamespace(sram_bytes=used, cycles=10_000 - used)
+
+    assert fit_sram(run, 1000).sram_bytes == 1000
