@@ -64,10 +64,17 @@ SHAPE_OPERANDS = {
 }
 
 
+def checked_int4(array: Array) -> Array:
+    """TOSA's int4 has no -8. Given one, the reference model reports success with a wrong result."""
+    if array.min() < -7 or array.max() > 7:
+        raise TosacError(f"an int4 constant must be from -7 to 7, but spans {array.min()} to {array.max()}")
+    return array
+
+
 def pack(array: Array, dtype: DType) -> bytes:
     array = np.asarray(array, dtype.numpy)
     if dtype is DType.INT4:
-        nibbles = np.pad(array.ravel().view(np.uint8) & 0xF, (0, array.size % 2))
+        nibbles = np.pad(checked_int4(array).ravel().view(np.uint8) & 0xF, (0, array.size % 2))
         return bytes(nibbles[::2] | nibbles[1::2] << 4)
     if dtype is DType.INT48:
         return array.ravel().view(np.uint8).reshape(-1, 8)[:, :6].tobytes()
@@ -85,7 +92,7 @@ def unpack(data: bytes | memoryview, type: TensorType) -> Array:
         raise TosacError(f"a constant of type {type} has only {len(data)} of its {type.nbytes} bytes")
     raw: Array = np.frombuffer(data, np.int8, type.nbytes)
     if type.dtype is DType.INT4:
-        raw = np.stack([raw << 4, raw], axis=1).ravel()[: type.size] >> 4
+        raw = checked_int4(np.stack([raw << 4, raw], axis=1).ravel()[: type.size] >> 4)
     elif type.dtype is DType.INT48:
         raw = np.pad(raw.reshape(-1, 6), ((0, 0), (2, 0))).view(np.int64) >> 16
     elif type.dtype is DType.BOOL:
