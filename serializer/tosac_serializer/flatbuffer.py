@@ -11,27 +11,28 @@ from collections.abc import Sequence
 from tosac_schemas.errors import TosacError
 
 MAX_BYTES = 2**31 - 1
-_WORD = struct.Struct("<I")
+_WORD, _TWO_WORDS = struct.Struct("<I"), struct.Struct("<2I")
 
 
 class Writer:
     """Builds a file from its end, children first. An object is known by its distance from that end."""
 
     def __init__(self) -> None:
-        self._chunks: list[bytes] = []
+        self._chunks: list[bytes | memoryview] = []
         self._size = 0
         self._layouts: dict[str, tuple[int, struct.Struct, list[int]]] = {}
 
-    def _push(self, chunk: bytes) -> int:
+    def _push(self, chunk: bytes | memoryview) -> int:
         self._size += len(chunk)
         if self._size > MAX_BYTES:
             raise TosacError("the file would exceed 2 GiB, the limit of its format; quantize the model or split it")
         self._chunks.append(chunk)
         return self._size
 
-    def data(self, data: bytes) -> int:
+    def data(self, data: bytes | memoryview) -> int:
         """A byte vector whose contents are aligned to 8."""
-        self._push(b"\0" * (-(self._size + len(data)) % 8))
+        if padding := -(self._size + len(data)) % 8:
+            self._push(bytes(padding))
         self._push(data)
         return self._push(_WORD.pack(len(data)))
 
@@ -44,6 +45,8 @@ class Writer:
 
     def objects(self, targets: Sequence[int]) -> int:
         first = self._size + 4 * len(targets)
+        if len(targets) == 1:  # the outputs of nearly every operator
+            return self._push(_TWO_WORDS.pack(1, first - targets[0]))
         return self.ints([first - 4 * i - target for i, target in enumerate(targets)])
 
     def table(self, layout: str, *fields: int) -> int:

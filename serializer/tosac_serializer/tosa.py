@@ -34,19 +34,19 @@ class _Names:
 
 
 def tensor_names(graph: Graph) -> dict[Value, str]:
-    """The name of each value in the file. Equal unnamed constants of one element are one tensor there."""
+    """The name of each value in the file. Equal unnamed constants of shape [1] are one tensor there."""
     values = dict.fromkeys([*graph.inputs, *graph.outputs, *graph.producers(), *graph.constants()])
     names, found = _Names(), {}
     for value in values:
         if value.name:
             printable = value.name.isprintable()
             found[value] = names.unique(value.name if printable else value.name.encode("unicode_escape").decode())
-    shared: dict[tuple[DType, Shape, bytes], str] = {}
+    shared: dict[tuple[DType, bytes], str] = {}
     for value in values:
         if value.name:
             continue
-        if value.is_constant and value.type.size == 1:
-            key = (value.dtype, value.shape, value.data.tobytes())
+        if value.is_constant and value.type.shape == (1,):
+            key = (value.type.dtype, value.data.tobytes())
             found[value] = shared.get(key) or shared.setdefault(key, names.unique("const"))
         else:
             found[value] = names.unique("const" if value.is_constant else "tensor")
@@ -63,6 +63,7 @@ class _GraphWriter:
         self._graph, self._names, self._out = graph, tensor_names(graph), Writer()
         self._shape_names = _Names(list(self._names.values()))
         self._ints = functools.cache(self._out.ints)
+        self._attribute_table = functools.cache(self._write_attribute_table)
         self._no_attributes, self._no_inputs = self._out.table(""), self._out.objects([])
         self._operators: list[int] = []
         self._tensors: list[int] = []
@@ -91,18 +92,21 @@ class _GraphWriter:
         self._operators.append(self._out.table("ssooo", code, code, attributes, inputs, self._out.objects(outputs)))
 
     def _tensor(self, value: Value) -> int:
-        out, name = self._out, self._names[value]
-        if name not in self._written:
-            if value.dtype not in _DTYPE_CODES:
-                raise TosacError(f"TOSA 1.0 has no type {value.dtype}, which {name} needs")
-            self._written[name] = out.string(name)
-            fields = (self._written[name], self._ints(value.shape), _DTYPE_CODES[value.dtype])
-            if value.is_constant:
-                self._tensors.append(out.table("ooso", *fields, out.data(fmt.pack(value.data, value.dtype))))
-                self._operator("CONST", self._no_attributes, self._no_inputs, [self._written[name]])
-            else:
-                self._tensors.append(out.table("oos", *fields))
-        return self._written[name]
+        name = self._names[value]
+        return self._written.get(name) or self._write_tensor(value, name)
+
+    def _write_tensor(self, value: Value, name: str) -> int:
+        out, type = self._out, value.type
+        if type.dtype not in _DTYPE_CODES:
+            raise TosacError(f"TOSA 1.0 has no type {type.dtype}, which {name} needs")
+        position = self._written[name] = out.string(name)
+        fields = (position, self._ints(type.shape), _DTYPE_CODES[type.dtype])
+        if value.is_constant:
+            self._tensors.append(out.table("ooso", *fields, out.data(fmt.pack(value.data, type.dtype))))
+            self._operator("CONST", self._no_attributes, self._no_inputs, [position])
+        else:
+            self._tensors.append(out.table("oos", *fields))
+        return position
 
     def _shape(self, shape: Shape) -> int:
         out = self._out
@@ -113,18 +117,22 @@ class _GraphWriter:
         return self._written[shape]
 
     def _attributes(self, op: Op) -> int:
+        names = fmt.ATTRIBUTES.get(op.kind, ())
+        values = [op.attrs[name] for name in names]
+        return self._attribute_table(names, tuple(values), op.outputs[0].dtype) if names else self._no_attributes
+
+    def _write_attribute_table(self, names: tuple[str, ...], values: tuple[Any, ...], dtype: DType) -> int:
         layout, fields = "", []
-        for name in fmt.ATTRIBUTES.get(op.kind, ()):
-            value = op.attrs[name]
+        for name, value in zip(names, values, strict=True):
             if name in fmt.ENUMS:
                 value = fmt.ENUMS[name].index(value) + 1
             elif name in fmt.LISTS:
-                value = self._ints(tuple(value))
+                value = self._ints(value)
             elif name in fmt.BOUNDS:
-                value = self._out.data(fmt.pack_bound(value, op.output.dtype).ljust(8, b"\0"))
+                value = self._out.data(fmt.pack_bound(value, dtype).ljust(8, b"\0"))
             layout += "o" if name in fmt.LISTS or name in fmt.BOUNDS else "s"
             fields.append(value)
-        return self._out.table(layout, *fields) if layout else self._no_attributes
+        return self._out.table(layout, *fields)
 
 
 def read_tosa(data: bytes, spec: TosaSpecification | None = None) -> Graph:

@@ -23,6 +23,7 @@ _OPERATORS = """
 OPERATORS = tuple(_OPERATORS.split())
 OPCODES = {kind: code for code, kind in enumerate(OPERATORS, 1)}
 DTYPES = tuple(DType[name] for name in ("BOOL", "INT4", "INT8", "INT16", "INT32", "INT48", "FP32", "FP16", "BF16"))
+_HELD_AS = {dtype: dtype.numpy for dtype in DTYPES}
 ENUMS: dict[str, tuple[Any, ...]] = {
     "acc_type": DTYPES,
     "mode": ("NEAREST", "BILINEAR"),
@@ -71,19 +72,21 @@ def checked_int4(array: Array) -> Array:
     return array
 
 
-def pack(array: Array, dtype: DType) -> bytes:
-    array = np.asarray(array, dtype.numpy)
+def pack(array: Array, dtype: DType) -> memoryview:
+    """The bytes of a constant, without a copy where the array already has their layout."""
+    array = np.asarray(array, _HELD_AS[dtype])
+    raw = array.ravel().view(np.uint8)
     if dtype is DType.INT4:
         nibbles = np.pad(checked_int4(array).ravel().view(np.uint8) & 0xF, (0, array.size % 2))
-        return bytes(nibbles[::2] | nibbles[1::2] << 4)
-    if dtype is DType.INT48:
-        return array.ravel().view(np.uint8).reshape(-1, 8)[:, :6].tobytes()
-    return array.tobytes()
+        raw = nibbles[::2] | nibbles[1::2] << 4
+    elif dtype is DType.INT48:
+        raw = raw.reshape(-1, 8)[:, :6].ravel()
+    return raw.data
 
 
 def pack_bound(bound: float, dtype: DType) -> bytes:
     with np.errstate(over="ignore"):  # a bound beyond a float type's range means infinity
-        return pack(np.array(bound), dtype)
+        return bytes(pack(np.array(bound), dtype))
 
 
 def unpack(data: bytes | memoryview, type: TensorType) -> Array:

@@ -151,3 +151,33 @@ def test_a_kernel_is_prepared_once():
     simulator, array = Simulator(Graph((x,), (Op("COUNTED", (x,), (y,)),), (y,))), np.eye(2, dtype=np.int8)
     assert [simulator([each])[0].sum() for each in (array, array.T, array)] == [-2] * 3
     assert len(prepared) == 1
+
+
+SPECIAL = [np.nan, -np.inf, -3e38, -70000, -2.5, -0.5, -0.0, 0, 0.5, 1.5, 127.5, 70000, 3e38, np.inf]
+UNARY = "ABS CEIL ERF EXP FLOOR LOG RECIPROCAL RSQRT SIGMOID TANH"
+
+
+@pytest.mark.parametrize("dtype", [DType.FP16, DType.BF16, FP32])
+@pytest.mark.parametrize("nan_mode", ["PROPAGATE", "IGNORE"])
+def test_special_floats_match_the_reference_model(build, dtype, nan_mode):
+    with np.errstate(over="ignore"):
+        pairs = build.input([[[[a], [b]] for a in SPECIAL for b in SPECIAL]], dtype)
+        numbers = build.input(SPECIAL[1:], dtype)
+    swapped = build.REVERSE(pairs, axis=2)
+    build.MAX_POOL2D(pairs, kernel=(1, 2), stride=(1, 1), pad=(0, 0, 1, 1), nan_mode=nan_mode)
+    build.CLAMP(pairs, min_val=-1, max_val=np.inf, nan_mode=nan_mode)
+    for kind in UNARY.split():
+        getattr(build, kind)(pairs)
+    for kind in ("ADD", "EQUAL", "GREATER_EQUAL"):
+        getattr(build, kind)(pairs, swapped)
+    for kind in ("MAXIMUM", "MINIMUM"):
+        getattr(build, kind)(pairs, swapped, nan_mode=nan_mode)
+    for kind in ("ARGMAX", "REDUCE_MAX", "REDUCE_MIN"):
+        getattr(build, kind)(pairs, axis=2, nan_mode=nan_mode)
+    for out_dtype in (INT8, INT32):
+        build.CAST(numbers, out_dtype=out_dtype)
+    graph = build.graph(*(op.output for op in build.ops))
+    results = Simulator(graph)(build.arrays), run_reference(write_tosa(graph), build.arrays)
+    for op, ours, theirs in zip(graph.ops, *results, strict=True):
+        tolerance = (1e-5 if dtype is FP32 else 1e-2) if op.kind in UNARY.split() else 0
+        np.testing.assert_allclose(ours.astype(float), theirs.astype(float), tolerance, 1e-37, err_msg=op.kind)
