@@ -19,3 +19,7 @@ class TosaValueError(Unsupported, ValueError):
     def __init__(self, message: str, op: str | None = None) -> None:
         super().__init__(f"{op}: {message}" if op else message)
         self.op = op
+
+
+class TosacWarning(UserWarning):
+    """The model compiled, but the result is probably not what the user wants."""

@@ -140,7 +140,7 @@ def constant(data: Any, dtype: DType, quant: Quant | None = None) -> Value:
 class Origin:
     """Where in the user's model an operator came from.
 
-    `nodes` are FX node names: the first is the one to blame, and the last is the one whose result the operator gives.
+    `nodes` are FX node names. The first is the one to blame if the operator is rejected.
     """
 
     nodes: tuple[str, ...] = ()

@@ -1,0 +1,118 @@
+"""`tosac.compile` and `tosac.compile_all`."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from tosac.inputs import InputSignature, count_samples, export_model, iter_samples
+from tosac.options import Options
+from tosac.packaging import package
+from tosac.pipeline import Analysis, Sample, analyze, lower
+from tosac.quantize.scales import Quantized
+from tosac.runtime.compiled import Compiled
+from tosac.targets import get_target
+from tosac.targets.base import Target
+from tosac_schemas.errors import TosacError, TosacWarning
+
+Model = nn.Module | ExportedProgram | str | Path
+
+
+def compile(
+    model: Model,
+    example_inputs: Any = None,
+    *,
+    target: str,
+    calibration: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Compiled:
+    """Compile a module, an exported program or a .pt2 file for one target.
+
+    With `calibration`, any iterable of inputs, the model is quantized. docs/python.md lists the options.
+    """
+    (compiled,) = _compile(model, example_inputs, example_kwargs, [target], calibration, options)
+    return compiled
+
+
+def compile_all(
+    model: Model,
+    example_inputs: Any = None,
+    *,
+    targets: Sequence[str],
+    calibration: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> dict[str, Compiled]:
+    """As `compile`, for several targets that then share one calibration, the same scales and the same integer weights.
+
+    What one of the targets rejects stays on the host for all of them.
+    """
+    if isinstance(targets, str) or not targets:
+        raise TosacError('targets= takes a list of names, such as ["ethos-u55-128", "tflite-micro"].')
+    return dict(
+        zip(targets, _compile(model, example_inputs, example_kwargs, targets, calibration, options), strict=True)
+    )
+
+
+def _compile(
+    model: Model,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    names: Sequence[str],
+    calibration: Any,
+    given: Mapping[str, Any],
+) -> list[Compiled]:
+    options, targets = Options.parse(given), [get_target(name) for name in names]
+    for target in targets:
+        target.check_options(options)
+        if calibration is not None and not target.activation_types:
+            raise TosacError(
+                f"{target.name} computes in float. Leave out the calibration data, or choose an integer target."
+            )
+    program = export_model(model, args, kwargs)
+    if calibration is None:
+        _check_needs_no_calibration(program, targets, options)
+    samples = None if calibration is None else _samples(calibration, InputSignature.of(program), options)
+    analysis = analyze(program, targets, samples, options)
+    quantized = analysis.quantize()
+    return [finish(analysis, quantized, target) for target in targets]
+
+
+def finish(analysis: Analysis, quantized: Quantized, target: Target) -> Compiled:
+    steps = lower(quantized.graph, target, analysis.options)
+    bundle = package(analysis, quantized, steps, target)
+    concerns = (
+        [] if bundle.manifest.partitions else [f"Nothing was delegated to {target.name}: the model runs on the host."]
+    )
+    for concern in concerns:
+        warnings.warn(concern, TosacWarning, stacklevel=5)
+    return Compiled(bundle.with_fields(warnings=tuple(concerns)))
+
+
+def _check_needs_no_calibration(program: ExportedProgram, targets: Sequence[Target], options: Options) -> None:
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    has_floats = any(getattr(getattr(value, "dtype", None), "is_floating_point", False) for value in values)
+    if not has_floats or any("quantized_decomposed" in str(node.target) for node in program.graph.nodes):
+        return
+    for target in targets:
+        if (
+            not target.computes_floats
+            or (options.activations, options.weights) != ("int8", "int8")
+            or options.overrides
+        ):
+            raise TosacError(
+                f"To compile a float model to integers for {target.name}, pass calibration= (--calibration) "
+                "with a few real inputs, or quantize the model with PT2E first."
+            )
+
+
+def _samples(data: Iterable[Any], signature: InputSignature, options: Options) -> Iterator[Sample]:
+    total = count_samples(data, signature) if options.progress else None
+    for done, sample in enumerate(iter_samples(data, signature, mean=options.mean, std=options.std), 1):
+        yield sample
+        if options.progress:
+            options.progress(done, total)

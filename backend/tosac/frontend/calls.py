@@ -1,0 +1,192 @@
+"""Importing one ATen call: by folding it, by its rule or by its decomposition."""
+
+import functools
+import operator
+import re
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils import _pytree as pytree
+
+from tosac.frontend import rules  # noqa: F401 (they register)
+from tosac.frontend.program import operator_of, out_of_place
+from tosac.frontend.registry import Decomposition, pytorch_decomposition, registered
+from tosac.frontend.tracing import trace
+from tosac.ir.builder import Builder
+from tosac.ir.expr import Expr
+from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.graph import DType, TensorType
+
+# What a node stands for: a constant tensor, an `Expr`, a Python value or a list of those.
+Meaning = Any
+
+_DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType if hasattr(torch, dtype.value)}
+_DTYPES[torch.int64] = DType.INT32
+del _DTYPES[torch.int4]
+_NO_EFFECT = {"memory_format", "layout", "device", "pin_memory", "non_blocking", "dim_order", "implicit", "sparse_grad"}
+_READS_ONLY_THE_TYPE = re.compile(r"(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full)|zero$|sym_(size|numel)")
+_RANDOM_ONLY_IN_TRAINING = re.compile(r"dropout|attention|lstm|gru|rnn_|rrelu")
+_DEEPEST_DECOMPOSITION = 12
+_WRITE_ONE = "rewrite it with other operators, or give it one with tosac.register_decomposition"
+
+
+def type_of(example: Any) -> TensorType:
+    plain = isinstance(example, torch.Tensor) and example.layout == torch.strided and example.dtype in _DTYPES
+    if plain and all(isinstance(size, int) for size in example.shape):
+        return TensorType(tuple(example.shape), _DTYPES[example.dtype])
+    return TensorType((), DType.OPAQUE)
+
+
+def leaves_of(arguments: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_aggregate(arguments, leaves.append)
+    return leaves
+
+
+def as_expr(builder: Builder, tensor: torch.Tensor) -> Expr:
+    if tensor.is_complex() or tensor.layout != torch.strided:
+        raise Unsupported(f"a {tensor.dtype} {tensor.layout} constant has no NPU type")
+    dtype = _DTYPES.get(tensor.dtype, DType.FP32 if tensor.is_floating_point() else DType.INT32)
+    return builder.constant((tensor.float() if dtype.is_float else tensor).resolve_neg().numpy(), dtype)
+
+
+class OpaqueInput(Unsupported):
+    """The knock-on effect of a value that only the host can hold."""
+
+
+def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], depth: int = 0) -> Meaning:
+    args, kwargs = map_arg((node.args, node.kwargs), meanings.__getitem__)
+    op, example = operator_of(node), node.meta.get("val")
+    if op is operator.getitem:
+        if args[0][args[1]] is None and node.users:
+            raise Unsupported(f"its result number {args[1]} cannot be computed on the NPU", "leave that result unused")
+        return args[0][args[1]]
+    variables = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Expr)]
+    if any(x.dtype is DType.OPAQUE for x in variables):
+        raise OpaqueInput("an input has a data-dependent size or a dtype that no NPU has, such as float64")
+    if not isinstance(op, OpOverload):
+        if variables:
+            raise Unsupported("it is not an ATen operator")
+        return op(*args, **kwargs)
+    op = out_of_place(op) or op
+    if torch.Tag.nondeterministic_seeded in op.tags and not _RANDOM_ONLY_IN_TRAINING.search(op._opname):
+        raise Unsupported("it draws random numbers", "draw them outside the model and pass them in")
+    if variables and _READS_ONLY_THE_TYPE.match(op._opname):
+        args, variables = (torch.zeros(args[0].shape, dtype=node.all_input_nodes[0].meta["val"].dtype), *args[1:]), []
+    if not variables:
+        return _fold(op, args, kwargs, example)
+    results = pytree.tree_leaves(example)
+    if opaque := [each for each in results if each is not None and type_of(each).dtype is DType.OPAQUE]:
+        raise _no_type(opaque[0])
+    if results and all(each is not None and not each.numel() for each in results):
+        return map_aggregate(example, lambda each: torch.zeros(each.shape, dtype=each.dtype))
+    if any(not x.type.size for x in variables) and "cat" not in op._opname:
+        raise Unsupported("an input is empty, and an NPU has no empty tensors")
+    found = _compute(builder, node, op, (args, kwargs), depth)
+    if not isinstance(example, list | tuple):
+        return _conform(found[0] if isinstance(found, list | tuple) else found, example, op)
+    found = [*found, *[None] * (len(example) - len(found))]
+    wanted = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
+    if missing := [index for index, each in enumerate(found) if each is None and index in wanted]:
+        raise Unsupported(f"its result number {missing[0]} cannot be computed on the NPU", "leave that result unused")
+    return [_conform(each, like, op) for each, like in zip(found, example, strict=True)]
+
+
+def _no_type(example: Any) -> Unsupported:
+    if isinstance(example, torch.Tensor) and example.dtype not in _DTYPES:
+        return Unsupported(f"its result is {example.dtype}, which no NPU has", "compute in float32")
+    return Unsupported("the size or value of its result depends on the data", "use a mask of fixed size instead")
+
+
+def _fold(op: OpOverload, args: Any, kwargs: Any, example: Any) -> Meaning:
+    result = op(*args, **kwargs)
+    if not isinstance(result, torch.Tensor):
+        return result
+    if "empty" in op._opname:  # whatever memory held would make the output differ from run to run
+        return torch.zeros_like(result)
+    return result.to(example.dtype) if isinstance(example, torch.Tensor) else result
+
+
+def _conform(found: Meaning, example: Any, op: OpOverload) -> Meaning:
+    """Gives a result the dtype that PyTorch gives it, and turns a constant back into a tensor."""
+    if not isinstance(found, Expr) or example is None:
+        return found
+    assert found.shape == example.shape, f"{op} was imported as {found.type}, not {list(example.shape)}"
+    found = found.cast(_DTYPES[example.dtype])
+    return torch.from_numpy(found.data).to(example.dtype) if found.is_constant else found
+
+
+def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, depth: int) -> Meaning:
+    entry = registered(op)
+    if entry and not entry.on_tensors:
+        args, kwargs = _by_schema(op, *arguments)
+        if "like" in entry.signature.parameters:
+            kwargs["like"] = type_of(pytree.tree_leaves(node.meta["val"])[0])
+        if "op" in entry.signature.parameters:
+            kwargs["op"] = op
+        if _accepts(entry, len(args), tuple(kwargs)):
+            args, kwargs = map_aggregate(
+                (args, kwargs), lambda each: as_expr(builder, each) if isinstance(each, torch.Tensor) else each
+            )
+            return entry.function(*args, **kwargs)
+        entry = None
+    function = entry.function if entry else pytorch_decomposition(op)
+    if function is None or depth > _DEEPEST_DECOMPOSITION:
+        raise Unsupported(f"{op} has no lowering and no decomposition", _WRITE_ONE)
+    leaves = pytree.tree_leaves(arguments)
+    traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Expr | torch.Tensor)]
+    examples = pytree.tree_leaves(map_arg((node.args, node.kwargs), lambda source: source.meta["val"]))
+    try:
+        module = trace(function, arguments, traced, [examples[index] for index in traced])
+    except Exception as error:
+        summary = str(error).strip().partition("\n")[0]
+        if entry:
+            raise TosacError(f"The decomposition registered for {op} failed: {summary}") from error
+        raise Unsupported(f"PyTorch's decomposition of {op} does not trace: {summary}", _WRITE_ONE) from error
+    if any(inner.target is op for inner in module.graph.nodes):
+        raise Unsupported(f"{op} has no lowering, and its decomposition uses it again", _WRITE_ONE)
+    results = _inline(builder, module, [leaves[index] for index in traced], depth + 1)
+    for result, example in zip(results, pytree.tree_leaves(node.meta["val"]), strict=False):
+        if result is not None and example is not None and tuple(result.shape) != example.shape:
+            raise Unsupported(f"its decomposition gives the shape {list(result.shape)}, not {list(example.shape)}")
+    return results
+
+
+def _inline(builder: Builder, module: GraphModule, inputs: list[Meaning], depth: int) -> list[Meaning]:
+    module.graph.eliminate_dead_code()
+    meanings = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            meanings[node] = getattr(module, node.target)
+        elif node.op == "call_function":
+            meanings[node] = import_call(builder, node, meanings, depth)
+    return leaves_of(map_arg(module.graph.output_node().args, meanings.__getitem__))
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> list[tuple[str, bool, Any]]:
+    return [(each.name, each.kwarg_only, each.default_value) for each in op._schema.arguments]
+
+
+def _by_schema(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Every positional argument in its place, and the keyword-only ones that matter."""
+    positional, named = list(args), {}
+    for name, keyword_only, default in _parameters(op)[len(args) :]:
+        value = kwargs.get(name, default)
+        if not keyword_only:
+            positional.append(value)
+        elif name not in _NO_EFFECT and (isinstance(value, Expr | torch.Tensor) or value != default):
+            named[name] = value
+    return positional, named
+
+
+@functools.cache
+def _accepts(entry: Decomposition, count: int, names: tuple[str, ...]) -> bool:
+    try:
+        entry.signature.bind(*range(count), **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True

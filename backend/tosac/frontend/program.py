@@ -1,0 +1,116 @@
+"""Reading an ExportedProgram: its operators, its weights and where each node came from."""
+
+import functools
+import operator
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import FakeTensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from tosac.inputs.isolation import quiet_tracing
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Origin
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = str(Path(torch.__file__).parent)
+# These may return their input although their schemas do not say so.
+_UNDECLARED_ALIASES = re.compile(r"dropout|type_as|atleast_|broadcast_|einsum|meshgrid|_unsafe_view|unsafe_")
+
+
+def operator_of(node: Node) -> Any:
+    """The node's target, with an Edge operator unwrapped to its ATen one."""
+    target = node.target
+    return target if isinstance(target, OpOverload) or not hasattr(target, "_schema") else target._op  # type: ignore[union-attr]
+
+
+@functools.cache
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """`add` for `add_`, and `op` itself if it writes nothing."""
+    if not op._schema.is_mutable:
+        return op
+    name = op._opname.removesuffix("_")
+    twin = getattr(getattr(getattr(torch.ops, op.namespace), name, None), op._overloadname, None)
+    if name == op._opname or twin is None or len(op._schema.returns) != 1:
+        return None
+    ours, theirs = ([argument.name for argument in each._schema.arguments] for each in (op, twin))
+    return twin if ours == theirs else None
+
+
+@functools.cache
+def _may_alias(op: Any) -> bool:
+    if not isinstance(op, OpOverload):
+        return op is operator.getitem
+    return any(result.alias_info for result in op._schema.returns) or bool(_UNDECLARED_ALIASES.search(op._opname))
+
+
+def _writes_are_private(program: ExportedProgram) -> bool:
+    """Whether each in-place operator can be read as its out-of-place twin, as nothing else sees the write."""
+    user_inputs = set(program.graph_signature.user_inputs)
+    order = {node: index for index, node in enumerate(program.graph.nodes)}
+    storage: dict[Node, Node] = {}
+    last_read: dict[Node, int] = {}
+    for node, index in order.items():
+        op = operator_of(node)
+        if isinstance(op, HigherOrderOperator):
+            return False
+        aliased = {storage[source] for source in node.all_input_nodes[:1] if _may_alias(op)}
+        if aliased and _UNDECLARED_ALIASES.search(str(op)):
+            for source in node.all_input_nodes:
+                last_read[storage[source]] = len(order) if len(node.all_input_nodes) > 1 else last_read[storage[source]]
+        root = storage[node] = aliased.pop() if aliased else node
+        if isinstance(op, OpOverload) and op._schema.is_mutable:
+            shared = root.op != "call_function" and root.name not in user_inputs
+            if shared or out_of_place(op) is None or last_read.get(root, 0) > index:
+                return False
+        last_read[root] = max(last_read.get(root, 0), *map(order.__getitem__, node.users), 0)
+    return True
+
+
+def functional(program: ExportedProgram) -> ExportedProgram:
+    """`program`, retraced only if it writes through views or to buffers, or has regions such as `no_grad`."""
+    if _writes_are_private(program):
+        return program
+    try:
+        with quiet_tracing():
+            return program.run_decompositions({})
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise TosacError(f"PyTorch could not remove the model's in-place writes: {reason}") from error
+
+
+def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """The parameters, buffers and constants, by placeholder name."""
+    found = {}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            assert spec.target is not None
+            tensor = program.state_dict.get(spec.target, program.constants.get(spec.target))
+            assert isinstance(tensor, torch.Tensor)
+            found[spec.arg.name] = _stand_in(tensor) if isinstance(tensor, FakeTensor) else tensor.detach().cpu()
+        elif spec.kind != InputKind.USER_INPUT:
+            raise TosacError(f"The model holds {spec.arg.name}, a {spec.kind.name.lower()} that cannot be compiled.")
+    return found
+
+
+def _stand_in(fake: torch.Tensor) -> torch.Tensor:
+    """ExecuTorch partitions with fake weights. These values are legal anywhere and invite no simplification."""
+    return torch.full(fake.shape, 0.75 if fake.is_floating_point() else 0, dtype=fake.dtype)
+
+
+def origin_of(node: Node) -> Origin:
+    modules = node.meta.get("nn_module_stack")
+    module = next(reversed(modules.values()))[0] if modules else ""
+    return Origin((node.name,), module, *_users_line(node.meta.get("stack_trace") or ""))
+
+
+@functools.lru_cache(maxsize=1024)
+def _users_line(stack_trace: str) -> tuple[str, int]:
+    """The innermost frame outside PyTorch, if there is one."""
+    frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
+    return next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), ("", 0))

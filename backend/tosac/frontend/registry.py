@@ -1,0 +1,80 @@
+"""How each ATen operator is imported: by a rule that builds mid operators, or by a decomposition in PyTorch."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from tosac_schemas.registry import Registry, RegistryError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    function: Callable[..., Any]
+    on_tensors: bool  # written in PyTorch operators, and so traced; a rule works on `Expr`s
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+
+# A key is one overload, "aten.add.Tensor", or all of an operator's, "aten.add".
+DECOMPOSITIONS: Registry[str, Decomposition] = Registry("decomposition")
+
+
+def rule(names: str) -> Callable[[Function], Function]:
+    """Register a rule for ATen operators, named with spaces between them.
+
+    It gets the schema's arguments, with `Expr`s for tensors, and keyword-only ones only where they are not the default.
+    It may also ask for `like`, the result's type, and `op`, the overload. It raises `Unsupported` to decline.
+    """
+
+    def register(function: Function) -> Function:
+        keys = (name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names.split())
+        DECOMPOSITIONS.add(keys, Decomposition(function, on_tensors=False))
+        return function
+
+    return register
+
+
+def register_decomposition(
+    op: OpOverload | OpOverloadPacket | Iterable[OpOverload | OpOverloadPacket],
+) -> Callable[[Function], Function]:
+    """Register a function that computes `op` with other PyTorch operators. It takes the operator's arguments.
+
+    An operator has one decomposition: registering a second, or one that tosac already has, raises `ValueError`.
+    """
+    from tosac.frontend import rules  # noqa: F401 (ours come first, so that a duplicate is the caller's)
+
+    ops = list(op) if isinstance(op, list | tuple | set) else [op]
+    ops = [getattr(each, "_opoverload", each) for each in ops]  # what `torch.library.custom_op` returns
+    for each in ops:
+        if not isinstance(each, OpOverload | OpOverloadPacket):
+            raise RegistryError(f"{each!r} is not an operator; pass one such as torch.ops.aten.erfinv.default")
+
+    def register(function: Function) -> Function:
+        for name in map(str, ops):
+            if any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for key in DECOMPOSITIONS):
+                raise RegistryError(f"a decomposition is already registered for {name}")
+        DECOMPOSITIONS.add(map(str, ops), Decomposition(function, on_tensors=True))
+        return function
+
+    return register
+
+
+def registered(op: OpOverload) -> Decomposition | None:
+    return DECOMPOSITIONS.get(str(op)) or DECOMPOSITIONS.get(str(op.overloadpacket))
+
+
+def pytorch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return op  # tracing it is enough
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)

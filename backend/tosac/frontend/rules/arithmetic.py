@@ -1,0 +1,236 @@
+"""Element-wise arithmetic, comparisons and casts."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch._ops import OpOverload
+
+from tosac.frontend.registry import rule
+from tosac.ir.expr import Expr, Operand, binary, promoted
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, TensorType
+
+
+def _on_reals(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    return lambda x: function(x.real())
+
+
+def _log1p(x: Expr) -> Expr:
+    # Near zero 1 + x loses the low bits, and the series does not.
+    return (x.op("abs") < 1e-2).where(x * ((x * (1 / 3) - 0.5) * x + 1), (x + 1).op("log"))
+
+
+def expm1(x: Expr) -> Expr:
+    return (x.op("abs") < 1e-2).where(x * ((x * (1 / 6) + 0.5) * x + 1), x.op("exp") - 1)
+
+
+_REAL_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    "log2": lambda x: x.op("log") * (1 / math.log(2)),
+    "log10": lambda x: x.op("log") * (1 / math.log(10)),
+    "log1p": _log1p,
+    "exp2": lambda x: (x * math.log(2)).op("exp"),
+    "expm1": expm1,
+    "tan": lambda x: x.op("sin") / x.op("cos"),
+    "sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
+    "cosh": lambda x: (x.op("exp") + (-x).op("exp")) * 0.5,
+    "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
+}
+for _name, _function in _REAL_FUNCTIONS.items():
+    rule(_name)(_on_reals(_function))
+
+
+@rule("exp log rsqrt sqrt reciprocal sigmoid tanh erf sin cos")
+def _real_function(x: Expr, *, op: OpOverload) -> Expr:
+    return x.real().op(op._opname)
+
+
+@rule("floor ceil")
+def _whole(x: Expr, *, op: OpOverload) -> Expr:
+    return x.op(op._opname) if x.dtype.is_float else x
+
+
+@rule("trunc")
+def _trunc(x: Expr) -> Expr:
+    return (x < 0).where(x.op("ceil"), x.op("floor")) if x.dtype.is_float else x
+
+
+@rule("round.default")
+def _round_half_to_even(x: Expr) -> Expr:
+    if not x.dtype.is_float:
+        return x
+    below = x.op("floor")
+    odd = below - (below * 0.5).op("floor") * 2
+    return (x - below).eq(0.5).where(below + odd, (x - below > 0.5).where(below + 1, below))
+
+
+@rule("abs")
+def _abs(x: Expr) -> Expr:
+    return x.op("abs") if x.dtype.is_float else binary("maximum", x, -x)
+
+
+@rule("neg")
+def _neg(x: Expr) -> Expr:
+    return -x
+
+
+@rule("sign sgn")
+def _sign(x: Expr) -> Expr:
+    return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype) if x.dtype is not DType.BOOL else x
+
+
+def _as(x: Operand, like: TensorType) -> Any:
+    """An integer tensor times a float is a float even where the float is 1."""
+    return x.cast(like.dtype) if isinstance(x, Expr) else x
+
+
+@rule("add")
+def _add(x: Expr, other: Operand, alpha: float = 1, *, like: TensorType) -> Expr:
+    x, other = _as(x, like), _as(other, like)
+    return x + other * alpha if isinstance(x, Expr) else other * alpha + x
+
+
+@rule("sub")
+def _sub(x: Expr, other: Operand, alpha: float = 1, *, like: TensorType) -> Expr:
+    return _as(x, like) - _as(other, like) * alpha  # type: ignore[no-any-return]
+
+
+@rule("rsub")
+def _rsub(x: Expr, other: Operand, alpha: float = 1, *, like: TensorType) -> Expr:
+    return _sub(other, x, alpha, like=like)  # type: ignore[arg-type]
+
+
+@rule("mul")
+def _mul(x: Operand, other: Operand) -> Expr:
+    return binary("mul", x, other)
+
+
+@rule("square")
+def _square(x: Expr) -> Expr:
+    return x * x
+
+
+@rule("div true_divide")
+def _div(x: Operand, other: Operand, *, rounding_mode: str | None = None, like: TensorType) -> Expr:
+    x, other = _as(x, like), _as(other, like)
+    if rounding_mode is None:
+        return binary("div", x, other)
+    if like.dtype.is_float:
+        raise Unsupported("an NPU divides by a rounded reciprocal, which can put a whole quotient on the wrong side")
+    quotient = binary("int_div", x, other)
+    if rounding_mode == "trunc":
+        return quotient
+    remainder = x - quotient * other
+    return quotient - ((remainder * (binary("gt", other, quotient * 0).cast(like.dtype) * 2 - 1)) < 0).cast(like.dtype)
+
+
+@rule("floor_divide")
+def _floor_divide(x: Operand, other: Operand, *, like: TensorType) -> Expr:
+    return _div(x, other, rounding_mode="floor", like=like)
+
+
+@rule("remainder fmod")
+def _remainder(x: Operand, other: Operand, *, like: TensorType, op: OpOverload) -> Expr:
+    mode = "trunc" if op._opname == "fmod" else "floor"
+    return binary("sub", x, _div(x, other, rounding_mode=mode, like=like) * other)
+
+
+@rule("pow")
+def _pow(x: Operand, exponent: Operand, *, like: TensorType) -> Expr:
+    x, exponent = _as(x, like), _as(exponent, like)
+    if isinstance(exponent, Expr) and exponent.is_constant and exponent.type.size == 1 and not exponent.rank:
+        exponent = exponent.data.item()
+    if isinstance(x, Expr) and isinstance(exponent, int | float):
+        if exponent == 0:
+            return x.constant(1).broadcast(x.shape)
+        if abs(exponent) == 0.5:
+            return x.op("sqrt" if exponent > 0 else "rsqrt")
+        if exponent in range(-8 if like.dtype.is_float else 1, 9):
+            power = functools.reduce(Expr.__mul__, [x] * abs(int(exponent)))
+            return power if exponent > 0 else power.op("reciprocal")
+    if not like.dtype.is_float:
+        raise Unsupported(f"a power of {like.dtype} tensors", "cast them to float")
+    if isinstance(x, int | float) and x > 0 and isinstance(exponent, Expr):
+        return (exponent * math.log(x)).op("exp")
+    return binary("pow", x, exponent)
+
+
+@rule("maximum minimum bitwise_and bitwise_or bitwise_xor eq gt ge")
+def _same_name(x: Operand, other: Operand, *, op: OpOverload) -> Expr:
+    return binary(op._opname, x, other)
+
+
+@rule("__and__ __or__ __xor__")
+def _bitwise(x: Expr, other: Operand, *, op: OpOverload) -> Expr:
+    return binary(f"bitwise_{op._opname.strip('_')}", x, other)
+
+
+@rule("max.other min.other")
+def _extreme(x: Expr, other: Expr, *, op: OpOverload) -> Expr:
+    return binary(f"{op._opname}imum", x, other)
+
+
+@rule("lt le")
+def _less(x: Expr, other: Operand, *, op: OpOverload) -> Expr:
+    return x < other if op._opname == "lt" else x <= other
+
+
+@rule("ne")
+def _ne(x: Expr, other: Operand) -> Expr:
+    return ~x.eq(other)
+
+
+@rule("isnan")
+def _isnan(x: Expr) -> Expr:
+    return ~x.eq(x)
+
+
+@rule("logical_and logical_or logical_xor")
+def _logical(x: Expr, other: Expr, *, op: OpOverload) -> Expr:
+    return binary(op._opname, x.cast(DType.BOOL), other.cast(DType.BOOL))
+
+
+@rule("logical_not")
+def _logical_not(x: Expr) -> Expr:
+    return ~x.cast(DType.BOOL)
+
+
+@rule("bitwise_not")
+def _bitwise_not(x: Expr) -> Expr:
+    return ~x if x.dtype is DType.BOOL else binary("bitwise_xor", x, -1)
+
+
+@rule("where.self where.Scalar where.ScalarOther where.ScalarSelf")
+def _where(condition: Expr, x: Operand, other: Operand) -> Expr:
+    return condition.cast(DType.BOOL).where(x, other)
+
+
+@rule("masked_fill")
+def _masked_fill(x: Expr, mask: Expr, value: Operand) -> Expr:
+    (fill,) = promoted(x.builder, value)
+    return mask.where(fill.cast(x.dtype), x)
+
+
+@rule("clamp clip hardtanh")
+def _clamp(x: Expr, low: Operand | None, high: Operand | None, *, like: TensorType) -> Expr:
+    x = x.cast(like.dtype)
+    if not isinstance(low, Expr) and not isinstance(high, Expr):
+        return x.clamp(-math.inf if low is None else low, math.inf if high is None else high)
+    x = x if low is None else binary("maximum", x, low)
+    return x if high is None else binary("minimum", x, high)
+
+
+@rule("clamp_min")
+def _clamp_min(x: Expr, low: Operand, *, like: TensorType) -> Expr:
+    return _clamp(x, low, None, like=like)
+
+
+@rule("clamp_max")
+def _clamp_max(x: Expr, high: Operand, *, like: TensorType) -> Expr:
+    return _clamp(x, None, high, like=like)
+
+
+@rule("to _to_copy type_as prims::convert_element_type dim_order_ops::_to_dim_order_copy")
+def _cast(x: Expr, *_: Any, like: TensorType, **__: Any) -> Expr:
+    return x.cast(like.dtype)

@@ -1,0 +1,119 @@
+"""Max, average and adaptive pools over one, two or three axes."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch._ops import OpOverload
+
+from tosac.frontend.registry import rule
+from tosac.frontend.rules.convolution import Ints, per_axis
+from tosac.ir.compose import mix
+from tosac.ir.expansions import max_over_windows
+from tosac.ir.expr import Expr, concat
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Shape, TensorType
+
+Window = tuple[int, int, int, int, int]  # kernel, stride, pad before, pad after, dilation
+_NO_WINDOW = (1, 1, 0, 0, 1)
+
+
+def _names(pattern: str) -> str:
+    return " ".join(pattern.format(f"{count}d") for count in (1, 2, 3))
+
+
+def _axis_count(op: OpOverload) -> int:
+    return int(next(filter(str.isdigit, op._opname)))
+
+
+def _windows(
+    x: Expr, like: TensorType, count: int, kernel: Ints, stride: Ints, pad: Ints, dilation: Ints
+) -> list[Window]:
+    """The pad after is whatever gives the result its size, which covers `ceil_mode`."""
+    named = {"kernel_size": kernel, "stride": stride or kernel, "padding": pad, "dilation": dilation}
+    axes = zip(
+        *(per_axis(v, count, name) for name, v in named.items()), x.shape[-count:], like.shape[-count:], strict=True
+    )
+    return [(k, s, p, max(0, (out - 1) * s + (k - 1) * d + 1 - size - p), d) for k, s, p, d, size, out in axes]
+
+
+def _pool(x: Expr, windows: Sequence[Window], pool: Callable[[Expr, Shape, Shape, Shape, Shape], Expr]) -> Expr:
+    """Applies a 2-D NHWC `pool` over the last axes of `x`. Three axes take two passes."""
+    if not x.dtype.is_float:
+        raise Unsupported(f"a pool of {x.dtype} tensors", "cast them to float")
+
+    def over(image: Expr, rows: Window, columns: Window) -> Expr:
+        kernel, stride, before, after, dilation = zip(rows, columns, strict=True)
+        return pool(image, kernel, stride, (before[0], after[0], before[1], after[1]), dilation)
+
+    leading, sizes = x.shape[: -len(windows)], x.shape[-len(windows) :]
+    image = x.reshape(-1, *leading[-1:], *sizes).move(1, -1)
+    batch, channels = image.shape[0], image.shape[-1]
+    if len(windows) == 3:
+        planes = over(image.reshape(-1, *sizes[1:], channels), *windows[1:])
+        y = over(planes.reshape(batch, sizes[0], -1, channels), windows[0], _NO_WINDOW)
+        return y.move(-1, 1).reshape(*leading, -1, *planes.shape[1:3])
+    y = over(image.reshape(batch, -1, sizes[-1], channels), *[_NO_WINDOW, *windows][-2:])
+    return y.move(-1, 1).reshape(*leading, *y.shape[3 - len(windows) : 3])
+
+
+def _max(x: Expr, kernel: Shape, stride: Shape, pad: Shape, dilation: Shape) -> Expr:
+    if dilation != (1, 1):
+        return max_over_windows(x, kernel, stride, pad, dilation)
+    return x.op("max_pool", kernel=kernel, stride=stride, pad=pad)
+
+
+def _average(x: Expr, kernel: Shape, stride: Shape, pad: Shape, _: Shape) -> Expr:
+    if kernel == x.shape[1:3] and not any(pad):
+        return x.reduce("mean", (1, 2))
+    return x.op("avg_pool", kernel=kernel, stride=stride, pad=pad)
+
+
+@rule(_names("max_pool{0} max_pool{0}_with_indices"))
+def _max_pool(
+    x: Expr, kernel: Ints, stride: Ints, pad: Ints, dilation: Ints, _: bool, *, like: TensorType, op: OpOverload
+) -> list[Expr]:
+    return [_pool(x, _windows(x, like, _axis_count(op), kernel, stride, pad, dilation), _max)]
+
+
+@rule(_names("avg_pool{}"))
+def _avg_pool(
+    x: Expr,
+    kernel: Ints,
+    stride: Ints,
+    pad: Ints,
+    _ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None = None,
+    *,
+    like: TensorType,
+    op: OpOverload,
+) -> Expr:
+    windows = _windows(x, like, _axis_count(op), kernel, stride, pad, [1])
+    if count_include_pad or divisor:
+        # What `ceil_mode` adds beyond the declared padding is never counted, but a fixed divisor counts nothing.
+        zeros = [(before, after if divisor else min(before, after)) for _, _, before, after, _ in windows]
+        x = x.pad(dict(enumerate(zeros, x.rank - len(windows))))
+        windows = [
+            (k, s, 0, after - padded, 1) for (k, s, _, after, _), (_, padded) in zip(windows, zeros, strict=True)
+        ]
+    y = _pool(x, windows, _average)
+    return y * (math.prod(window[0] for window in windows) / divisor) if divisor else y
+
+
+@rule(_names("adaptive_avg_pool{0} _adaptive_avg_pool{0} adaptive_max_pool{0}"))
+def _adaptive_pool(x: Expr, _: Ints, *, like: TensorType, op: OpOverload) -> list[Expr]:
+    axes, averages = range(x.rank - _axis_count(op), x.rank), "avg" in op._opname
+    if all(like.shape[axis] == 1 for axis in axes):
+        return [x.reduce("mean" if averages else "amax", axes)]
+    steps = [1 if x.shape[axis] % like.shape[axis] else x.shape[axis] // like.shape[axis] for axis in axes]
+    if max(steps) > 1:
+        x = _pool(x, [(step, step, 0, 0, 1) for step in steps], _average if averages else _max)
+    for axis in axes:
+        size, count = x.shape[axis], like.shape[axis]
+        spans = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+        if averages:
+            x = mix(x, axis, np.array([[(a <= i < b) / (b - a) for i in range(size)] for a, b in spans]))
+        elif size != count:
+            x = concat([x.narrow(axis, a, b - a).reduce("amax", [axis]) for a, b in spans], axis)
+    return [x]

@@ -1,0 +1,40 @@
+"""The quantize and dequantize nodes of PT2E programs. Those on weights fold as any constant does."""
+
+from typing import Any
+
+import torch
+
+from tosac.frontend.registry import rule
+from tosac.ir.expr import Expr
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Quant
+
+_STORAGE = {torch.int8: DType.INT8, torch.int16: DType.INT16}
+
+
+def _grid(scale: Expr | float, zero_point: Expr | int, dtype: torch.dtype) -> tuple[Quant, DType]:
+    if any(isinstance(each, Expr) and not each.is_constant for each in (scale, zero_point)):
+        raise Unsupported("its scale is chosen at run time", "use static quantization")
+    scale, zero_point = (each.data.item() if isinstance(each, Expr) else each for each in (scale, zero_point))
+    if dtype not in _STORAGE or (dtype == torch.int16 and zero_point):
+        raise Unsupported(f"{dtype} activations with zero point {zero_point}", "use int8, or int16 with zero point 0")
+    return Quant(float(scale), int(zero_point)), _STORAGE[dtype]
+
+
+@rule("quantized_decomposed::quantize_per_tensor")
+def _quantize(x: Expr, scale: Any, zero_point: Any, low: Any, high: Any, dtype: torch.dtype) -> Expr:
+    quant, storage = _grid(scale, zero_point, dtype)
+    assert isinstance(quant.scale, float)
+    low, high = (each.data.item() if isinstance(each, Expr) else each for each in (low, high))
+    if (low, high) != storage.limits:
+        x = x.clamp((low - quant.zero_point) * quant.scale, (high - quant.zero_point) * quant.scale)
+    return x.op("requantize", quant=quant, storage=storage).op("quantize", quant=quant, dtype=storage)
+
+
+@rule("quantized_decomposed::dequantize_per_tensor")
+def _dequantize(x: Expr, scale: Any, zero_point: Any, _: Any, __: Any, dtype: torch.dtype, **___: Any) -> Expr:
+    quant, _ = _grid(scale, zero_point, dtype)
+    source = x.builder.producers.get(x.value)
+    if source and source.kind == "quantize" and source.attrs["quant"] == quant:
+        return Expr(x.builder, source.inputs[0])
+    return x.op("dequantize", quant=quant, dtype=DType.FP32)

@@ -1,0 +1,106 @@
+"""Building mid graphs, and rebuilding them in passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tosac.ir.evaluate import apply
+from tosac.ir.expr import Expr
+from tosac.ir.primitives import PRIMITIVES
+from tosac.ir.shuffle import Shuffle
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Graph, Op, Origin, Shape, TensorType, Value
+
+
+class Builder:
+    """Appends operators. It folds constants and merges consecutive views as it goes."""
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.producers: dict[Value, Op] = {}
+        self.origin = Origin()
+
+    def append(self, op: Op) -> None:
+        self.ops.append(op)
+        for value in op.outputs:
+            self.producers[value] = op
+
+    def emit(self, kind: str, *inputs: Expr, like: TensorType | None = None, **attrs: Any) -> Expr:
+        """In a quantized graph, `like` gives the result its dtype and scale."""
+        values = tuple(x.value for x in inputs)
+        result = PRIMITIVES[kind].infer([value.type for value in values], attrs)
+        op = Op(kind, values, (Value(like.with_shape(result.shape) if like else result),), attrs, self.origin)
+        if all(value.is_constant for value in values):
+            (folded,) = apply(op, [torch.from_numpy(value.data) for value in values])
+            return Expr(self, Value(op.output.type, data=folded.numpy()))
+        self.append(op)
+        return Expr(self, op.output)
+
+    def view(self, x: Expr, shuffle: Shuffle, shape: Shape) -> Expr:
+        outer = self.origin
+        earlier = self.producers.get(x.value)
+        if earlier and earlier.kind == "view" and (both := earlier.attrs["shuffle"].then(shuffle)) is not None:
+            x, shuffle = Expr(self, earlier.inputs[0]), both
+            self.origin = outer.absorbing(earlier.origin)
+        if shuffle.moves or shape != x.shape:
+            x = self.emit("view", x, shuffle=shuffle, shape=shape)
+        self.origin = outer
+        return x
+
+    def constant(self, data: Any, dtype: DType) -> Expr:
+        if (
+            dtype.is_integer
+            and np.size(data)
+            and not dtype.limits[0] <= np.min(data) <= np.max(data) <= dtype.limits[1]
+        ):
+            raise Unsupported(f"a constant from {np.min(data)} to {np.max(data)} does not fit {dtype}")
+        with np.errstate(over="ignore"):
+            array = np.asarray(data, np.float32 if dtype.is_float else dtype.numpy)
+        return Expr(self, Value(TensorType(array.shape, dtype), data=array))
+
+    def graph(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+        return Graph(tuple(inputs), tuple(self.ops), tuple(outputs)).pruned()
+
+
+class Rebuilder(Builder):
+    """Copies a graph operator by operator. A value that a pass leaves alone keeps its identity."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.source = graph
+        self.replaced: dict[Value, Value] = {}
+
+    def __getitem__(self, value: Value) -> Expr:
+        """What stands for a value of the source graph."""
+        return Expr(self, self.replaced.get(value, value))
+
+    def replace(self, op: Op, result: Expr) -> None:
+        assert result.shape == op.output.shape, f"{op.kind} {op.output.type} became {result.type}"
+        result.value.name = result.value.name or op.output.name
+        self.replaced[op.output] = result.value
+
+    def operands(self, op: Op) -> list[Expr]:
+        return [self[value] for value in op.inputs]
+
+    def keep(self, op: Op) -> None:
+        inputs = tuple(self.replaced.get(value, value) for value in op.inputs)
+        if op.kind == "view" and inputs != op.inputs:
+            self.replace(op, self.view(self[op.inputs[0]], **op.attrs))
+        else:
+            self.append(op if inputs == op.inputs else replace(op, inputs=inputs))
+
+    def run(self, rule: Callable[[Op], Expr | None]) -> Graph:
+        """`rule` returns what replaces an operator's result, or None to keep the operator."""
+        for op in self.source.ops:
+            self.origin = op.origin
+            result = rule(op)
+            if result is None:
+                self.keep(op)
+            else:
+                self.replace(op, result)
+        return self.graph(self.source.inputs, [self[value].value for value in self.source.outputs])

@@ -1,0 +1,75 @@
+"""Running mid operators in PyTorch, by their float meaning."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tosac.ir.primitives import HOST, PRIMITIVES
+from tosac_schemas.graph import Array, DType, Graph, Op, Value
+
+Watcher = Callable[[Value, Tensor], Tensor | None]
+
+
+def as_mid(tensor: Tensor, dtype: DType) -> Tensor:
+    """`tensor` as the mid IR holds values of `dtype`."""
+    if dtype is DType.OPAQUE:
+        return tensor
+    return tensor.to(torch.float32 if dtype.is_float else getattr(torch, dtype.numpy.name))
+
+
+def apply(op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+    if op.kind == HOST:
+        results = op.attrs["call"](operands)
+    else:
+        results = [PRIMITIVES[op.kind].meaning(*operands, **op.attrs)]
+    return [as_mid(result, value.dtype) for result, value in zip(results, op.outputs, strict=True)]
+
+
+def is_scalar(value: Value) -> bool:
+    return value.is_constant and value.type.size == 1
+
+
+def scalar_function(op: Op) -> Callable[[Array], Array] | None:
+    """The function that `op` applies to each element, if its only other operands are scalars."""
+    if op.kind == HOST or not PRIMITIVES[op.kind].elementwise:
+        return None
+    if len({value for value in op.inputs if not is_scalar(value)}) != 1:
+        return None
+
+    def function(points: Array) -> Array:
+        x = torch.from_numpy(np.asarray(points, np.float32))
+        operands = [torch.tensor(value.data.flat[0]) if is_scalar(value) else x for value in op.inputs]
+        return PRIMITIVES[op.kind].meaning(*operands, **op.attrs).numpy()
+
+    return function
+
+
+class Evaluator:
+    """Runs a float graph, holding each tensor only while it is needed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._constants = {value: torch.from_numpy(value.data) for value in graph.constants()}
+        last_reader = {value: op for op in graph.ops for value in op.inputs}
+        kept = {*graph.outputs, *self._constants}
+        self._expiring = [{v for v in op.inputs if last_reader[v] is op and v not in kept} for op in graph.ops]
+
+    @torch.no_grad()
+    def __call__(self, inputs: Sequence[Tensor], watch: Watcher = lambda *_: None) -> list[Tensor]:
+        """`watch` sees each tensor as it is made, and may return one to take its place."""
+        tensors = dict(self._constants)
+
+        def store(value: Value, tensor: Tensor) -> None:
+            replacement = watch(value, tensor)
+            tensors[value] = tensor if replacement is None else replacement
+
+        for value, tensor in zip(self._graph.inputs, inputs, strict=True):
+            store(value, as_mid(tensor, value.dtype))
+        for op, expiring in zip(self._graph.ops, self._expiring, strict=True):
+            for value, tensor in zip(op.outputs, apply(op, [tensors[v] for v in op.inputs]), strict=True):
+                store(value, tensor)
+            for value in expiring:
+                del tensors[value]
+        return [tensors[value] for value in self._graph.outputs]

@@ -1,0 +1,191 @@
+"""Mid operators in terms of simpler ones, for targets that reject them as they are."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tosac.ir import compose
+from tosac.ir.expr import Expr, binary, concat
+from tosac.ir.layer import Layer
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Array, Graph, Shape
+from tosac_schemas.registry import Registry
+
+Expansion = Callable[..., Expr]
+EXPANSIONS: Registry[str, Expansion] = Registry("expansion")
+
+_MOST_SLICES = 1024
+
+
+def _expands(kind: str) -> Callable[[Expansion], Expansion]:
+    def register(expansion: Expansion) -> Expansion:
+        EXPANSIONS.add([kind], expansion)
+        return expansion
+
+    return register
+
+
+@_expands("softmax")
+def _softmax(x: Expr) -> Expr:
+    weights = (x - x.reduce("amax", [-1])).op("exp")
+    return weights / weights.reduce("sum", [-1])
+
+
+@_expands("attend")
+def _attend(scores: Expr, values: Expr) -> Expr:
+    return scores.op("softmax").op("matmul", values)
+
+
+@_expands("normalize")
+def _normalize(x: Expr, center: bool, eps: float) -> Expr:
+    if center:
+        x = x - x.reduce("mean", [-1])
+    return x * ((x * x).reduce("mean", [-1]) + eps).op("rsqrt")
+
+
+@_expands("gelu")
+def _gelu(x: Expr, approximate: str) -> Expr:
+    if approximate == "tanh":
+        return x * ((x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi))).op("sigmoid")
+    return x * ((x * math.sqrt(0.5)).op("erf") * 0.5 + 0.5)
+
+
+@_expands("hardswish")
+def _hardswish(x: Expr) -> Expr:
+    return x * (x * (1 / 6) + 0.5).clamp(0, 1)
+
+
+@_expands("leaky_relu")
+def _leaky_relu(x: Expr, slope: float) -> Expr:
+    return x.clamp(low=0) + x.clamp(high=0) * slope
+
+
+@_expands("affine")
+def _affine(x: Expr, scale: Expr, shift: Expr) -> Expr:
+    scaled = x if (scale.data == 1).all() else x * scale
+    return (scaled + shift if shift.data.any() else scaled).broadcast(
+        np.broadcast_shapes(x.shape, scale.shape, shift.shape)
+    )
+
+
+@_expands("div")
+def _div(a: Expr, b: Expr) -> Expr:
+    return a * b.op("reciprocal")
+
+
+@_expands("map")
+def _map(x: Expr, body: Graph) -> Expr:
+    values = {body.inputs[0]: x}
+    for op in body.ops:
+        operands = (Expr(x.builder, v).reshape().with_rank(x.rank) if v.is_constant else values[v] for v in op.inputs)
+        values[op.output] = x.builder.emit(op.kind, *operands, **op.attrs)
+    return values[body.outputs[0]]
+
+
+@_expands("select")
+def _select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    if not condition.is_constant or not chosen.dtype.is_float:
+        raise Unsupported("the condition is only known at run time")
+    shape = np.broadcast_shapes(condition.shape, chosen.shape, otherwise.shape)
+    first, second = (
+        x.constant(np.where(kept, x.data, 0)) if x.is_constant else x * x.constant(kept)
+        for x, kept in ((chosen, condition.data), (otherwise, ~condition.data))
+    )
+    return (first + second).broadcast(shape)
+
+
+@_expands("conv")
+def _conv(x: Expr, weight: Expr, bias: Expr, stride: Shape, pad: Shape, dilation: Shape, groups: int) -> Expr:
+    """A long stride moves into the channels. Failing that, a tall or large kernel is cut in two."""
+    layer = Layer(weight.data, bias.data, stride, pad, dilation, groups)
+    if max(stride) > 3:
+        x, layer = layer.folded(x, tuple(step if step > 3 else 1 for step in stride))
+        return layer.apply(x)
+    axis = 1 if weight.shape[1] > 1 else 2
+    taps, gap = weight.shape[axis], dilation[axis - 1]
+    if taps * gap <= 64:
+        raise Unsupported("no simpler convolution does the same")
+    x = x.pad({1: (pad[0], pad[1]), 2: (pad[2], pad[3])})
+    head, tail = np.split(weight.data, [taps // 2], axis)
+    first = compose.conv(
+        x.pad({axis: (0, -tail.shape[axis] * gap)}), head, bias.data, stride, (0,) * 4, dilation, groups
+    )
+    return first + compose.conv(
+        x.pad({axis: (-head.shape[axis] * gap, 0)}), tail, None, stride, (0,) * 4, dilation, groups
+    )
+
+
+@_expands("tile")
+def _tile(x: Expr, multiples: Shape) -> Expr:
+    for axis, count in enumerate(multiples):
+        x = concat([x] * count, axis)
+    return x
+
+
+@_expands("reverse")
+def _reverse(x: Expr, axis: int) -> Expr:
+    return concat(x.split(axis, x.shape[axis])[::-1], axis)
+
+
+@_expands("gather")
+def _gather(x: Expr, indices: Expr) -> Expr:
+    if not indices.is_constant:
+        raise Unsupported("the indices are only known at run time")
+    flat = indices.data.reshape(x.shape[0], -1) + np.arange(x.shape[0])[:, None] * x.shape[1]
+    runs = compose.runs_of(flat.ravel().tolist())
+    if len(runs) > _MOST_SLICES:
+        raise Unsupported(f"the indices would need {len(runs)} slices")
+    return compose.take_runs(x.reshape(1, -1, x.shape[2]), 1, runs).reshape(x.shape[0], -1, x.shape[2])
+
+
+def windows(x: Expr, axis: int, kernel: int, stride: int, dilation: int = 1) -> list[Expr]:
+    """For each cell of a sliding window, the elements that it visits."""
+    starts = np.arange(0, x.shape[axis] - (kernel - 1) * dilation, stride)
+    return [compose.take(x, axis, starts + cell * dilation) for cell in range(kernel)]
+
+
+def max_over_windows(x: Expr, kernel: Shape, stride: Shape, pad: Shape, dilation: Shape = (1, 1)) -> Expr:
+    x = x.pad({1: (pad[0], pad[1]), 2: (pad[2], pad[3])}, -math.inf)
+    for axis in (1, 2):
+        taps, step, gap = kernel[axis - 1], stride[axis - 1], dilation[axis - 1]
+        if taps == step > 3 and gap == 1:
+            count = x.shape[axis] // step
+            tiles = x.narrow(axis, 0, count * step).reshape(math.prod(x.shape[:axis]) * count, step, -1)
+            x = tiles.reduce("amax", [1]).reshape(*x.resized(axis, count))
+            continue
+        x, *others = windows(x, axis, taps, step, gap)
+        for other in others:
+            x = binary("maximum", x, other)
+    return x
+
+
+_expands("max_pool")(max_over_windows)
+
+
+def cells_in_windows(size: int, kernel: int, stride: int, before: int, after: int) -> Array:
+    starts = np.arange(-before, size + after - kernel + 1, stride)
+    return np.asarray(np.minimum(starts + kernel, size) - np.maximum(starts, 0))
+
+
+@_expands("avg_pool")
+def _avg_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Expr:
+    area = math.prod(kernel)
+    cells = np.outer(*(cells_in_windows(x.shape[1 + i], kernel[i], stride[i], *pad[2 * i : 2 * i + 2]) for i in (0, 1)))
+    averages = compose.filter_channels(x, np.full(kernel, 1 / area), stride, pad)
+    return averages if (cells == area).all() else averages * x.constant(area / cells[None, :, :, None])
+
+
+@_expands("resize")
+def _resize(x: Expr, size: Shape, mode: str, align_corners: bool) -> Expr:
+    factors = [count // have for count, have in zip(size, x.shape[1:3], strict=True)]
+    if mode == "bilinear" and not align_corners and size == (factors[0] * x.shape[1], factors[1] * x.shape[2]):
+        # Repeating each pixel f times and averaging over a width of f is linear interpolation.
+        x = x.op("resize", size=size, mode="nearest", align_corners=False)
+        for axis, factor in enumerate(factors, 1):
+            x = compose.take(x, axis, np.arange(-(factor // 2), x.shape[axis] + factor // 2).clip(0, x.shape[axis] - 1))
+        boxes = [np.convolve(np.ones(f) / f, [1.0] if f % 2 else [0.5, 0.5]) for f in factors]
+        return compose.filter_channels(x, np.outer(*boxes))
+    for axis in (1, 2):
+        x = compose.mix(x, axis, compose.resize_matrix(x.shape[axis], size[axis - 1], mode, align_corners))
+    return x

@@ -1,0 +1,78 @@
+"""The ExecuTorch-style interface: a partitioner that tags FX nodes, and `to_backend`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from tosac.api import finish
+from tosac.frontend.importer import Imported
+from tosac.inputs import export_model
+from tosac.options import Options
+from tosac.passes.partition import number_stages
+from tosac.pipeline import analyze
+from tosac.planning import host_ops
+from tosac.runtime.compiled import Compiled
+from tosac.targets import get_target
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import HostOp
+
+
+@dataclass(frozen=True)
+class PartitionResult:
+    tagged_exported_program: ExportedProgram
+    partition_tags: dict[str, str]  # the target of each tag
+    host_ops: tuple[HostOp, ...]
+
+
+class Partitioner:
+    """For a float or PT2E-quantized program. It takes the options of `tosac.compile`."""
+
+    def __init__(self, target: str, **options: Any) -> None:
+        self._target, self._options = get_target(target), Options.parse(options)
+        self._target.check_options(self._options)
+
+    def partition(self, program: ExportedProgram) -> PartitionResult:
+        """Sets `node.meta["delegation_tag"]` on each node that the target takes.
+
+        A program that writes through views is made functional first, and then that copy is the one tagged.
+        """
+        analysis = analyze(export_model(program), [self._target], None, self._options)
+        tags = delegation_tags(analysis.program, analysis.imported)
+        for node in analysis.program.graph.nodes:
+            node.meta.pop("delegation_tag", None)
+            if node in tags:
+                node.meta["delegation_tag"] = tags[node]
+        causes = tuple(host_ops(analysis.program, analysis.imported))
+        return PartitionResult(analysis.program, dict.fromkeys(tags.values(), self._target.name), causes)
+
+
+def to_backend(program: ExportedProgram, partitioner: Partitioner) -> Compiled:
+    """Lowers what `partitioner` would tag. The result runs, with the other nodes in PyTorch."""
+    if not isinstance(partitioner, Partitioner):
+        raise TosacError(f"to_backend takes a tosac.Partitioner, not a {type(partitioner).__name__}.")
+    analysis = analyze(export_model(program), [partitioner._target], None, partitioner._options)
+    return finish(analysis, analysis.quantize(), partitioner._target)
+
+
+def delegation_tags(program: ExportedProgram, imported: Imported) -> dict[Node, str]:
+    """A node that only computes a constant goes with its readers, if they are all in one partition."""
+    calls = [node for node in program.graph.nodes if node.op == "call_function"]
+    running = {node: None for node in calls if node.name not in imported.constant_nodes}
+
+    def on_host(node: Node) -> bool:
+        is_item = getattr(node.target, "__name__", "") == "getitem"
+        return on_host(node.all_input_nodes[0]) if is_item else node.name in imported.rejections
+
+    stages = number_stages(
+        list(running),
+        lambda node: filter(running.__contains__, node.all_input_nodes),
+        on_host,
+        lambda node: "dequantize" in str(node.target),
+    )
+    for node in reversed(calls):
+        if node not in running and len(theirs := {stages.get(user, 0) for user in node.users}) == 1:
+            stages[node] = theirs.pop()
+    numbers = {stage: index for index, stage in enumerate(sorted({stage for stage in stages.values() if stage % 2}))}
+    return {node: f"tag{numbers[stages[node]]}" for node in calls if stages.get(node) in numbers}

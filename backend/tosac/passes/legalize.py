@@ -1,0 +1,58 @@
+"""Making a graph fit its targets. Support is a trial of the real lowering, and there is no list of operators."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tosac.ir.builder import Builder, Rebuilder
+from tosac.ir.expansions import EXPANSIONS
+from tosac.ir.expr import Expr
+from tosac.ir.primitives import HOST
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Graph, Op
+
+Trial = Callable[[Op], Unsupported | None]
+_DEEPEST_EXPANSION = 8
+
+
+class Legalized(NamedTuple):
+    graph: Graph
+    expanded: bool
+    rejections: dict[str, Unsupported]  # by FX node
+
+
+def legalize(graph: Graph, trial: Trial) -> Legalized:
+    """Expands each rejected operator into simpler ones. If those fail too, its own reason is the one to report."""
+    new = Rebuilder(graph)
+    rejections: dict[str, Unsupported] = {}
+
+    def rule(op: Op) -> Expr | None:
+        reason = None if op.kind == HOST else trial(op)
+        if reason is None:
+            return None
+        result = _expand(new, op, new.operands(op), trial, _DEEPEST_EXPANSION)
+        if result is None:
+            rejections.setdefault(op.origin.nodes[0], reason)
+        return result
+
+    return Legalized(new.run(rule), bool(new.replaced), rejections)
+
+
+def _expand(new: Builder, op: Op, operands: list[Expr], trial: Trial, depth: int) -> Expr | None:
+    if op.kind not in EXPANSIONS or not depth:
+        return None
+    scratch = Builder()
+    scratch.origin = op.origin
+    try:
+        result = EXPANSIONS[op.kind](*(Expr(scratch, x.value) for x in operands), **op.attrs).value
+    except Unsupported:
+        return None
+    inner = Rebuilder(scratch.graph((), [result]))
+    inner.ops, inner.producers, inner.origin = new.ops, new.producers, op.origin
+    for step in inner.source.ops:
+        if trial(step) is None:
+            inner.keep(step)
+        elif expanded := _expand(inner, step, inner.operands(step), trial, depth - 1):
+            inner.replace(step, expanded)
+        else:
+            return None
+    return Expr(new, inner[result].value)

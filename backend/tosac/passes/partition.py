@@ -1,0 +1,70 @@
+"""Cutting a graph into stages: even ones run on the host and odd ones are partitions.
+
+One sweep gives each operator the earliest stage of its kind that follows all its inputs. That takes linear time, and
+no path can leave a partition and come back to it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from tosac.ir.primitives import HOST
+from tosac_schemas.graph import Graph, Op
+
+Item = TypeVar("Item", bound=Hashable)
+_MOVES_DATA = frozenset({"view", "slice", "tile", "pad", "concat", "reverse"})
+
+
+def number_stages(
+    items: Sequence[Item],
+    sources: Callable[[Item], Iterable[Item]],
+    on_host: Callable[[Item], bool],
+    follows_readers: Callable[[Item], bool],
+) -> dict[Item, int]:
+    """`items` are in execution order. One that `follows_readers` moves up to the first partition that reads it."""
+    stages: dict[Item, int] = {}
+    for item in items:
+        earliest = max((stages[source] for source in sources(item)), default=0)
+        stages[item] = earliest + (earliest % 2 == on_host(item))
+    first_read: dict[Item, int] = {}
+    for item in reversed(items):
+        if not on_host(item) and follows_readers(item) and first_read.get(item, 0) % 2:
+            stages[item] = first_read[item]
+        for source in sources(item):
+            first_read[source] = min(first_read.get(source, stages[item]), stages[item])
+    return stages
+
+
+def split(graph: Graph) -> list[Op | Graph]:
+    """Host operators and partitions, in execution order."""
+    producers = graph.producers()
+    stages = number_stages(
+        graph.ops,
+        lambda op: (producers[value] for value in op.inputs if value in producers),
+        lambda op: op.kind == HOST,
+        lambda op: op.kind in _MOVES_DATA or (op.kind in ("requantize", "dequantize") and op.inputs[0] not in producers),
+    )
+    if not any(op.kind == HOST for op in graph.ops):
+        used = {*graph.outputs, *(value for op in graph.ops for value in op.inputs)}
+        return [Graph(tuple(value for value in graph.inputs if value in used), graph.ops, graph.outputs)]
+    members = defaultdict(list)
+    for op in graph.ops:
+        members[stages[op]].append(op)
+    readers = graph.readers()
+    steps: list[Op | Graph] = []
+    for stage, ops in sorted(members.items()):
+        if stage % 2 == 0:
+            steps += ops
+            continue
+        made = {op.output: None for op in ops}
+        inputs = {value: None for op in ops for value in op.inputs if value not in made and not value.is_constant}
+        outputs = [value for value in made if any(op is None or stages[op] != stage for op in readers[value])]
+        steps.append(Graph(tuple(inputs), tuple(ops), tuple(outputs)))
+    return steps
+
+
+def idle_nodes(graph: Graph) -> set[str]:
+    """The FX nodes of partitions that would only move data between host operators."""
+    steps = split(graph)
+    idle = [step for step in steps if isinstance(step, Graph) and all(op.kind in _MOVES_DATA for op in step.ops)]
+    return {node for step in idle for op in step.ops for node in op.origin.nodes} if len(steps) > 1 else set()

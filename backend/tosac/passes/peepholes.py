@@ -1,0 +1,122 @@
+"""Small local simplifications."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from tosac.ir.builder import Rebuilder
+from tosac.ir.evaluate import is_scalar
+from tosac.ir.expr import Expr
+from tosac.ir.primitives import HOST, PRIMITIVES
+from tosac.passes.affine import keeps_channels
+from tosac_schemas.graph import Graph, Op, Shape, Value
+
+
+def share_duplicates(graph: Graph) -> Graph:
+    """An operator that repeats an earlier one, on the same operands, is computed once."""
+    new = Rebuilder(graph)
+    seen: dict[Hashable, Value] = {}
+
+    def rule(op: Op) -> Expr | None:
+        if op.kind == HOST:
+            return None
+        operands = ((x.type, x.data.tobytes()) if is_scalar(x.value) else x.value for x in new.operands(op))
+        first = seen.setdefault((op.kind, op.output.type, *operands, *op.attrs.items()), op.output)
+        return None if first is op.output else new[first]
+
+    return new.run(rule)
+
+
+def apply_peepholes(graph: Graph) -> Graph:
+    new, readers = Rebuilder(graph), graph.readers()
+
+    def rule(op: Op) -> Expr | None:
+        if op.kind == HOST:
+            return None
+        if PRIMITIVES[op.kind].elementwise:
+            return _broadcast_in_place(new, op)
+        source, axes = _behind_unit_axes(new, new[op.inputs[0]].value)
+        if source and op.kind == "conv" and source.kind == "pad":
+            return _pad_in_conv(new, op, source, axes)
+        if source and op.kind == "slice" and source.kind in ("concat", "slice"):
+            return _slice_further_back(new, op, source, axes)
+        if source and op.kind == "mean" and source.kind == "mean" and len(readers[op.inputs[0]]) == 1:
+            both = (*source.attrs["axes"], *(axes[axis] for axis in op.attrs["axes"]))
+            return Expr(new, source.inputs[0]).reduce("mean", both).reshape(*op.output.shape)
+        return None
+
+    return new.run(rule)
+
+
+def _behind_unit_axes(new: Rebuilder, value: Value) -> tuple[Op | None, dict[int, int]]:
+    """The producer, past a reshape that only adds or drops axes of size 1, and its number for each longer axis."""
+    source, shape = new.producers.get(value), value.shape
+    if source and source.kind == "view" and not source.attrs["shuffle"].moves:
+        shape = source.inputs[0].shape
+        if [size for size in shape if size > 1] != [size for size in value.shape if size > 1]:
+            return None, {}
+        source = new.producers.get(source.inputs[0])
+    return source, dict(zip(_long_axes(value.shape), _long_axes(shape), strict=True))
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size > 1]
+
+
+def _broadcast_in_place(new: Rebuilder, op: Op) -> Expr | None:
+    """x + y.expand_as(x)  ->  x + y"""
+    operands = new.operands(op)
+    for index, x in enumerate(operands):
+        tile = new.producers.get(x.value)
+        if tile and tile.kind == "tile" and any(other.shape == x.shape for other in operands if other is not x):
+            if all(size in (1, tiled) for size, tiled in zip(tile.inputs[0].shape, x.shape, strict=True)):
+                operands[index] = Expr(new, tile.inputs[0])
+                return new.emit(op.kind, *operands, **op.attrs)
+    return None
+
+
+def _pad_in_conv(new: Rebuilder, op: Op, pad: Op, axes: dict[int, int]) -> Expr | None:
+    amounts = [pad.attrs["pads"][axes[axis]] if axis in axes else (0, 0) for axis in range(4)]
+    if pad.attrs["value"] != 0 or any(amounts[0]) or any(amounts[3]):
+        return None
+    x = Expr(new, pad.inputs[0]).reshape(*(n - sum(pair) for n, pair in zip(op.inputs[0].shape, amounts, strict=True)))
+    total = tuple(a + b for a, b in zip(op.attrs["pad"], (*amounts[1], *amounts[2]), strict=True))
+    new.origin = op.origin.absorbing(pad.origin)
+    return x.op("conv", *new.operands(op)[1:], **{**op.attrs, "pad": total})
+
+
+def _slice_further_back(new: Rebuilder, op: Op, source: Op, axes: dict[int, int]) -> Expr | None:
+    """A slice of a slice, or of one part of a concatenation, reads that tensor directly."""
+    start, size = [0] * source.output.rank, list(source.output.shape)
+    for ours, theirs in axes.items():
+        start[theirs], size[theirs] = op.attrs["start"][ours], op.attrs["size"][ours]
+    part = source.inputs[0]
+    if source.kind == "slice":
+        start = [a + b for a, b in zip(start, source.attrs["start"], strict=True)]
+    else:
+        axis = source.attrs["axis"]
+        for part in source.inputs:
+            if start[axis] < part.shape[axis]:
+                break
+            start[axis] -= part.shape[axis]
+        if start[axis] + size[axis] > part.shape[axis]:
+            return None
+    x = Expr(new, part)
+    return (x if tuple(size) == x.shape else x.op("slice", start=tuple(start), size=tuple(size))).reshape(
+        *op.output.shape
+    )
+
+
+def merge_attention(graph: Graph) -> Graph:
+    """softmax -> matmul  becomes  attend, which divides after the product and so never rounds a small probability."""
+    new, readers, producers = Rebuilder(graph), graph.readers(), graph.producers()
+
+    def rule(op: Op) -> Expr | None:
+        source = producers.get(op.inputs[0]) if op.kind == "matmul" else None
+        if source and keeps_channels(source) and len(readers[source.output]) == 1:
+            source = producers.get(source.inputs[0])
+        if not source or source.kind != "softmax" or len(readers[source.output]) > 1:
+            return None
+        new.origin = replace(source.origin.absorbing(op.origin), module=op.origin.module)
+        return new[source.inputs[0]].reshape(*op.inputs[0].shape).op("attend", new[op.inputs[1]])
+
+    return new.run(rule)

@@ -1,0 +1,131 @@
+"""Calibration: running the float graph on samples, one at a time, and keeping a small summary of each tensor."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tosac.ir.evaluate import Evaluator
+from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.passes.affine import MASK_BELOW
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Array, Graph, Op, Value
+
+_KEPT_EXTREMES = 32
+_KEPT_VALUES = 1 << 19
+
+
+class Statistics:
+    """Per channel, which is the last axis: the extremes of each sample, the mean and, on request, some whole rows."""
+
+    def __init__(self, may_hold_mask: bool = False, keep_rows: bool = False) -> None:
+        self.may_hold_mask, self.is_masked = may_hold_mask, False
+        self.count = 0  # of rows
+        self._lows: list[Array] = []
+        self._highs: list[Array] = []
+        self._total: Array = np.zeros((), np.float64)
+        self._rows: list[Array] | None = [] if keep_rows else None
+        self._row_step = 1
+
+    def add(self, tensor: Tensor, with_mean: bool = False) -> None:
+        rows = tensor.reshape(-1, *tensor.shape[-1:] or (1,))
+        low, high = rows.amin(0).numpy(), rows.amax(0).numpy()
+        if not np.isfinite(low.min() + high.max()) or (self.may_hold_mask and low.min() < MASK_BELOW):
+            rows = self._without_masks(rows)
+            low, high = rows.amin(0).numpy(), rows.amax(0).numpy()
+        self._lows.append(low)
+        self._highs.append(high)
+        self.count += len(rows)
+        if with_mean:
+            self._total = self._total + rows.sum(0).numpy()
+        if len(self._lows) == 2 * _KEPT_EXTREMES:
+            self._lows = list(np.sort(self._lows, 0)[:_KEPT_EXTREMES])
+            self._highs = list(np.sort(self._highs, 0)[_KEPT_EXTREMES:])
+        if self._rows is not None:
+            self._rows.append(rows[:: self._row_step].numpy().copy())
+            while sum(kept.size for kept in self._rows) > max(_KEPT_VALUES, 2 * rows.shape[1]):
+                self._rows, self._row_step = [np.concatenate(self._rows)[::2]], 2 * self._row_step
+
+    def _without_masks(self, rows: Tensor) -> Tensor:
+        """Neither an infinity nor a mask's stand-in for one may set a range. A mask lies far below all else."""
+        ordinary = rows.isfinite()
+        if self.may_hold_mask:
+            self.is_masked |= bool((rows == -torch.inf).any())
+            sunk = ordinary & (rows < MASK_BELOW)
+            if sunk.any() and -rows[sunk].max() > 10 * rows.where(ordinary & ~sunk, 0).abs().max():
+                ordinary, self.is_masked = ordinary & ~sunk, True
+        return rows.where(ordinary, rows[ordinary].max() if ordinary.any() else 0)
+
+    @property
+    def lows(self) -> Array:
+        return np.array(self._lows)
+
+    @property
+    def highs(self) -> Array:
+        return np.array(self._highs)
+
+    @property
+    def mean(self) -> Array | None:
+        return self._total / self.count if self._total.ndim else None
+
+    @property
+    def rows(self) -> Array:
+        assert self._rows
+        return np.concatenate(self._rows)
+
+    def scale(self, factors: Array) -> None:
+        """What would have been seen had each channel been multiplied by a positive factor."""
+        self._lows, self._highs = list(self.lows * factors), list(self.highs * factors)
+        self._total = self._total * factors if self._total.ndim else self._total
+        self._rows = self._rows and [self.rows * factors]
+
+
+def only_copies(op: Op | None) -> bool:
+    """Whether a reader leaves the range of its operand to its own readers."""
+    if op is None or op.kind == HOST:
+        return False
+    return PRIMITIVES[op.kind].role is Role.COPIES or (op.kind == "resize" and op.attrs["mode"] != "bilinear")
+
+
+def may_hold_masks(graph: Graph) -> set[Value]:
+    """The tensors that reach a softmax through element-wise arithmetic or copies, and the copies of those."""
+    found: set[Value] = set()
+    for op in reversed(graph.ops):
+        passes_on = op.kind != HOST and (only_copies(op) or PRIMITIVES[op.kind].elementwise) and op.output in found
+        if passes_on or op.kind in ("softmax", "attend"):
+            found.update(op.inputs if passes_on else op.inputs[:1])
+    for op in graph.ops:
+        if only_copies(op) and not found.isdisjoint(op.inputs):
+            found.add(op.output)
+    return found
+
+
+def observe(
+    graph: Graph, samples: Iterable[Sequence[Tensor]], initial_states: Sequence[Tensor], keep_rows: bool
+) -> dict[Value, Statistics]:
+    """The samples are a sequence: each run starts from the states that the last one left."""
+    readers, maskable = graph.readers(), may_hold_masks(graph)
+    joined = {value for op in graph.ops if only_copies(op) and len(op.inputs) > 1 for value in op.inputs}
+    statistics = {
+        value: Statistics(value in maskable, keep_rows)
+        for value, ops in readers.items()
+        if value.dtype.is_float and value.type.size and not value.is_constant
+        if value in joined or not all(map(only_copies, ops))
+    }
+    averaged: Collection[Value] = {op.inputs[0] for op in graph.ops if op.kind in ("conv", "linear")}
+
+    def watch(value: Value, tensor: Tensor) -> None:
+        if value in statistics:
+            statistics[value].add(tensor, value in averaged)
+
+    evaluate, states = Evaluator(graph), list(initial_states)
+    for number, sample in enumerate(samples):
+        try:
+            outputs = evaluate([*sample, *states], watch)
+        except IndexError as error:
+            raise TosacError(
+                f"Calibration sample {number} holds an index that the model cannot take: {error}"
+            ) from None
+        states = outputs[len(outputs) - len(states) :]
+    return statistics

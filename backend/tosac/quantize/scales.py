@@ -1,0 +1,264 @@
+"""Giving every float tensor an integer type.
+
+Tensors that copies link form a group with one grid. It covers what the group's readers need, not what its producers
+make: a convolution in front of a ReLU gets the ReLU's range, and saturating does the ReLU's work. Where two grids must
+differ, a `requantize` goes between them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from tosac.ir.builder import Builder
+from tosac.ir.evaluate import scalar_function
+from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.passes.groups import Groups
+from tosac.quantize.grids import Range, grid_for, quantize_constant, range_of, scale_of
+from tosac.quantize.observe import Statistics, may_hold_masks, only_copies
+from tosac.quantize.ranges import METHODS, where_it_matters
+from tosac.quantize.rules import Precisions, QuantRules
+from tosac.quantize.weights import quantize_layer
+from tosac_schemas.graph import Array, DType, Graph, Op, Quant, TensorType, Value
+
+Grid = tuple[DType, Quant]
+_MASK_MARGIN = {DType.INT8: 8.0, DType.INT16: 13.0}  # exp(-margin) rounds to nothing
+_UNLIKE = 3  # a tensor with readers of its own is not coarsened further than this to share a grid
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that the scales are chosen from."""
+
+    statistics: Mapping[Value, Statistics] = field(default_factory=dict)
+    bounds: Mapping[Value, Range] = field(default_factory=dict)  # where there are no statistics
+    weight_scales: Mapping[str, Array] = field(default_factory=dict)
+    tied: Sequence[tuple[Value, Value]] = ()  # a state's input and output
+
+
+@dataclass(frozen=True)
+class Quantized:
+    graph: Graph
+    values: Mapping[Value, Value]  # for each tensor of the float graph, its counterpart
+    crowded: Sequence[tuple[Op, float]]  # joins whose operands differ widely in range, and by what factor
+
+
+class Quantizer:
+    def __init__(
+        self,
+        graph: Graph,
+        evidence: Evidence,
+        rules: QuantRules,
+        precisions: Precisions,
+        method: str,
+        takes_int16: Callable[[Op], bool],
+    ) -> None:
+        self.graph, self.evidence, self.rules, self.precisions = graph, evidence, rules, precisions
+        self.method, self.takes_int16 = METHODS[method], takes_int16
+        self.ops = [op for op in graph.ops if op.kind != HOST]
+        self.readers, self.maskable = graph.readers(), may_hold_masks(graph)
+        self.groups: Groups[Value] = Groups()
+        self.fixed: dict[Value, Grid] = {}  # by group
+        self.crowded: list[tuple[Op, float]] = []
+        self.builder = Builder()
+        self.values: dict[Value, Value] = {}
+        self.converted: dict[tuple[Value, Grid], Value] = {}
+        self.ranges: dict[tuple[Value, DType], Range] = {}
+
+    def run(self) -> Quantized:
+        for op in self.ops:
+            self._group(op)
+        for entering, leaving in self.evidence.tied:
+            if self.groups.find(leaving) not in self.fixed and not leaving.is_constant:
+                self.groups.join(leaving, entering)
+        self.grids = self._choose_grids(self._choose_widths())
+        inputs = [self._renewed(value, self._grid(value)) for value in self.graph.inputs]
+        for op in self.graph.ops:
+            self.builder.origin = op.origin
+            self._rebuild(op)
+        tied = {leaving: self._grid(entering) for entering, leaving in self.evidence.tied}
+        outputs = [self._on_grid(value, tied.get(value) or self._grid(value)) for value in self.graph.outputs]
+        return Quantized(self.builder.graph(inputs, outputs), self.values, self.crowded)
+
+    # Which tensors share a grid.
+
+    def _shares(self, op: Op) -> bool:
+        if op.kind == "cast":
+            return op.inputs[0].dtype.is_float and op.output.dtype.is_float
+        return PRIMITIVES[op.kind].role in (Role.COPIES, Role.BLENDS) or op.kind in self.rules.same_scale
+
+    def _group(self, op: Op) -> None:
+        width = self.precisions.of(op).activations
+        if op.kind in ("requantize", "dequantize"):
+            self.fixed[op.output] = op.attrs.get("storage", op.inputs[0].dtype), op.attrs["quant"]
+        elif (op.kind, width) in self.rules.fixed_outputs:
+            self.fixed[op.output] = width, self.rules.fixed_outputs[op.kind, width]
+        elif op.output.dtype.is_float and self._shares(op):
+            sources = [value for value in _reals(op) if not value.is_constant]
+            grids = {self.fixed.get(self.groups.find(value)) for value in sources}
+            stays = len(grids) == 1 and (grid := grids.pop()) is not None and _stays_within(op, range_of(*grid[::-1]))
+            spans = [self._range(value, width).span for value in sources] if len(sources) > 1 else [0.0]
+            if 0 < min(spans) < max(spans) / 16 and op.kind == "concat":
+                self.crowded.append((op, max(spans) / min(spans)))
+            for value, span in zip(sources, spans, strict=False):
+                coarsened = len(self.readers[value]) > 1 and span * _UNLIKE < max(spans)
+                if stays or (self.groups.find(value) not in self.fixed and not coarsened):
+                    self.groups.join(op.output, value)
+
+    def _choose_widths(self) -> set[Value]:
+        """The groups that an operator with 16-bit activations makes or reads."""
+        wide = [op for op in self.ops if self.precisions.of(op).activations is DType.INT16]
+        return {self.groups.find(value) for op in wide for value in (*_reals(op), op.output)}
+
+    # What each grid covers.
+
+    def _range(self, value: Value, width: DType) -> Range:
+        if (value, width) not in self.ranges:
+            seen = self._seen(value)
+            method = METHODS["minmax"] if value.is_constant else self.method
+            self.ranges[value, width] = method(seen, width) if seen else self.evidence.bounds.get(value, Range(0, 0))
+        return self.ranges[value, width]
+
+    def _seen(self, value: Value) -> Statistics | None:
+        if not value.is_constant:
+            return self.evidence.statistics.get(value)
+        seen = Statistics(value in self.maskable)
+        seen.add(torch.from_numpy(value.data))
+        return seen
+
+    def _with_mask(self, value: Value, width: DType) -> Range:
+        """A masked score must end up well below the others, and a mask must be deep enough to put it there."""
+        covered = self._range(value, width)
+        if value not in self.maskable or not (seen := self._seen(value)) or not seen.is_masked:
+            return covered
+        later: list[Op] = [op for op in self.readers[value] if op and op.kind != HOST and op.output in self.maskable]
+        depth = 0.0
+        while later and not any(op and op.kind in ("softmax", "attend") for op in self.readers[value]):
+            value = later[0].output
+            depth = self._range(value, width).span
+            later = [op for op in self.readers[value] if op and op.kind != HOST and op.output in self.maskable]
+        return Range(covered.low - depth - _MASK_MARGIN[width], covered.high)
+
+    def _choose_grids(self, wide: set[Value]) -> dict[Value, Grid]:
+        needs: defaultdict[Value, list[Range]] = defaultdict(list)
+        asked: defaultdict[Value, set[Grid]] = defaultdict(set)
+        symmetric = set()
+        for value, readers in list(self.readers.items()):
+            if not value.dtype.is_float or value.is_constant:
+                continue
+            group = self.groups.find(value)
+            width = DType.INT16 if group in wide else DType.INT8
+            for op in dict.fromkeys(readers):
+                if op and op.kind == "requantize":
+                    asked[group].add((op.attrs["storage"], op.attrs["quant"]))
+                elif not (op and only_copies(op) and self.groups.find(op.output) is group):
+                    needs[group].append(where_it_matters(op, self._with_mask(value, width), width))
+                if op and op.kind in self.rules.symmetric_inputs:
+                    symmetric.add(group)
+        for op in self.ops:  # calibration sees only a few rows of an embedding
+            if op.kind == "gather" and op.inputs[0].is_constant and self.evidence.statistics and _reals(op):
+                needs[self.groups.find(op.output)].append(self._range(op.inputs[0], DType.INT8))
+        grids = dict(self.fixed)
+        for group in (needs.keys() | asked.keys()) - grids.keys():
+            if len(asked[group]) == 1 and not any(need.span for need in needs[group]):
+                grids[group] = asked[group].pop()
+                continue
+            ranges = needs[group] + [range_of(quant, dtype) for dtype, quant in asked[group]]
+            width = DType.INT16 if group in wide or any(d is DType.INT16 for d, _ in asked[group]) else DType.INT8
+            covered = Range(min(each.low for each in ranges), max(each.high for each in ranges))
+            grids[group] = width, grid_for(covered, width, group in symmetric)
+        return grids
+
+    def _grid(self, value: Value) -> Grid | None:
+        if value.is_constant and value.dtype.is_float:
+            width = self.precisions.default.activations
+            return width, grid_for(self._with_mask(value, width), width)
+        return self.grids.get(self.groups.find(value)) if value.dtype.is_float else None
+
+    # The new graph.
+
+    def _renewed(self, value: Value, grid: Grid | None) -> Value:
+        self.values[value] = Value(TensorType(value.shape, *grid), value.name) if grid else value
+        return self.values[value]
+
+    def _on_grid(self, value: Value, grid: Grid | None) -> Value:
+        if grid and value.is_constant:
+            return quantize_constant(value, *grid)
+        return self._convert(self.values.get(value, value), grid)
+
+    def _convert(self, x: Value, grid: Grid | None) -> Value:
+        if grid is None or (x.dtype, x.type.quant) == grid:
+            return x
+        if (x, grid) not in self.converted:
+            self.converted[x, grid] = Value(TensorType(x.shape, *grid))
+            attrs = {"quant": grid[1], "storage": grid[0]}
+            self.builder.append(Op("requantize", (x,), (self.converted[x, grid],), attrs, self.builder.origin))
+        return self.converted[x, grid]
+
+    def _rebuild(self, op: Op) -> None:
+        if op.kind == HOST:
+            outputs = tuple(self._renewed(value, self._grid(value)) for value in op.outputs)
+            self.builder.append(replace(op, inputs=tuple(self.values[v] for v in op.inputs), outputs=outputs))
+            return
+        grid = self._grid(op.output)
+        if op.kind == "requantize" or (op.kind == "cast" and self._shares(op)):
+            self.values[op.output] = self._on_grid(op.inputs[0], grid)
+            return
+        if grid and self._shares(op):
+            inputs = [self._on_grid(v, grid if v.dtype.is_float else None) for v in op.inputs]
+            made = grid
+        else:
+            inputs, width = self._operands(op)
+            made = grid and (_in_width(grid, width) if self.rules.one_width and op.kind != "dequantize" else grid)
+            if (op.kind, width) in self.rules.fixed_outputs:
+                made = width, self.rules.fixed_outputs[op.kind, width]
+        result = Value(TensorType(op.output.shape, *made) if made else op.output.type, op.output.name)
+        self.builder.append(replace(op, inputs=tuple(inputs), outputs=(result,)))
+        self.values[op.output] = self._convert(result, grid)
+
+    def _operands(self, op: Op) -> tuple[list[Value], DType]:
+        """An operator works in 16 bits if it was asked to, or if an operand has them and the target agrees."""
+        precision = self.precisions.of(op)
+        width = precision.activations
+        if any(self.values[v].dtype is DType.INT16 for v in _reals(op) if not v.is_constant) and self.takes_int16(op):
+            width = DType.INT16
+        symmetric, keeps_scalars = op.kind in self.rules.symmetric_inputs, scalar_function(op) is not None
+
+        def operand(value: Value) -> Value:
+            if not value.dtype.is_float or (value.is_constant and keeps_scalars):
+                return self.values.get(value, value)
+            if value.is_constant:
+                return quantize_constant(value, width, grid_for(self._with_mask(value, width), width, symmetric))
+            x = self.values[value]
+            assert x.type.quant
+            return self._convert(x, _in_width((x.dtype, x.type.quant), width, symmetric))
+
+        if PRIMITIVES[op.kind].role is not Role.WEIGHTED:
+            return [operand(value) for value in op.inputs], width
+        x, seen = operand(op.inputs[0]), self.evidence.statistics.get(op.inputs[0])
+        stored = self.evidence.weight_scales.get(op.origin.nodes[0])
+        mean = seen.mean if seen and stored is None else None
+        per_tensor = op.kind in self.rules.per_tensor_weights
+        return [x, *quantize_layer(op, x.type, precision.weights, per_tensor, stored, mean)], width
+
+
+def _reals(op: Op) -> list[Value]:
+    return [value for value in op.inputs if value.dtype.is_float]
+
+
+def _in_width(grid: Grid, width: DType, symmetric: bool = False) -> Grid:
+    dtype, quant = grid
+    if dtype is DType.INT8 and width is DType.INT16:
+        return width, Quant(scale_of(TensorType((), *grid)) / 128)  # exact
+    if dtype is width and not (symmetric and quant.zero_point):
+        return grid
+    return width, grid_for(range_of(quant, dtype), width, symmetric)
+
+
+def _stays_within(op: Op, covered: Range) -> bool:
+    """Whether an operator that shares its operands' grid makes only values that the grid holds."""
+    added = [op.attrs.get("value", 0.0), max(op.attrs.get("low", 0.0), 0), min(op.attrs.get("high", 0.0), 0)]
+    added += [end(value.data) for value in _reals(op) if value.is_constant for end in (np.min, np.max)]
+    return op.kind != "sum" and all(covered.low <= each <= covered.high for each in added)

@@ -1,0 +1,60 @@
+"""Quantizing one layer's weights: symmetric, with a scale for each output channel."""
+
+import numpy as np
+import torch
+
+from tosac.quantize.grids import scale_of
+from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
+
+_LARGEST_BIAS = {DType.INT8: 2.0**29, DType.INT16: 2.0**37}  # leaves the accumulator room; Ethos-U's bias has 40 bits
+
+
+def quantize_layer(
+    op: Op, x: TensorType, dtype: DType, per_tensor: bool, stored_scales: Array | None, input_mean: Array | None
+) -> tuple[Value, Value]:
+    """The integer weights and the bias, which stays real. With `input_mean` the bias cancels the rounding's drift."""
+    _, weight, bias = op.inputs
+    rows, offsets = torch.from_numpy(weight.data).reshape(weight.shape[0], -1), bias.data.astype(np.float64)
+    greatest = dtype.limits[1]
+    scales = None if stored_scales is None else _matching(rows, stored_scales, greatest)
+    if scales is None:
+        scales = torch.maximum(rows.amax(1), -rows.amin(1)).numpy() / greatest
+        scales = _least_error(rows, scales, greatest) if dtype is DType.INT4 else scales
+        scales = np.where(scales > 1e-30, scales, scales.max() or 1.0)  # a channel of zeros fits any scale
+        scales = np.full_like(scales, scales.max()) if per_tensor else scales
+    least = abs(offsets) / scale_of(x) / _LARGEST_BIAS[x.dtype]
+    scales = np.maximum(scales, least.max() if per_tensor else least).astype(np.float32)
+    steps = (
+        (rows / torch.from_numpy(scales)[:, None])
+        .round_()
+        .clamp_(-greatest - (greatest > 7 and stored_scales is not None), greatest)
+    )
+    if input_mean is not None:
+        groups = op.attrs.get("groups", 1)
+        mean = (
+            torch.from_numpy(input_mean).float().reshape(groups, -1, 1).repeat(1, rows.shape[1] // weight.shape[-1], 1)
+        )
+        exact, rounded = ((each.reshape(groups, -1, rows.shape[1]) @ mean).ravel().numpy() for each in (rows, steps))
+        offsets = offsets + exact - rounded * scales
+    quant = Quant(float(scales[0])) if per_tensor and np.ptp(scales) == 0 else Quant(tuple(scales.tolist()), 0, 0)
+    data = steps.to(torch.int8).reshape(weight.shape).numpy()
+    return Value(TensorType(weight.shape, dtype, quant), weight.name, data), constant(offsets, DType.FP32)
+
+
+def _matching(rows: torch.Tensor, stored: Array, greatest: int) -> Array | None:
+    """The program's own scales, laid out as the importer has laid out the channels, if the weights sit on them."""
+    for scales in (np.resize(stored, len(rows)), np.resize(stored.repeat(max(len(rows) // len(stored), 1)), len(rows))):
+        steps = rows / torch.from_numpy(scales).float()[:, None]
+        if (steps - steps.round()).abs().max() < 1e-2 and -greatest - 1.5 < steps.min() <= steps.max() < greatest + 0.5:
+            return scales
+    return None
+
+
+def _least_error(rows: torch.Tensor, widest: Array, greatest: int) -> Array:
+    """With few levels it pays to clip a channel's largest weights."""
+    candidates = np.maximum(widest * np.linspace(1, 0.5, 11, dtype=np.float32)[:, None], 1e-30)
+    errors = [
+        ((rows / scale).round().clamp(-greatest, greatest) * scale - rows).square().sum(1).numpy()
+        for scale in torch.from_numpy(candidates)[..., None]
+    ]
+    return np.asarray(candidates[np.argmin(errors, 0), np.arange(len(rows))])

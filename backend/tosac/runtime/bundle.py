@@ -1,0 +1,90 @@
+"""A bundle in memory, and its way to and from a folder."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tosac.runtime.folder import read_member, write_folder
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import MANIFEST, Manifest
+
+if TYPE_CHECKING:
+    import torch
+
+_RAW = "bytes."  # NumPy lacks some of PyTorch's dtypes, so such a tensor's key is "bytes.DTYPE.KEY"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    files: Mapping[str, bytes]
+
+    def with_fields(self, **fields: Any) -> "Bundle":
+        return Bundle(self.manifest.model_copy(update=fields), self.files)
+
+    def with_files(self, files: Mapping[str, bytes]) -> "Bundle":
+        every = {**self.files, **files}
+        return Bundle(self.with_fields(files=tuple(every)).manifest, every)
+
+    def save(self, path: str | Path) -> None:
+        write_folder(path, {**self.files, MANIFEST: self.manifest.to_bytes()})
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Bundle":
+        folder = Path(path).expanduser()
+        folder = folder.parent if folder.name == MANIFEST else folder
+        manifest = Manifest.from_bytes(read_member(folder, MANIFEST))
+        return cls(manifest, {name: read_member(folder, name) for name in manifest.files})
+
+    def constants(self) -> "dict[str, torch.Tensor]":
+        name = self.manifest.program.constants
+        return _unpack_tensors(self.files[name], name) if name else {}
+
+
+def pack_tensors(tensors: "Mapping[str, torch.Tensor]") -> bytes:
+    """An .npz file, written by hand because NumPy's own holds the time of day."""
+    import torch
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for key, tensor in tensors.items():
+            tensor = tensor.detach().to_dense().resolve_conj().contiguous()
+            if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
+                key = f"{_RAW}{str(tensor.dtype).removeprefix('torch.')}.{key}"
+                tensor = tensor.unsqueeze(-1).view(torch.uint8)
+            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, tensor.numpy(), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _unpack_tensors(data: bytes, name: str) -> "dict[str, torch.Tensor]":
+    import torch
+
+    tensors = {}
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            for key in archive.files:
+                tensor = torch.from_numpy(archive[key])
+                if key.startswith(_RAW):
+                    _, dtype, key = key.split(".")
+                    tensor = tensor.view(vars(torch)[dtype]).squeeze(-1)
+                tensors[key] = tensor
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        TypeError,
+        KeyError,
+        RuntimeError,
+        MemoryError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise TosacError(f"{name} is damaged: {error}. Compile the model again.") from None
+    return tensors

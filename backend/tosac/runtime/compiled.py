@@ -1,0 +1,97 @@
+"""A compiled model: callable on the host, and ready to save."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tosac.inputs.signature import InputSignature
+from tosac.inputs.structure import assemble
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.host import HostCall
+from tosac.runtime.ports import decode, encode
+from tosac.runtime.report import Report
+from tosac.runtime.runners import RUNTIMES, make_runner
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import Step
+
+Action = Callable[[Sequence[Any]], list[Any]]
+
+
+class Compiled:
+    """What `tosac.compile` and `tosac.load` return. Call it as you would call the model."""
+
+    def __init__(self, bundle: Bundle, runtime: str = "default") -> None:
+        self._bundle, self._runtime = bundle, runtime
+        self._program = bundle.manifest.program
+        self._signature = InputSignature.from_json(self._program.signature)
+        self._constants = bundle.constants()
+        self.reset()
+
+    @property
+    def report(self) -> Report:
+        return Report(self._bundle.manifest)
+
+    def save(self, path: str | Path) -> None:
+        """Writes the bundle to a folder, completely or not at all."""
+        self._bundle.save(path)
+
+    def on(self, runtime: str) -> "Compiled":
+        """The same model, with fresh state, on the "default" runtime or on the outside "reference" one."""
+        if runtime not in RUNTIMES:
+            raise TosacError(f"There is no runtime {runtime!r}. Use one of: {', '.join(RUNTIMES)}.")
+        return Compiled(self._bundle, runtime)
+
+    def reset(self) -> None:
+        """Puts any streaming state back to the model's initial value."""
+        if not all(state.initial in self._constants for state in self._program.states):
+            raise TosacError("The bundle lacks a state's initial value. Compile the model again.")
+        self._states = {state.input: self._constants[state.initial] for state in self._program.states}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return assemble(self._program.output_structure, self._run(self._signature.flatten(args, kwargs)))
+
+    @torch.no_grad()
+    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        slots: dict[int, Any] = dict(enumerate(inputs)) | self._states
+        for step, action in zip(self._program.steps, self._actions, strict=True):
+            slots.update(zip(step.outputs, action([slots[slot] for slot in step.inputs]), strict=True))
+        dtypes = (vars(torch)[name] for name in self._program.output_dtypes)
+        outputs = [slots[slot].to(dtype) for slot, dtype in zip(self._program.outputs, dtypes, strict=True)]
+        self._states = {state.input: outputs[state.output].clone() for state in self._program.states}
+        return outputs
+
+    @functools.cached_property
+    def _actions(self) -> list[Action]:
+        if not all(isinstance(vars(torch).get(name), torch.dtype) for name in self._program.output_dtypes):
+            raise TosacError("The bundle names an output dtype that PyTorch lacks. Compile the model again.")
+        return [self._action(step) for step in self._program.steps]
+
+    def _action(self, step: Step) -> Action:
+        if step.partition is None:
+            try:
+                return HostCall.from_json(step.call or {}, self._constants)
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
+                raise TosacError(
+                    f"A host operator in the bundle is damaged: {error!r}. Compile the model again."
+                ) from None
+        manifest = self._bundle.manifest
+        partition = manifest.partitions[step.partition]
+        run = make_runner(partition, self._bundle.files, manifest.target, self._runtime)
+
+        def action(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            arrays = run([encode(tensor, port) for tensor, port in zip(tensors, partition.inputs, strict=True)])
+            if len(arrays) != len(partition.outputs):
+                raise TosacError(
+                    f"The file of partition {step.partition} does not fit the manifest. Compile the model again."
+                )
+            return [decode(array, port) for array, port in zip(arrays, partition.outputs, strict=True)]
+
+        return action
+
+
+def load(path: str | Path) -> Compiled:
+    """Reads a bundle that `Compiled.save` or `tosac compile` wrote."""
+    return Compiled(Bundle.load(path))

@@ -1,0 +1,37 @@
+"""Between a PyTorch tensor and the array at a partition's port."""
+
+import numpy as np
+import torch
+
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Array, DType
+from tosac_schemas.manifest import Port
+
+
+def encode(tensor: torch.Tensor, port: Port) -> Array:
+    array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    if array.ndim != len(port.shape) or tuple(array.shape[axis] for axis in port.dim_order) != port.shape:
+        raise TosacError(f"The port {port.name} holds {list(port.shape)}, which does not fit {list(array.shape)}.")
+    if port.scale is not None:
+        if np.isnan(array).any():
+            raise TosacError(f"{port.name} holds NaN, which {port.dtype} cannot express.")
+        with np.errstate(over="ignore"):
+            array = np.clip(np.rint(array / port.scale) + port.zero_point, *port.dtype.limits)
+    elif (
+        port.dtype.is_integer
+        and array.size
+        and not port.dtype.limits[0] <= array.min() <= array.max() <= port.dtype.limits[1]
+    ):
+        raise TosacError(
+            f"{port.name} holds values from {array.min()} to {array.max()}, which do not fit {port.dtype}."
+        )
+    return np.array(np.transpose(array, port.dim_order), port.dtype.numpy, order="C")
+
+
+def decode(array: Array, port: Port) -> torch.Tensor:
+    if array.size != np.prod(port.shape):
+        raise TosacError(f"The port {port.name} holds {list(port.shape)}, but its file gives {list(array.shape)}.")
+    array = array.reshape(port.shape).transpose(np.argsort(port.dim_order))
+    if port.scale is not None:
+        array = (array.astype(np.float32) - port.zero_point) * port.scale
+    return torch.from_numpy(np.array(array, np.float32 if port.dtype is DType.BF16 else None, order="C"))

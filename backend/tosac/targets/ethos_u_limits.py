@@ -1,0 +1,64 @@
+"""What Vela refuses beyond the specification. Its own list is wrong in both directions, so tests try each limit."""
+
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op
+
+_U55_LACKS = frozenset(
+    {"EQUAL", "GREATER", "GREATER_EQUAL", "SELECT", "INTDIV", "GATHER", "SCATTER", "REDUCE_ALL", "REDUCE_ANY"}
+    | {f"{family}_{name}" for family in ("LOGICAL", "BITWISE") for name in ("AND", "OR", "XOR", "NOT")}
+    | {"LOGICAL_RIGHT_SHIFT"}
+)
+_LONGEST_AXIS = 65536
+_NEXT_UP = "move it out of the model, or choose an Ethos-U85"
+
+
+def _require(holds: bool, op: Op, rule: str, advice: str = "") -> None:
+    if not holds:
+        raise Unsupported(f"{op.kind}: {rule}", advice)
+
+
+def check_u85(op: Op) -> None:
+    if op.kind in ("CONV2D", "DEPTHWISE_CONV2D", "MAX_POOL2D", "AVG_POOL2D"):
+        _require(max(op.attrs["stride"]) <= 3, op, f"stride {op.attrs['stride']} is above the NPU's 3")
+    if op.kind in ("CONV2D", "DEPTHWISE_CONV2D"):
+        height, width = op.inputs[1].shape[op.kind == "CONV2D" :][:2]
+        height = (height - 1) * op.attrs["dilation"][0] + 1
+        _require(
+            height <= 64 and height * width <= 4096, op, f"a {height}x{width} kernel is above 64 rows or 4096 cells"
+        )
+    if op.kind in ("MAX_POOL2D", "AVG_POOL2D"):
+        height, width = op.attrs["kernel"]
+        _require(
+            height <= 256 and height * width <= 65536, op, f"a {height}x{width} window is above 256 rows or 65536 cells"
+        )
+    if op.kind == "AVG_POOL2D" and any(op.attrs["pad"]):
+        _require(max(op.attrs["kernel"]) <= 8, op, f"a padded window of {op.attrs['kernel']} is above 8x8")
+
+
+def check_u55(op: Op) -> None:
+    """The Ethos-U65 has the same limits."""
+    check_u85(op)
+    x = op.inputs[0]
+    _require(op.kind not in _U55_LACKS, op, "the Ethos-U55 and U65 lack this operator", _NEXT_UP)
+    _require(all(v.dtype is not DType.BOOL for v in (x, *op.outputs)), op, "the NPU has no booleans", _NEXT_UP)
+    match op.kind:
+        case "MATMUL":
+            _require(
+                x.dtype is DType.INT8, op, f"the NPU multiplies int8 matrices, not {x.dtype}", "keep this layer in int8"
+            )
+            _require(max(op.inputs[1].shape) <= _LONGEST_AXIS, op, f"{op.inputs[1].type} has an axis above 65536")
+        case "RESIZE":
+            factors = {n / d for n, d in zip(op.attrs["scale"][::2], op.attrs["scale"][1::2], strict=True)}
+            fits = op.attrs["mode"] == "NEAREST" and factors in ({2}, {4}, {8}) and x.shape[1:3] != (1, 1)
+            _require(fits, op, "the NPU only repeats pixels 2, 4 or 8 times")
+        case "ARGMAX":
+            fits = x.dtype is DType.INT8 and x.shape[-1] <= 127 and op.output.type.size <= _LONGEST_AXIS
+            _require(fits, op, f"{x.type} is above 127 int8 classes or 65536 positions", "return the scores instead")
+        case "REDUCE_MAX" | "REDUCE_MIN" | "REVERSE":
+            _require(x.dtype is not DType.INT32, op, "the NPU does not do this on int32", _NEXT_UP)
+        case "CAST":
+            _require(x.dtype.bits < op.output.dtype.bits, op, f"the NPU does not narrow {x.dtype} by a cast", _NEXT_UP)
+        case "TRANSPOSE":
+            longest = _LONGEST_AXIS // 4 if x.dtype is DType.INT32 else _LONGEST_AXIS
+            _require(max(x.shape) <= longest, op, f"{x.type} has an axis above {longest}")
+            _require(x.rank <= (3 if x.dtype is DType.INT32 else 4), op, f"{x.type} has too many axes")

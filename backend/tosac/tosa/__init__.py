@@ -1,0 +1,1 @@
+"""Lowering the mid IR to TOSA."""

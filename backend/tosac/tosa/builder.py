@@ -1,0 +1,122 @@
+"""Building a TOSA graph. Every emit passes the fake operator's checks and the device's, or raises `Unsupported`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Array, DType, Op, Origin, TensorType, Value, constant
+from tosac_schemas.specification import TosaSpecification
+from tosac_schemas.tosa import make_op
+
+Limits = Callable[[Op], None]
+
+
+class TosaBuilder:
+    def __init__(self, spec: TosaSpecification, limits: Limits | None = None) -> None:
+        self.spec, self.limits = spec, limits
+        self.ops: list[Op] = []
+        self.origin = Origin()
+        self._scalars: dict[tuple[str, DType, int], Value] = {}
+        self._reshaped: dict[Value, Value] = {}
+        self._transposed: dict[tuple[Value, tuple[int, ...], tuple[int, ...]], Value] = {}
+
+    def emit(self, kind: str, *inputs: Value, **attrs: Any) -> Value:
+        op = make_op(self.spec, kind, inputs, attrs, self.origin)
+        if self.limits:
+            self.limits(op)
+        self.ops.append(op)
+        return op.output
+
+    def first_of(self, *attempts: Callable[[], Value]) -> Value:
+        """The first way that the target accepts. What a failed one emitted is dead, and is pruned later."""
+        reasons = []
+        for attempt in attempts:
+            try:
+                return attempt()
+            except Unsupported as reason:
+                reasons.append(reason)
+        raise reasons[0]
+
+    def scalar(self, number: float, dtype: DType, rank: int = 1) -> Value:
+        key = repr(number), dtype, rank
+        if key not in self._scalars:
+            with np.errstate(over="ignore"):
+                self._scalars[key] = constant(np.full((1,) * rank, number), dtype)
+        return self._scalars[key]
+
+    def lazy(self, shape: Sequence[int], dtype: DType, data: Callable[[], Array]) -> Value:
+        """A constant that a trial never computes."""
+
+        def converted() -> Array:
+            with np.errstate(over="ignore"):
+                return np.asarray(data(), dtype.numpy).reshape(shape)
+
+        return Value(TensorType(tuple(shape), dtype), data=converted)
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        shape = tuple(x.type.size // -int(np.prod(shape)) if size == -1 else size for size in shape)
+        if shape == x.shape:
+            return x
+        x = self._reshaped.get(x, x)
+        if x.is_constant:
+            return self.lazy(shape, x.dtype, lambda: x.data)
+        if shape == x.shape:
+            return x
+        result = self.emit("RESHAPE", x, shape=shape)
+        self._reshaped[result] = x
+        return result
+
+    def transpose(self, x: Value, shape: Sequence[int], perms: Sequence[int]) -> Value:
+        """Of `x` reshaped to `shape`."""
+        key = self._reshaped.get(x, x), tuple(shape), tuple(perms)
+        if key not in self._transposed:
+            self._transposed[key] = self.emit("TRANSPOSE", self.reshape(x, shape), perms=tuple(perms))
+        return self._transposed[key]
+
+    def narrow(self, x: Value, axis: int, start: int, count: int) -> Value:
+        if count == x.shape[axis]:
+            return x
+        size = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        if x.is_constant:
+            return self.lazy(size, x.dtype, lambda: x.data.take(range(start, start + count), axis))
+        return self.emit("SLICE", x, start=tuple(start * (i == axis) for i in range(x.rank)), size=size)
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        most = self.spec.level.max_tensor_list_size
+        if len(parts) > most:
+            return self.concat([self.concat(parts[i : i + most], axis) for i in range(0, len(parts), most)], axis)
+        return self.emit("CONCAT", *parts, axis=axis) if len(parts) > 1 else parts[0]
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        if x.is_constant and x.dtype is not dtype:
+            return self.lazy(x.shape, dtype, lambda: x.data)
+        return x if x.dtype is dtype else self.emit("CAST", x, out_dtype=dtype)
+
+    def binary(self, kind: str, x: Value, other: Value | float, shift: int = 0) -> Value:
+        """With a number or a tensor. Only MUL takes a shift."""
+        other = other if isinstance(other, Value) else self.scalar(other, x.dtype, x.rank)
+        return self.emit(kind, x, other, *([self.scalar(shift, DType.INT8)] if kind == "MUL" else []))
+
+    def rescale(self, x: Value, scale: float | Array, dtype: DType, input_zero: int = 0, output_zero: int = 0) -> Value:
+        """(x - input_zero) * scale + output_zero, saturated. An array has a scale for each channel."""
+        wide = x.dtype is not DType.INT48
+        count = int(np.size(scale))
+
+        def fixed_point() -> tuple[Array, Array]:
+            bits = 31 if wide else 15
+            shift = np.clip(bits - np.frexp(np.asarray(scale) * (1 + 2.0**-bits))[1], 2, 62)
+            return np.minimum(np.rint(np.ldexp(np.float64(scale), shift)), 2**bits - 1), shift
+
+        return self.emit(
+            "RESCALE",
+            x,
+            self.lazy([count], DType.INT32 if wide else DType.INT16, lambda: fixed_point()[0]),
+            self.lazy([count], DType.INT8, lambda: fixed_point()[1]),
+            self.scalar(input_zero, x.dtype),
+            self.scalar(output_zero, dtype),
+            out_dtype=dtype,
+            scale32=wide,
+            per_channel=count > 1,
+        )

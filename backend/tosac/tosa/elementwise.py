@@ -1,0 +1,237 @@
+"""Element-wise operators and casts."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from tosac.ir.evaluate import scalar_function
+from tosac.quantize.grids import range_of, scale_of, to_integers, to_reals, zero_of
+from tosac.tosa.builder import TosaBuilder
+from tosac.tosa.lowering import TABLE, lowers
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value
+
+_NAMES = {"eq": "EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL", "int_div": "INTDIV"}
+
+
+def _name(op: Op) -> str:
+    return _NAMES.get(op.kind, op.kind.upper())
+
+
+# Plain tensors.
+
+
+@lowers("abs exp log rsqrt reciprocal sigmoid tanh erf sin cos floor ceil", quantized=False)
+@lowers("logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor", quantized=False)
+@lowers("select")
+def _as_it_is(b: TosaBuilder, op: Op, *operands: Value) -> Value:
+    return b.emit(_name(op), *operands)
+
+
+@lowers("neg", quantized=False)
+def _negate(b: TosaBuilder, _: Op, x: Value) -> Value:
+    return b.emit("NEGATE", x, b.scalar(0, x.dtype), b.scalar(0, x.dtype))
+
+
+@lowers("sqrt", quantized=False)
+def _sqrt(b: TosaBuilder, _: Op, x: Value) -> Value:
+    return b.emit("RECIPROCAL", b.emit("RSQRT", x))
+
+
+@lowers("pow", quantized=False)
+def _pow(b: TosaBuilder, op: Op, x: Value, exponent: Value) -> Value:
+    """TOSA leaves a negative base undefined, so the sign is worked out apart, as is 0 to a power of 0 or less."""
+
+    def number(value: float) -> Value:
+        return b.scalar(value, x.dtype, x.rank)
+
+    def is_whole(value: Value) -> Value:
+        return b.emit("EQUAL", b.emit("FLOOR", value), value)
+
+    is_zero = b.binary("EQUAL", x, 0)
+    size = b.emit("POW", b.emit("SELECT", is_zero, number(1), b.emit("ABS", x)), exponent)
+    odd_or_broken = b.emit("SELECT", is_whole(exponent), number(-1), number(math.nan))
+    sign = b.emit("SELECT", is_whole(b.binary("MUL", exponent, 0.5)), number(1), odd_or_broken)
+    signed = b.emit("SELECT", b.emit("GREATER", number(0), x), b.binary("MUL", size, sign), size)
+    of_zero = b.emit("SELECT", b.binary("EQUAL", exponent, 0), number(1), number(math.inf))
+    return b.emit("SELECT", is_zero, b.emit("SELECT", b.binary("GREATER", exponent, 0), number(0), of_zero), signed)
+
+
+@lowers("add sub mul int_div maximum minimum eq gt ge", quantized=False)
+def _arithmetic(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
+    if x.dtype.is_float:
+        return b.binary(_name(op), x, y)
+    x, y = b.cast(x, DType.INT32), b.cast(y, DType.INT32)
+    if op.output.dtype is DType.BOOL and not b.spec.support_integer():
+        # The float profile subtracts integers but does not compare them. A cast keeps the sign.
+        return b.binary(_name(op), b.cast(b.binary("SUB", x, y), DType.FP32), 0)
+    return b.cast(b.binary(_name(op), x, y), op.output.dtype)
+
+
+@lowers("cast", quantized=False)
+def _cast(b: TosaBuilder, op: Op, x: Value) -> Value:
+    dtype = op.output.dtype
+    if DType.UINT8 in (op.inputs[0].dtype, dtype):
+        return _from_unsigned(b, op, x)
+    if x.dtype is DType.BOOL and (dtype.is_float or not b.spec.support_integer()):
+        x = b.emit("SELECT", x, b.scalar(1, DType.FP32, x.rank), b.scalar(0, DType.FP32, x.rank))
+    elif x.dtype.is_float and dtype.is_integer:  # TOSA rounds, and PyTorch truncates
+        x = b.emit("SELECT", b.binary("GREATER", x, 0), b.emit("FLOOR", x), b.emit("CEIL", x))
+    elif {x.dtype, dtype} == {DType.FP16, DType.BF16}:
+        x = b.cast(x, DType.FP32)
+    return b.cast(x, dtype)
+
+
+def _from_unsigned(b: TosaBuilder, op: Op, x: Value) -> Value:
+    if op.output.dtype is DType.UINT8:
+        raise Unsupported("TOSA has no unsigned tensors", "return int8, int32 or float instead")
+    if b.spec.support_integer():
+        return b.cast(b.binary("ADD", b.cast(_signed(b, x), DType.INT32), 128), op.output.dtype)
+    signed = b.cast(x, DType.FP32)
+    return b.cast(
+        b.emit("SELECT", b.binary("GREATER_EQUAL", signed, 0), signed, b.binary("ADD", signed, 256)), op.output.dtype
+    )
+
+
+def _signed(b: TosaBuilder, x: Value) -> Value:
+    """Unsigned bytes, less 128."""
+    operands = b.scalar(1 << 30, DType.INT32), b.scalar(30, DType.INT8), b.scalar(0, x.dtype), b.scalar(-128, x.dtype)
+    return b.emit("RESCALE", x, *operands, out_dtype=DType.INT8, input_unsigned=True)
+
+
+@lowers("clamp")
+def _clamp(b: TosaBuilder, op: Op, x: Value) -> Value:
+    bounds = op.attrs["low"], op.attrs["high"]
+    if op.output.type.quant:
+        bounds = tuple(to_integers(np.array(bounds), op.output.type).tolist())
+        if bounds == x.dtype.limits:
+            return x
+    return b.emit("CLAMP", x, min_val=bounds[0], max_val=bounds[1])
+
+
+# Quantized tensors.
+
+
+def convert(b: TosaBuilder, x: Value, source: TensorType, result: TensorType, factor: float = 1.0) -> Value:
+    """From one grid to another, multiplied by `factor`."""
+    scale = factor * scale_of(source) / scale_of(result)
+    if x.dtype is result.dtype and zero_of(source) == zero_of(result) and abs(scale - 1) < 2.0**-x.dtype.bits / 4:
+        return x
+    if scale * 2**x.dtype.bits > 2**29 and x.dtype is DType.INT8:  # RESCALE would overflow before it saturates
+        return tabulate(b, x, source, result, lambda reals: reals * factor)
+    return b.rescale(x, scale, result.dtype, zero_of(source), zero_of(result))
+
+
+def widen(b: TosaBuilder, x: Value, type: TensorType, multiplier: float = 1) -> Value:
+    """To int32 without the zero point. Each reader needs its own, as Vela fuses only a RESCALE that has one."""
+    return b.rescale(x, multiplier, DType.INT32, zero_of(type))
+
+
+def settle(b: TosaBuilder, x: Value, scale: float | Array, result: TensorType) -> Value:
+    """From an accumulator whose steps are `scale`."""
+    return b.rescale(x, scale / scale_of(result), result.dtype, 0, zero_of(result))
+
+
+@lowers("requantize", quantized=True)
+def _requantize(b: TosaBuilder, op: Op, x: Value) -> Value:
+    return convert(b, x, op.inputs[0].type, op.output.type)
+
+
+@lowers("quantize dequantize", quantized=True)
+def _reinterpret(b: TosaBuilder, op: Op, x: Value) -> Value:
+    source, result = (TensorType(v.shape, v.dtype, v.type.quant or op.attrs["quant"]) for v in (*op.inputs, op.output))
+    return convert(b, x, source, result)
+
+
+@lowers("cast", quantized=True)
+def _cast_quantized(b: TosaBuilder, op: Op, x: Value) -> Value:
+    source, result = op.inputs[0].type, op.output.type
+    if source.quant and result.quant:
+        return convert(b, x, source, result)
+    if source.quant:
+        if result.dtype is DType.UINT8 or max(map(abs, range_of(source.quant, source.dtype))) > 127:
+            raise Unsupported("casting to integers needs values from -127 to 127 once quantized", "cast on the host")
+        whole = TensorType(x.shape, x.dtype, Quant(1.0))
+        return b.cast(tabulate(b, x, source, whole, lambda reals: np.trunc(reals * (1 + 1e-6))), result.dtype)
+    if source.dtype is DType.UINT8:
+        return convert(b, _signed(b, x), TensorType(x.shape, DType.INT8, Quant(1.0, -128)), result)
+    x = b.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
+    return convert(b, x, TensorType(x.shape, x.dtype, Quant(1.0)), result)
+
+
+def tabulate(
+    b: TosaBuilder, x: Value, source: TensorType, result: TensorType, function: Callable[[Array], Array]
+) -> Value:
+    """`function` of the real values, by table."""
+    if x.dtype is DType.INT8 and result.dtype is DType.INT8:
+        levels = np.arange(-128, 128)
+        table = to_integers(function(to_reals(levels, source)), result)
+        return x if np.array_equal(table, levels) else b.emit("TABLE", x, b.lazy([256], DType.INT8, lambda: table))
+    if x.dtype is DType.INT8:  # every int8 value then falls on an entry
+        x, source = (
+            b.rescale(x, 128, DType.INT16, zero_of(source)),
+            TensorType(x.shape, DType.INT16, Quant(scale_of(source) / 128)),
+        )
+    fine = result if result.dtype is DType.INT16 else TensorType(x.shape, DType.INT16, Quant(scale_of(result) / 128))
+
+    def entries() -> Array:
+        table = to_integers(function(to_reals(np.arange(-32768, 32769, 128), source)), fine).astype(np.int32)
+        for index in np.flatnonzero(abs(np.diff(table)) > 32767):  # neighbours must differ by an int16
+            table[index : index + 2] = table[index : index + 2].clip(-16383, 16383)
+        return np.asarray(table)
+
+    looked_up = b.emit("TABLE", x, b.lazy([513], DType.INT16, entries))
+    return convert(b, b.rescale(looked_up, 2.0**-7, DType.INT16), fine, result)
+
+
+@lowers(TABLE, quantized=True)
+def _table(b: TosaBuilder, op: Op, *operands: Value) -> Value:
+    index = next(index for index, value in enumerate(op.inputs) if not value.is_constant)
+    x, source, function = operands[index], op.inputs[index].type, scalar_function(op)
+    assert function
+    if op.kind == "affine" and op.inputs[1].data.item() > 0 and not op.inputs[2].data.item():
+        return convert(b, x, source, op.output.type, op.inputs[1].data.item())
+    return tabulate(b, x, source, op.output.type, function)
+
+
+def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Value, float]:
+    """Both in int32 steps of one size. The multipliers are whole numbers below 2^15, the form that every Ethos-U fuses."""
+    first, second = (scale_of(value.type) for value in op.inputs)
+    ratio = Fraction(min(first, second) / max(first, second)).limit_denominator(32767) or Fraction(1, 32767)
+    multipliers = ratio.as_integer_ratio()[:: 1 if first < second else -1]
+    x, y = (widen(b, v, mid.type, m) for v, mid, m in zip((x, y), op.inputs, multipliers, strict=True))
+    return x, y, max(first, second) / ratio.denominator
+
+
+@lowers("add sub maximum minimum", quantized=True)
+def _add(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
+    x, y, step = _on_one_grid(b, op, x, y)
+    return settle(b, b.emit(_name(op), x, y), step, op.output.type)
+
+
+@lowers("mul", quantized=True)
+def _mul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
+    first, second = (value.type for value in op.inputs)
+    product = b.binary("MUL", widen(b, x, first), widen(b, y, second))
+    return settle(b, product, scale_of(first) * scale_of(second), op.output.type)
+
+
+@lowers("eq gt ge", quantized=True)
+def _compare(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
+    numbers = [value.data.item() if value.dtype.is_float else None for value in op.inputs]
+    if numbers == [None, None]:
+        return b.emit(_name(op), *_on_one_grid(b, op, x, y)[:2])
+    # In half steps, a number between two levels gets a place of its own.
+    tensor, type, number = (
+        (x, op.inputs[0].type, numbers[1]) if numbers[0] is None else (y, op.inputs[1].type, numbers[0])
+    )
+    steps = float(np.clip(np.nan_to_num(number / scale_of(type)), -(2**17), 2**17))
+    level = (
+        2 * round(steps)
+        if abs(steps - round(steps)) < (0.5 if op.kind == "eq" else 1e-4)
+        else 2 * math.floor(steps) + 1
+    )
+    pair = widen(b, tensor, type, 2), b.scalar(level, DType.INT32, tensor.rank)
+    return b.emit(_name(op), *pair[:: 1 if numbers[0] is None else -1])

@@ -1,0 +1,118 @@
+"""Convolutions, matrix products, pools and resizing."""
+
+import math
+
+import numpy as np
+
+from tosac.ir.compose import sample_positions
+from tosac.quantize.grids import integer_bias, scale_of, zero_of
+from tosac.tosa.builder import TosaBuilder
+from tosac.tosa.elementwise import settle
+from tosac.tosa.lowering import lowers
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op, Shape, Value
+
+_ACCUMULATORS = {DType.INT8: DType.INT32, DType.INT16: DType.INT48}
+
+
+def accumulator_of(x: Value) -> DType:
+    return _ACCUMULATORS.get(x.dtype, DType.FP32)
+
+
+def _fit(
+    b: TosaBuilder, x: Value, counts: Shape, spans: Shape, stride: Shape, pad: Shape
+) -> tuple[Value, Shape, Shape]:
+    """TOSA wants the windows to end exactly at the edge. What PyTorch leaves over comes off the pad, then the image."""
+    pads, strides = list(pad), list(stride)
+    for axis in (0, 1):
+        reach = (counts[axis] - 1) * stride[axis] + spans[axis] - pad[2 * axis]
+        if reach < 1:
+            raise Unsupported("its windows see nothing but padding")
+        pads[2 * axis + 1] = max(reach - x.shape[1 + axis], 0)
+        x = b.narrow(x, 1 + axis, 0, min(reach, x.shape[1 + axis]))
+        strides[axis] = stride[axis] if counts[axis] > 1 else 1
+    return x, tuple(strides), tuple(pads)
+
+
+@lowers("conv")
+def _conv(b: TosaBuilder, op: Op, x: Value, weight: Value, bias: Value) -> Value:
+    spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[1:3], op.attrs["dilation"], strict=True))
+    x, stride, pad = _fit(b, x, op.output.shape[1:3], spans, op.attrs["stride"], op.attrs["pad"])
+    geometry = {"stride": stride, "pad": pad, "dilation": op.attrs["dilation"]}
+    groups, outputs = op.attrs["groups"], weight.shape[0]
+    if groups == x.shape[3] and groups > 1:
+        shape = (*weight.shape[1:3], groups, outputs // groups)
+        weight = b.lazy(shape, weight.dtype, lambda: np.moveaxis(op.inputs[1].data, 0, 2))
+        return _layer(b, op, "DEPTHWISE_CONV2D", x, weight, bias, slice(None), geometry)
+    inputs, each = weight.shape[3], outputs // groups
+    parts = []
+    for group in range(groups):
+        operands = b.narrow(x, 3, group * inputs, inputs), *(b.narrow(v, 0, group * each, each) for v in (weight, bias))
+        parts.append(_layer(b, op, "CONV2D", *operands, slice(group * each, (group + 1) * each), geometry))
+    return b.concat(parts, 3)
+
+
+POINTWISE = {"stride": (1, 1), "pad": (0, 0, 0, 0), "dilation": (1, 1)}
+
+
+def as_image(b: TosaBuilder, x: Value) -> Value:
+    """Rows as the pixels of one image."""
+    if x.rank == 4 and x.shape[0] == 1:
+        return x
+    rows = math.prod(x.shape[:-1])
+    return b.reshape(x, (1, -1, x.shape[-2] if x.rank > 1 and x.shape[-2] > 1 else rows, x.shape[-1]))
+
+
+@lowers("linear")
+def _linear(b: TosaBuilder, op: Op, x: Value, weight: Value, bias: Value) -> Value:
+    weight = b.reshape(weight, (weight.shape[0], 1, 1, -1))
+    return b.reshape(_layer(b, op, "CONV2D", as_image(b, x), weight, bias, slice(None), POINTWISE), op.output.shape)
+
+
+def _layer(
+    b: TosaBuilder, op: Op, kind: str, x: Value, weight: Value, bias: Value, channels: slice, geometry: dict[str, Shape]
+) -> Value:
+    source, weights, accumulator = op.inputs[0].type, op.inputs[1].type, accumulator_of(x)
+    zeros = b.scalar(zero_of(source), x.dtype), b.scalar(0, weight.dtype)
+    if weights.quant is None:
+        return b.emit(kind, x, weight, bias, *zeros, acc_type=accumulator, **geometry)
+    bias = b.lazy(bias.shape, accumulator, lambda: integer_bias(source, weights, op.inputs[2].data)[channels])
+    sums = b.emit(kind, x, weight, bias, *zeros, acc_type=accumulator, **geometry)
+    scales = weights.quant.scale if weights.quant.axis is None else np.asarray(weights.quant.scale)[channels]
+    return settle(b, sums, scale_of(source) * np.asarray(scales), op.output.type)
+
+
+@lowers("matmul")
+def _matmul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
+    first, second = (value.type for value in op.inputs)
+    product = b.emit("MATMUL", x, y, b.scalar(zero_of(first), x.dtype), b.scalar(zero_of(second), y.dtype))
+    if op.output.type.quant:
+        return settle(b, product, scale_of(first) * scale_of(second), op.output.type)
+    return b.cast(product, op.output.dtype)
+
+
+@lowers("max_pool avg_pool")
+def _pool(b: TosaBuilder, op: Op, x: Value) -> Value:
+    kernel = op.attrs["kernel"]
+    x, stride, pad = _fit(b, x, op.output.shape[1:3], kernel, op.attrs["stride"], op.attrs["pad"])
+    if op.kind == "max_pool":
+        return b.emit("MAX_POOL2D", x, kernel=kernel, stride=stride, pad=pad)
+    zero = b.scalar(zero_of(op.output.type), x.dtype)
+    accumulator = DType.FP32 if x.dtype.is_float else DType.INT32
+    return b.emit("AVG_POOL2D", x, zero, zero, kernel=kernel, stride=stride, pad=pad, acc_type=accumulator)
+
+
+@lowers("resize")
+def _resize(b: TosaBuilder, op: Op, x: Value) -> Value:
+    mode, scale, offset, border = op.attrs["mode"], list[int](), [], []
+    for size, count in zip(x.shape[1:3], op.attrs["size"], strict=True):
+        n, d, start = sample_positions(size, count, mode, op.attrs["align_corners"])
+        if mode != "bilinear" and count % size == 0:  # the one spelling of a repeat that Vela knows
+            n, d, start = 2 * count // size, 2, 1 - count // size
+        scale += n, d
+        offset.append(start)
+        border.append((count - 1) * d + start - (size - 1) * n)
+    geometry = {"scale": tuple(scale), "offset": tuple(offset), "border": tuple(border)}
+    y = b.emit("RESIZE", x, mode="BILINEAR" if mode == "bilinear" else "NEAREST", **geometry)
+    # Integer weights sum to n * n, so the zero point comes back with the division.
+    return y if y.dtype is x.dtype else b.rescale(y, 1 / (scale[0] * scale[2]), x.dtype)

@@ -1,0 +1,68 @@
+"""The sweep that lowers a mid graph, and the registry of rules that it consults."""
+
+from collections.abc import Callable
+
+from tosac.ir.evaluate import scalar_function
+from tosac.tosa.builder import TosaBuilder
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Graph, Op, TensorType, Value
+from tosac_schemas.registry import Registry
+
+# A rule gets the builder, the mid operator (for its attributes and scales) and the operands as TOSA values.
+Rule = Callable[..., Value]
+_RULES: Registry[tuple[str, bool], Rule] = Registry("TOSA lowering")
+TABLE = "table"  # stands for any element-wise function of one quantized tensor
+
+
+def lowers(kinds: str, *, quantized: bool | None = None) -> Callable[[Rule], Rule]:
+    """Register a rule for operators on quantized tensors, for those on plain ones or, by default, for both."""
+
+    def register(rule: Rule) -> Rule:
+        cases = (False, True) if quantized is None else (quantized,)
+        _RULES.add(((kind, case) for kind in kinds.split() for case in cases), rule)
+        return rule
+
+    return register
+
+
+def _rule_for(op: Op) -> Rule:
+    quantized = any(value.type.quant for value in (*op.inputs, op.output))
+    own = _RULES.get((op.kind, quantized))
+    tabulated = (
+        quantized and op.output.type.quant and all(value.dtype.is_float for value in op.inputs if value.is_constant)
+    )
+    if tabulated and op.kind not in ("clamp", "requantize", "cast", "dequantize") and scalar_function(op):
+        return _RULES[TABLE, True]
+    if own is None:
+        raise Unsupported(f"TOSA has no {op.kind} of {'quantized ' * quantized}{op.inputs[0].dtype} tensors")
+    return own
+
+
+def lower_graph(graph: Graph, b: TosaBuilder) -> tuple[Graph, dict[Value, Value]]:
+    """The TOSA graph and, for each mid tensor, the one that holds it."""
+    from tosac.tosa import elementwise, layers, movement, reductions, rows  # noqa: F401 (they register)
+
+    values = {value: Value(_signless(value.type), value.name) for value in graph.inputs}
+
+    def operand(value: Value) -> Value:
+        if value not in values:
+            values[value] = b.lazy(value.shape, _signless(value.type).dtype, lambda: value.data)
+        return values[value]
+
+    for op in graph.ops:
+        b.origin = op.origin
+        if op.kind not in ("cast", "view", "slice") and any(v.dtype is DType.UINT8 for v in (*op.inputs, op.output)):
+            raise Unsupported("TOSA has no unsigned arithmetic", "cast the tensor to float or int32 first")
+        result = values[op.output] = _rule_for(op)(b, op, *map(operand, op.inputs))
+        assert result.type == _signless(op.output.type), f"{op.kind} {op.output.type} was lowered to {result.type}"
+        result.name = result.name or op.output.name
+
+    inputs, outputs = [values[value] for value in graph.inputs], list[Value]()
+    for value in map(operand, graph.outputs):
+        needs_a_copy = value.is_constant or value in inputs or value in outputs
+        outputs.append(b.emit("IDENTITY", value) if needs_a_copy else value)
+    return Graph(tuple(inputs), tuple(b.ops), tuple(outputs)).pruned(), values
+
+
+def _signless(type: TensorType) -> TensorType:
+    return TensorType(type.shape, DType.INT8 if type.dtype is DType.UINT8 else type.dtype)

@@ -1,0 +1,111 @@
+"""Reductions."""
+
+import math
+
+import numpy as np
+
+from tosac.quantize.grids import scale_of, zero_of
+from tosac.tosa.builder import TosaBuilder
+from tosac.tosa.elementwise import settle, widen
+from tosac.tosa.layers import POINTWISE, accumulator_of, as_image
+from tosac.tosa.lowering import lowers
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op, Shape, TensorType, Value
+
+_NAMES = {"amax": "MAX", "amin": "MIN", "prod": "PRODUCT", "mean": "SUM"}
+_LONGEST_ROW = 1 << 15
+
+
+def _each_axis(b: TosaBuilder, kind: str, x: Value, axes: Shape) -> Value:
+    for axis in axes:
+        x = b.emit(kind, x, axis=axis)
+    return x
+
+
+def _adjacent(x: Value, axes: Shape) -> bool:
+    return all(x.shape[axis] == 1 or axis in axes for axis in range(axes[0], axes[-1]))
+
+
+def _around(x: Value, axes: Shape) -> tuple[int, int, int]:
+    return math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[0] : axes[-1] + 1]), math.prod(x.shape[axes[-1] + 1 :])
+
+
+@lowers("amax amin any all")
+@lowers("sum mean prod", quantized=False)
+def _reduce(b: TosaBuilder, op: Op, x: Value) -> Value:
+    kind, axes = f"REDUCE_{_NAMES.get(op.kind, op.kind.upper())}", op.attrs["axes"]
+    if op.kind in ("sum", "mean"):
+        x = b.cast(x, DType.FP32 if x.dtype.is_float else DType.INT32)
+    count = x.type.size // op.output.type.size
+    if x.dtype is DType.FP32 and _adjacent(x, axes) and len(axes) > 1 and count < _LONGEST_ROW:
+        x, axes = b.reshape(x, _around(x, axes)), (1,)
+    y = _each_axis(b, kind, x, axes)
+    return b.reshape(
+        b.cast(b.binary("MUL", y, 1 / count) if op.kind == "mean" else y, op.output.dtype), op.output.shape
+    )
+
+
+@lowers("argmax")
+def _argmax(b: TosaBuilder, op: Op, x: Value) -> Value:
+    (axis,) = op.attrs["axes"]
+    before, size, after = _around(x, (axis,))
+
+    def over_last_axis() -> Value:
+        rows = b.transpose(x, (before, size, after), (0, 2, 1)) if after > 1 else x
+        return b.emit("ARGMAX", b.reshape(rows, (before, after, size)), axis=2)
+
+    def in_float_profile() -> Value:  # which cannot reshape integers
+        return b.cast(b.reshape(b.cast(over_last_axis(), DType.FP32), op.output.shape), DType.INT32)
+
+    return b.first_of(lambda: b.reshape(over_last_axis(), op.output.shape), in_float_profile)
+
+
+def _sum_by_convolution(b: TosaBuilder, x: Value, zero: int, kind: str, shape: Shape, weight: int) -> Value:
+    accumulator = accumulator_of(x)
+    weights = b.lazy(shape, DType.INT8, lambda: np.full(shape, weight))
+    operands = b.scalar(0, accumulator), b.scalar(zero, x.dtype), b.scalar(0, DType.INT8)
+    return b.emit(kind, x, weights, *operands, acc_type=accumulator, **POINTWISE)
+
+
+def row_sums(b: TosaBuilder, x: Value, zero: int = 0, weight: int = 1) -> Value:
+    """Accumulators that hold `weight * (x - zero)` summed over the last axis, which is kept."""
+    size, shape = x.shape[-1], (*x.shape[:-1], 1)
+    if size > _LONGEST_ROW:
+        count = math.ceil(size / _LONGEST_ROW)
+        padding = (*[0] * (2 * x.rank - 1), -size % count)
+        x = b.emit("PAD", x, b.scalar(zero, x.dtype), padding=padding) if any(padding) else x
+        partial = row_sums(b, b.reshape(x, (-1, count, x.shape[-1] // count)), zero, weight)
+        partial = b.rescale(partial, 1, DType.INT32) if partial.dtype is DType.INT48 else partial
+        return row_sums(b, b.reshape(partial, (*shape[:-1], count)))
+    if x.dtype is DType.INT32:
+        return b.emit("REDUCE_SUM", x, axis=x.rank - 1)
+    sums = _sum_by_convolution(b, as_image(b, x), zero, "CONV2D", (1, 1, 1, size), weight)
+    return b.reshape(b.rescale(sums, 1, DType.INT32) if sums.dtype is DType.INT48 else sums, shape)
+
+
+def check_sum_fits(count: int, type: TensorType) -> None:
+    if count << type.dtype.bits - (type.dtype is DType.INT16) >= 2**31:
+        raise Unsupported(f"a sum of {count} {type.dtype} values could overflow 32 bits", "reduce in two steps")
+
+
+@lowers("sum mean", quantized=True)
+def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
+    """A convolution with ones is an NPU's fastest sum, and rounds once, straight to the result's own scale."""
+    source, axes, count = op.inputs[0].type, op.attrs["axes"], x.type.size // op.output.type.size
+    check_sum_fits(count, source)
+
+    def by_convolution() -> Value:
+        if not _adjacent(x, axes):
+            raise Unsupported("the axes are not adjacent")
+        before, _, after = _around(x, axes)
+        if after == 1:
+            return row_sums(b, b.reshape(x, (before, count)), zero_of(source))
+        height = x.shape[axes[0]] if before == 1 and len(axes) > 1 else 1
+        image = b.reshape(x, (1, before * height, count // height, after))
+        return _sum_by_convolution(
+            b, image, zero_of(source), "DEPTHWISE_CONV2D", (height, count // height, after, 1), 1
+        )
+
+    sums = b.first_of(by_convolution, lambda: _each_axis(b, "REDUCE_SUM", widen(b, x, source), axes))
+    step = scale_of(source) / (count if op.kind == "mean" else 1)
+    return b.reshape(settle(b, sums, step, op.output.type), op.output.shape)

@@ -1,0 +1,115 @@
+"""Softmax, attention and normalization in integers.
+
+Each divides a row by a number of its own. That number is scaled to the top of 32 bits before its table is read, as
+floating point would, so no inner tensor needs a calibrated range and no row loses precision.
+"""
+
+import math
+
+import numpy as np
+
+from tosac.quantize.grids import scale_of, zero_of
+from tosac.tosa.builder import TosaBuilder
+from tosac.tosa.elementwise import tabulate, widen
+from tosac.tosa.lowering import lowers
+from tosac.tosa.reductions import check_sum_fits, row_sums
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op, Quant, TensorType, Value
+
+_INT32 = DType.INT32
+
+
+def _divide(b: TosaBuilder, x: Value, totals: Value, power: float, factor: float, result: TensorType) -> Value:
+    """factor * x / totals ** power, for a power of 1 (with totals of 2^15 - 2^9 or more) or of 1/2 (1 or more)."""
+    zeros = b.emit("CLZ", totals)
+    if power == 1:
+        exponent = shift = b.binary("SUB", zeros, 1)
+    else:
+        exponent = b.emit("ARITHMETIC_RIGHT_SHIFT", b.binary("SUB", zeros, 2), b.scalar(1, _INT32, x.rank), round=True)
+        shift = b.emit("ADD", exponent, exponent)
+    least = 2.0 ** (31 - 1 / power)  # the mantissa runs from here to 2^31
+    mantissa = b.emit("LOGICAL_LEFT_SHIFT", totals, shift)
+
+    # The result's scale goes into the table, which leaves only a shift.
+    top = 2**13 if power == 1 else 2**15
+    fraction, bits = math.frexp(factor / scale_of(result) / least**power)
+    if not 0 <= round(math.log2(top)) - bits <= 62:
+        raise Unsupported("the scale of its result is out of all proportion to its operand's")
+    peak = top * fraction
+    if result.dtype is DType.INT16:
+        index = b.rescale(mantissa, 2.0**-16, DType.INT16)
+        table = b.lazy(
+            [513],
+            DType.INT16,
+            lambda: np.rint(32767 * (least / np.maximum(np.arange(-256, 257) * 2.0**23, least)) ** power),
+        )
+        inverse = b.binary("MUL", b.emit("TABLE", index, table), round(peak / 32767 * 2**24), 31)
+    else:
+        index = b.rescale(mantissa, 2.0**-23, DType.INT8, 0, -128)
+        levels = 2 * (least / np.maximum(np.arange(256) * 2.0**23, least)) ** power - 1
+        table = b.lazy([256], DType.INT8, lambda: np.rint(levels * 255) - 128)
+        offset = b.rescale(b.emit("TABLE", index, table), peak / 510, _INT32, -128)
+        inverse = b.binary("ADD", offset, round(peak / 2))
+    product = b.binary("MUL", x, b.emit("LOGICAL_LEFT_SHIFT", inverse, exponent), round(math.log2(top)) - bits)
+    return b.rescale(product, 1, result.dtype, 0, zero_of(result))
+
+
+def _below_peak(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, TensorType]:
+    """Each row less its maximum. In int16 the grid changes to span only what an exponential can tell from zero."""
+    if x.shape[-1] > 65535:
+        raise Unsupported(f"a softmax over {x.shape[-1]} values could overflow 32 bits", "use at most 65535")
+    peak = b.emit("REDUCE_MAX", x, axis=x.rank - 1)
+    difference = b.emit("SUB", widen(b, x, type), widen(b, peak, type))
+    grid = Quant(scale_of(type), 127) if x.dtype is DType.INT8 else Quant(min(2 * scale_of(type), 12 / 32768))
+    below = TensorType(x.shape, x.dtype, grid)
+    return b.rescale(difference, scale_of(type) / scale_of(below), x.dtype, 0, grid.zero_point), below
+
+
+def _exponentials(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, TensorType]:
+    """Of each row less its maximum, in the operand's width."""
+    grid = Quant(1 / 255, -128) if x.dtype is DType.INT8 else Quant(1 / 32767)
+    result = TensorType(x.shape, x.dtype, grid)
+    return tabulate(b, *_below_peak(b, x, type), result, np.exp), result
+
+
+@lowers("softmax", quantized=True)
+def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
+    source = op.inputs[0].type
+    if x.dtype is DType.INT16:
+        weights = widen(b, *_exponentials(b, x, source))
+    else:  # eight bits would drop a long tail of small terms, so a second table holds seven more
+        below, _ = _below_peak(b, x, source)
+        exact = np.rint(np.exp(np.arange(-255, 1) * scale_of(source)) * 32767)
+        high, low = (
+            b.emit("TABLE", below, b.lazy([256], DType.INT8, part.copy)) for part in (exact // 128 - 128, exact % 128)
+        )
+        weights = b.emit("ADD", b.rescale(high, 128, _INT32, -128), b.rescale(low, 1, _INT32))
+    return _divide(b, weights, row_sums(b, weights), 1, 1.0, op.output.type)
+
+
+@lowers("attend", quantized=True)
+def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
+    weights, type = _exponentials(b, scores, op.inputs[0].type)
+    zeros = b.scalar(zero_of(type), weights.dtype), b.scalar(zero_of(op.inputs[1].type), values.dtype)
+    sums, factor = b.emit("MATMUL", weights, values, *zeros), scale_of(op.inputs[1].type)
+    if weights.dtype is DType.INT16:
+        spare = 2.0 ** math.ceil(math.log2(scores.shape[-1]))
+        return _divide(b, b.rescale(sums, 1 / spare, _INT32), row_sums(b, weights), 1, factor * spare, op.output.type)
+    if scores.shape[-1] * 255 * 255 >= 2**31:
+        raise Unsupported(f"attention over {scores.shape[-1]} positions could overflow 32 bits")
+    return _divide(b, sums, row_sums(b, weights, zero_of(type), 127), 1, factor * 127, op.output.type)
+
+
+@lowers("normalize", quantized=True)
+def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
+    source, count = op.inputs[0].type, x.shape[-1]
+    check_sum_fits(count, source)
+    gain = 128 if x.dtype is DType.INT8 else 1  # room for the mean's fraction
+    deviations = widen(b, x, source, gain)
+    if op.attrs["center"]:
+        deviations = b.emit("SUB", deviations, b.rescale(row_sums(b, x, zero_of(source)), gain / count, _INT32))
+    eps = op.attrs["eps"] * count * (gain / scale_of(source)) ** 2
+    shift = max(math.ceil(math.log2(max(count, eps / 2**29))), 2)
+    squares = row_sums(b, b.binary("MUL", deviations, deviations, shift))
+    totals = b.binary("ADD", squares, max(round(eps / 2**shift), 1))
+    return _divide(b, deviations, totals, 0.5, math.sqrt(count / 2**shift), op.output.type)

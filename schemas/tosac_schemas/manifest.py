@@ -1,0 +1,172 @@
+"""A bundle's manifest.json. Keys may be added within a format version; none is removed or changes its meaning."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import DType
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class Port(_Entry):
+    """The stored tensor is `pytorch_tensor.permute(dim_order)`, and real = (stored - zero_point) * scale."""
+
+    name: str
+    shape: tuple[NonNegativeInt, ...]
+    dtype: DType
+    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+    zero_point: int | None
+    dim_order: tuple[int, ...]
+    state: str | None = None  # the output of this name is the next call's input of this name
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "Port":
+        if sorted(self.dim_order) != list(range(len(self.shape))):
+            raise ValueError(f"dim_order {self.dim_order} does not permute {len(self.shape)} axes")
+        if self.dtype is DType.OPAQUE or (self.scale is None) != (self.zero_point is None):
+            raise ValueError("dtype, scale and zero_point do not fit together")
+        if self.zero_point is not None and not (self.dtype.is_integer and abs(self.zero_point) < 1 << 16):
+            raise ValueError(f"{self.dtype} cannot have the zero point {self.zero_point}")
+        return self
+
+
+class LayerEstimate(_Entry):
+    name: str
+    op: str
+    node: str
+    module: str
+    cycles: int
+    sram_bytes: int
+    macs: int
+
+
+class Estimate(_Entry):
+    """Vela's figures for one partition. They are estimates, not measurements."""
+
+    cycles: int
+    seconds: float
+    macs: int
+    sram_bytes: int
+    flash_bytes: int
+    fast_scratch_bytes: int
+    system_config: str
+    memory_mode: str
+    layers: tuple[LayerEstimate, ...]
+
+
+class Partition(_Entry):
+    files: dict[str, str]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    operators: dict[str, PositiveInt] = {}
+    estimate: Estimate | None = None
+    arena_bytes: int | None = None  # TFLite Micro's
+
+
+class HostOp(_Entry):
+    """A node that stays on the host for a reason of its own."""
+
+    op: str
+    reason: str
+    advice: str = ""
+    source: str = ""
+    module: str = ""
+    node: str = ""
+
+
+class Step(_Entry):
+    """Runs a partition or an ATen call. Inputs and outputs are numbers of slots."""
+
+    inputs: tuple[NonNegativeInt, ...]
+    outputs: tuple[NonNegativeInt, ...]
+    partition: NonNegativeInt | None = None
+    call: dict[str, Any] | None = None
+
+
+class State(_Entry):
+    """`input` is the slot that holds the state, and `output` indexes the program's outputs."""
+
+    name: str
+    input: NonNegativeInt
+    output: NonNegativeInt
+    initial: str  # a key of the constants
+
+
+class Program(_Entry):
+    """The whole model. Its flattened inputs fill the first slots."""
+
+    signature: dict[str, Any]
+    steps: tuple[Step, ...]
+    outputs: tuple[NonNegativeInt, ...]
+    output_dtypes: tuple[str, ...]
+    output_structure: dict[str, Any]
+    states: tuple[State, ...] = ()
+    slot_bytes: tuple[NonNegativeInt, ...] = ()  # as the device would hold each slot; 0 where that depends on the data
+    constants: str | None = None  # the file that holds the host's tensors
+
+
+class Manifest(_Entry):
+    format_version: int = FORMAT_VERSION
+    target: str
+    partitions: tuple[Partition, ...]
+    host_ops: tuple[HostOp, ...]
+    program: Program
+    files: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    sqnr_db: dict[str, float] = {}  # of each output against the float model, on one calibration sample
+
+    @model_validator(mode="after")
+    def _is_wired(self) -> "Manifest":
+        program = self.program
+        filled = {*range(len(program.signature.get("tensors") or ())), *(state.input for state in program.states)}
+        for step in program.steps:
+            if (step.partition is None) == (step.call is None) or not filled.issuperset(step.inputs):
+                raise ValueError("a step runs nothing, or reads a slot that is not filled")
+            if step.partition is not None:
+                ports = [(len(each.inputs), len(each.outputs)) for each in self.partitions[step.partition :][:1]]
+                if ports != [(len(step.inputs), len(step.outputs))]:
+                    raise ValueError(f"a step does not fit partition {step.partition}")
+            filled.update(step.outputs)
+        count = len(program.outputs)
+        if not filled.issuperset(program.outputs) or len(program.output_dtypes) != count:
+            raise ValueError("an output is never computed")
+        if any(state.output >= count for state in program.states):
+            raise ValueError("a state is never written")
+        named = {name for partition in self.partitions for name in partition.files.values()} | {program.constants}
+        if missing := named - {*self.files, None}:
+            raise ValueError(f"{min(map(str, missing))} is not among the files")
+        return self
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.model_dump(mode="json"), indent=1) + "\n").encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Manifest":
+        try:
+            fields = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise TosacError(f"{MANIFEST} is not valid JSON: {error}. Compile the model again.") from None
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if not isinstance(version, int) or version < 1:
+            raise TosacError(f"{MANIFEST} has no format_version, so this is not a tosac bundle.")
+        if version > FORMAT_VERSION:
+            raise TosacError(
+                f"The bundle has format version {version}, and this tosac reads up to {FORMAT_VERSION}. Upgrade tosac."
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"])) or "its program"
+            raise TosacError(f"{MANIFEST} is damaged at {place}: {first['msg']}. Compile the model again.") from None
+        except TypeError as error:
+            raise TosacError(f"{MANIFEST} is damaged: {error}. Compile the model again.") from None
