@@ -34,6 +34,7 @@ class Options:
     layout: str = "npu"
     fallback: str = "host"
     formats: Sequence[str] = ()
+    name: str = "model"
     npu_compiler: bool = True
     vela: VelaOptions = field(default_factory=VelaOptions)
     sram_budget: int | None = None
@@ -64,7 +65,13 @@ class Options:
                 values[name] = parse_size(value)
         if not isinstance(values.get("vela", VelaOptions()), VelaOptions):
             raise TosacError("vela= takes a tosac.VelaOptions.")
-        return cls(**values)
+        for name, kind in (("tie", Mapping), ("overrides", Mapping), ("name", str)):
+            if name in values and not isinstance(values[name], kind):
+                raise TosacError(f"{name}= takes a {'dict' if kind is Mapping else 'string'}, not {values[name]!r}.")
+        options = cls(**values)
+        if not options.npu_compiler and (options.sram_budget or options.flash_budget):
+            raise TosacError("A budget cannot be checked without the NPU's compiler. Leave out one of the two options.")
+        return options
 
 
 def check_choice(name: str, value: object) -> None:

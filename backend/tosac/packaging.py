@@ -1,138 +1,139 @@
 """From lowered steps to a bundle: the files, and the manifest that wires them together."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from tosac.firmware import memory
+from tosac.firmware.sources import with_c_sources
+from tosac.firmware.spelling import unique
 from tosac.inputs.signature import InputSignature
-from tosac.inputs.structure import Structure
+from tosac.inputs.structure import output_names
+from tosac.options import Options
 from tosac.pipeline import Analysis, Part
 from tosac.planning import host_ops
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.targets.base import Target
-from tosac_schemas.graph import DType, Op, Shape, Value
+from tosac_schemas.graph import Graph, Op, Shape, Value
 from tosac_schemas.manifest import Manifest, Partition, Port, Program, State, Step
 
 _CONSTANTS = "constants.npz"
 _SUFFIXES = {"ethos_u": "ethosu.bin"}  # any other kind of file is its own suffix
 
 
-def output_names(structure: Structure, path: str = "") -> Iterator[str]:
-    """A name for each tensor that the model returns: its keys where it has them, and "output" if not."""
-    if structure["kind"] == "tensor":
-        yield path or "output"
-    for index, item in enumerate(structure.get("items", ())):
-        key = structure["keys"][index] if "keys" in structure else index if path else f"output{index}"
-        yield from output_names(item, f"{path}_{key}" if path else str(key))
-
-
 def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part], target: Target) -> Bundle:
-    graph, imported = quantized.graph, analysis.imported
-    signature = InputSignature.of(analysis.program)
-    state_names = [state.name for state in imported.states]
-    names = [*output_names(imported.output_structure), *(f"{name}_next" for name in state_names)]
-    slots = {value: index for index, value in enumerate(graph.inputs)}
-    sizes = [_nbytes(value) for value in graph.inputs]
-    input_names = dict(zip(graph.inputs, [*(tensor.name for tensor in signature.tensors), *state_names], strict=True))
-    first_state = len(names) - len(state_names)
-    states = {f"{name}{suffix}": name for name in state_names for suffix in ("", "_next")}
-    is_whole = len(steps) == 1 and isinstance(steps[0], Part)
-
-    files: dict[str, bytes] = {}
-    tensors: dict[str, torch.Tensor] = {}
+    """Raises `TosacError` if the model is over a budget."""
+    graph, options = quantized.graph, analysis.options
+    parts = [step for step in steps if isinstance(step, Part)]
+    state, host = memory.state_bytes(graph, analysis.ties), memory.host_bytes(graph, steps)
+    program, tensors = _wire(analysis, graph, steps)
+    files = {_CONSTANTS: pack_tensors(tensors)} if tensors else {}
     partitions: list[Partition] = []
-    wiring: list[Step] = []
     notes: list[str] = []
+    for index, part in enumerate(parts):
+        inputs, outputs = _ports(analysis, graph, part, is_whole=len(steps) == 1)
+        lowered = part.lowered.graph
+        for value, port in zip((*lowered.inputs, *lowered.outputs), (*inputs, *outputs), strict=True):
+            value.name = port.name
+        built = target.build(lowered, memory.leaving_room(options, state + host))
+        own = {kind: f"partition{index}.{_SUFFIXES.get(kind, kind.replace('_', '.'))}" for kind in built.files}
+        files |= {own[kind]: data for kind, data in built.files.items()}
+        notes += [note.format_map(own) for note in built.notes]
+        operators = dict(sorted(Counter(op.kind for op in lowered.ops).items()))
+        partitions.append(Partition(files=own, inputs=inputs, outputs=outputs, operators=operators, **built.details))
+
+    initial = {each.initial for each in program.states}
+    host_data = sum(tensor.numel() * tensor.element_size() for key, tensor in tensors.items() if key not in initial)
+    needed = memory.measure(parts, partitions, files, state, host, host_data)
+    memory.check_budgets(needed, target.name, options)
+    manifest = Manifest(
+        target=target.name,
+        partitions=tuple(partitions),
+        host_ops=tuple(host_ops(analysis.program, analysis.imported)),
+        memory=needed,
+        program=program,
+        files=tuple(files),
+        notes=tuple(notes),
+    )
+    bundle = Bundle(manifest, files)
+    return with_c_sources(bundle, options.name, next(iter(analysis.samples), ())) if "c" in options.formats else bundle
+
+
+def _wire(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> tuple[Program, dict[str, torch.Tensor]]:
+    """The program, and the tensors that it names."""
+    imported = analysis.imported
+    slots = {value: index for index, value in enumerate(graph.inputs)}
+    tensors: dict[str, torch.Tensor] = {}
+    wiring: list[Step] = []
+    filled = len(graph.inputs)
 
     def store(tensor: torch.Tensor) -> str:
         tensors[f"tensor{len(tensors)}"] = tensor
         return next(reversed(tensors))
 
     def connect(inputs: Sequence[Value], outputs: Sequence[Value], **what: Any) -> None:
-        read, written = [slots[value] for value in inputs], range(len(sizes), len(sizes) + len(outputs))
-        wiring.append(Step(inputs=tuple(read), outputs=tuple(written), **what))
+        nonlocal filled
+        written, filled = range(filled, filled + len(outputs)), filled + len(outputs)
+        wiring.append(Step(inputs=tuple(slots[value] for value in inputs), outputs=tuple(written), **what))
         slots.update(zip(outputs, written, strict=True))
-        sizes.extend(map(_nbytes, outputs))
 
+    numbers = iter(range(len(steps)))
     for step in steps:
         if isinstance(step, Op):
             connect(step.inputs, step.outputs, call=step.attrs["call"].to_json(store))
-            continue
-        known = input_names | dict(zip(graph.outputs, names, strict=True))
-        entering = [input_names.get(value) or known.get(value) or value.name or "tensor" for value in step.graph.inputs]
-        leaving = names if is_whole else [known.get(value) or value.name or "tensor" for value in step.graph.outputs]
-        lowered, labels = step.lowered.graph, _unique([*entering, *leaving])
-        for value, label in zip((*lowered.inputs, *lowered.outputs), labels, strict=True):
-            value.name = label
-        mid, orders = step.laid_out.graph, (*step.laid_out.input_orders, *step.laid_out.output_orders)
-        ports = [_port(*each, states) for each in zip((*mid.inputs, *mid.outputs), labels, orders, strict=True)]
-        built = target.build(lowered, analysis.options)
-        own = {
-            kind: f"partition{len(partitions)}.{_SUFFIXES.get(kind, kind.replace('_', '.'))}" for kind in built.files
-        }
-        files |= {own[kind]: data for kind, data in built.files.items()}
-        notes += [note.format_map(own) for note in built.notes]
-        connect(step.graph.inputs, step.graph.outputs, partition=len(partitions))
-        details = {"reads": wiring[-1].inputs, **built.details} if is_whole else built.details
-        operators = dict(sorted(Counter(op.kind for op in lowered.ops).items()))
-        inputs, outputs = tuple(ports[: len(entering)]), tuple(ports[len(entering) :])
-        partitions.append(Partition(files=own, inputs=inputs, outputs=outputs, operators=operators, **details))
-
-    for value in graph.outputs:
+        else:
+            connect(step.graph.inputs, step.graph.outputs, partition=next(numbers))
+    for value, original in zip(graph.outputs, imported.graph.outputs, strict=True):
         if value not in slots:  # a constant, beside host operators
-            constant = torch.from_numpy(imported.graph.outputs[graph.outputs.index(value)].data)
-            connect(
-                (), [value], call={"op": "aten.clone.default", "args": [{"constant": store(constant)}], "kwargs": {}}
-            )
-    stateful = [
-        State(
-            name=state.name,
-            input=len(signature.tensors) + index,
-            output=first_state + index,
-            initial=store(state.initial),
-        )
-        for index, state in enumerate(imported.states)
-    ]
-    if tensors:
-        files[_CONSTANTS] = pack_tensors(tensors)
+            constant = {"constant": store(torch.from_numpy(original.data))}
+            connect((), [value], call={"op": "aten.clone.default", "args": [constant], "kwargs": {}})
+    buffers = zip(imported.states, analysis.ties[len(analysis.ties) - len(imported.states) :], strict=True)
+    states = tuple(State(**tie._asdict(), initial=store(state.initial)) for state, tie in buffers)
+    is_whole = len(steps) == 1 and isinstance(steps[0], Part)
     program = Program(
-        signature=signature.to_json(),
+        signature=InputSignature.of(analysis.program).to_json(),
         steps=tuple(wiring),
         outputs=wiring[0].outputs if is_whole else tuple(slots[value] for value in graph.outputs),
         output_dtypes=tuple(str(dtype).removeprefix("torch.") for dtype in imported.output_dtypes),
         output_structure=imported.output_structure,
-        states=tuple(stateful),
-        slot_bytes=tuple(sizes),
+        states=states,
         constants=_CONSTANTS if tensors else None,
+        **_preprocessing(analysis.options),
     )
-    manifest = Manifest(
-        target=target.name,
-        partitions=tuple(partitions),
-        host_ops=tuple(host_ops(analysis.program, imported)),
-        program=program,
-        files=tuple(files),
-        notes=tuple(notes),
-    )
-    return Bundle(manifest, files)
+    return program, tensors
 
 
-def _nbytes(value: Value) -> int:
-    return 0 if value.dtype is DType.OPAQUE else value.type.nbytes
+def _preprocessing(options: Options) -> dict[str, Any]:
+    given = {"mean": options.mean, "std": options.std}
+    listed = {name: np.ravel(values).tolist() for name, values in given.items() if values is not None}
+    return {**listed, "pixel_input": options.pixel_input}
 
 
-def _unique(names: Sequence[str]) -> list[str]:
-    taken: dict[str, None] = {}
-    for name in names:
-        spellings = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
-        taken[next(spelling for spelling in spellings if spelling not in taken)] = None
-    return list(taken)
+def _ports(analysis: Analysis, graph: Graph, part: Part, is_whole: bool) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+    """A port that is also one of the model's own takes its name."""
+    imported, buffers = analysis.imported, [state.name for state in analysis.imported.states]
+    inputs = [*(tensor.name for tensor in InputSignature.of(analysis.program).tensors), *buffers]
+    outputs = [*output_names(imported.output_structure), *(f"{name}_next" for name in buffers)]
+    entering = list(zip(inputs, map({t.input: t.name for t in analysis.ties}.get, range(len(inputs))), strict=True))
+    leaving = list(zip(outputs, map({t.output: t.name for t in analysis.ties}.get, range(len(outputs))), strict=True))
+    as_input, as_output = dict(zip(graph.inputs, entering, strict=True)), dict(zip(graph.outputs, leaving, strict=True))
+
+    def label(value: Value) -> tuple[str, str | None]:
+        return as_output.get(value, (value.name or "tensor", None))
+
+    labels = [as_input.get(value) or (label(value)[0], None) for value in part.graph.inputs]
+    labels += leaving if is_whole else map(label, part.graph.outputs)
+    mid, input_orders, output_orders = part.laid_out
+    columns = (*mid.inputs, *mid.outputs), (*input_orders, *output_orders), unique(name for name, _ in labels)
+    ports = tuple(map(_port, *columns, (state for _, state in labels)))
+    return ports[: len(mid.inputs)], ports[len(mid.inputs) :]
 
 
-def _port(value: Value, name: str, order: Shape, states: dict[str, str]) -> Port:
+def _port(value: Value, order: Shape, name: str, state: str | None) -> Port:
     quant = value.type.quant
     grid: dict[str, Any] = {"scale": quant and quant.scale, "zero_point": quant and quant.zero_point}
-    return Port(name=name, shape=value.shape, dtype=value.dtype, dim_order=order, state=states.get(name), **grid)
+    return Port(name=name, shape=value.shape, dtype=value.dtype, dim_order=order, state=state, **grid)

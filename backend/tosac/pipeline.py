@@ -5,11 +5,12 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from torch import Tensor
 from torch.export import ExportedProgram
 
 from tosac.frontend.importer import Imported
 from tosac.frontend.program import functional
+from tosac.inputs import InputSignature
+from tosac.inputs.samples import Sample
 from tosac.options import Options
 from tosac.passes.layout import LaidOut, Ports, choose_layouts
 from tosac.passes.partition import split
@@ -20,12 +21,13 @@ from tosac.quantize.observe import observe
 from tosac.quantize.overrides import resolve_precisions
 from tosac.quantize.rules import Precision, Precisions
 from tosac.quantize.scales import Evidence, Quantized, Quantizer
+from tosac.runtime.report import describe_host_op
+from tosac.streaming import Tie, as_sequence, find_ties, in_one_order, ties_within
 from tosac.targets.base import Lowered, Target
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Graph, Op
 from tosac_schemas.manifest import HostOp
 
-Sample = tuple[Tensor, ...]
 _KEPT_SAMPLES = 4
 
 
@@ -39,6 +41,7 @@ class Analysis:
     evidence: Evidence
     samples: Sequence[Sample]  # the first few, to check the result on
     options: Options
+    ties: Sequence[Tie] = ()
 
     def quantize(self, precisions: Precisions | None = None) -> Quantized:
         graph, planner = self.imported.graph, self.planner
@@ -73,29 +76,30 @@ def analyze(
     imported = planner.plan(program)
     if options.fallback == "error" and (causes := host_ops(program, imported)):
         raise TosacError(_no_fallback(causes))
-    graph, count = imported.graph, len(imported.states)
-    tied = list(
-        zip(graph.inputs[len(graph.inputs) - count :], graph.outputs[len(graph.outputs) - count :], strict=True)
-    )
+    graph, ties = imported.graph, find_ties(imported, InputSignature.of(program), options.tie)
+    tied = [(graph.inputs[tie.input], graph.outputs[tie.output]) for tie in ties]
     evidence, kept = Evidence(weight_scales=imported.weight_scales, tied=tied), list[Sample]()
     if samples is not None:
-        initial = [state.initial for state in imported.states]
-        statistics = observe(graph, _keeping(samples, kept), initial, options.calibration_method == "percentile")
+        sequence = as_sequence(imported, ties, _keeping(samples, kept))
+        statistics = observe(*sequence, options.calibration_method == "percentile")
         if options.equalize and not imported.weight_scales:
             imported = replace(imported, graph=equalize(graph, statistics))
         evidence = replace(evidence, statistics=statistics)
     elif numbers is Numbers.PREQUANTIZED:
         evidence = replace(evidence, bounds=bounds(graph))
-    return Analysis(program, planner, imported, evidence, kept, options)
+    return Analysis(program, planner, imported, evidence, kept, options, ties)
 
 
-def lower(graph: Graph, target: Target, options: Options) -> list[Op | Part]:
+def lower(graph: Graph, target: Target, options: Options, ties: Sequence[Tie] = ()) -> list[Op | Part]:
     """Host operators and lowered partitions, in execution order."""
-    return [step if isinstance(step, Op) else _lower_partition(step, target, options) for step in split(graph)]
+    return [
+        step if isinstance(step, Op) else _lower_partition(step, target, options, ties_within(step, graph, ties))
+        for step in split(graph)
+    ]
 
 
-def _lower_partition(graph: Graph, target: Target, options: Options) -> Part:
-    laid_out = choose_layouts(graph, _ports(options, Ports.FREE))
+def _lower_partition(graph: Graph, target: Target, options: Options, ties: Sequence[Tie]) -> Part:
+    laid_out = in_one_order(choose_layouts(graph, _ports(options, Ports.FREE)), ties)
     as_tried = LaidOut(graph, *(tuple(tuple(range(v.rank)) for v in ports) for ports in (graph.inputs, graph.outputs)))
     # Layouts and rewrites only save time, so one that the target rejects is given up and the partition is not.
     for candidate in (laid_out._replace(graph=target.rewrite(laid_out.graph)), laid_out):
@@ -118,6 +122,4 @@ def _keeping(samples: Iterable[Sample], kept: list[Sample]) -> Iterator[Sample]:
 
 
 def _no_fallback(causes: Sequence[HostOp]) -> str:
-    from tosac.runtime.report import describe_host_op
-
     return "\n".join(["Host operators are forbidden, but these cannot be delegated:", *map(describe_host_op, causes)])

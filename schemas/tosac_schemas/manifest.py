@@ -25,7 +25,7 @@ class Port(_Entry):
     scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
     zero_point: int | None
     dim_order: tuple[int, ...]
-    state: str | None = None  # the output of this name is the next call's input of this name
+    state: str | None = None  # the output with this mark is the next call's input with this mark
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Port":
@@ -71,6 +71,18 @@ class Partition(_Entry):
     arena_bytes: int | None = None  # TFLite Micro's
 
 
+class Memory(_Entry):
+    """What the whole model needs on the device. `sram_bytes` is the sum of the next three."""
+
+    sram_bytes: NonNegativeInt
+    arena_bytes: NonNegativeInt  # the largest partition's scratch, with its ports
+    state_bytes: NonNegativeInt
+    host_bytes: NonNegativeInt
+    external_bytes: NonNegativeInt  # of RAM, where the SRAM is only the NPU's cache
+    flash_bytes: NonNegativeInt
+    peak_layer: str
+
+
 class HostOp(_Entry):
     """A node that stays on the host for a reason of its own."""
 
@@ -109,8 +121,10 @@ class Program(_Entry):
     output_dtypes: tuple[str, ...]
     output_structure: dict[str, Any]
     states: tuple[State, ...] = ()
-    slot_bytes: tuple[NonNegativeInt, ...] = ()  # as the device would hold each slot; 0 where that depends on the data
     constants: str | None = None  # the file that holds the host's tensors
+    mean: tuple[float, ...] | None = None  # the original model takes (pixels / 255 - mean) / std
+    std: tuple[float, ...] | None = None
+    pixel_input: bool = False  # this program takes the pixels
 
 
 class Manifest(_Entry):
@@ -118,6 +132,7 @@ class Manifest(_Entry):
     target: str
     partitions: tuple[Partition, ...]
     host_ops: tuple[HostOp, ...]
+    memory: Memory | None = None
     program: Program
     files: tuple[str, ...]
     warnings: tuple[str, ...] = ()

@@ -2,6 +2,7 @@
 
 from tosac.inputs.isolation import TRACING_LOCK
 from tosac.inputs.models import LoadedModel, export_model, load_model
+from tosac.inputs.pixels import with_pixel_input
 from tosac.inputs.samples import count_samples, iter_samples
 from tosac.inputs.signature import InputSignature, InputTensor
 from tosac.inputs.structure import assemble, describe
@@ -17,4 +18,5 @@ __all__ = [
     "export_model",
     "iter_samples",
     "load_model",
+    "with_pixel_input",
 ]

@@ -81,6 +81,15 @@ def fields_of(tree: Any) -> Mapping[Any, Any] | None:
     return {str(key).strip(".[]'"): child for key, child in node.flatten_with_keys_fn(tree)[0]}
 
 
+def output_names(structure: Structure, path: str = "") -> Iterator[str]:
+    """A name for each tensor that the model returns: its keys where it has them, and "output" if not."""
+    if structure["kind"] == "tensor":
+        yield path or "output"
+    for index, item in enumerate(structure.get("items", ())):
+        key = structure["keys"][index] if "keys" in structure else index if path else f"output{index}"
+        yield from output_names(item, f"{path}_{key}" if path else str(key))
+
+
 def assemble(structure: Structure, tensors: Sequence[Any]) -> Any:
     """The tree that `structure` describes, with `tensors` in its slots."""
     try:

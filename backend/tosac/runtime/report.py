@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tosac_schemas.manifest import HostOp, Manifest, Partition, Port
+from tosac_schemas.manifest import HostOp, Manifest, Memory, Partition, Port, Program
 
 
 def kib(count: int) -> str:
@@ -20,11 +20,20 @@ def describe_host_op(op: HostOp) -> str:
 def describe_port(port: Port) -> str:
     grid = f", scale {port.scale:.6g}, zero point {port.zero_point}" if port.scale is not None else ""
     order = f", dim order {list(port.dim_order)}" if list(port.dim_order) != sorted(port.dim_order) else ""
-    return f"{port.name}: {port.dtype}{list(port.shape)}{grid}{order}"
+    return f"{port.name}: {port.dtype}{list(port.shape)}{grid}{order}{', state' * bool(port.state)}"
+
+
+def describe_sram(memory: Memory) -> str:
+    shares = {"arena with ports": memory.arena_bytes, "state": memory.state_bytes, "host tensors": memory.host_bytes}
+    terms = " + ".join(f"{name} {kib(size)}" for name, size in shares.items() if size)
+    terms = "ports included" if memory.sram_bytes == memory.arena_bytes else terms
+    if memory.external_bytes:
+        terms = terms.replace("arena with ports", "cache").replace("ports included", "the NPU's cache")
+    return f"{kib(memory.sram_bytes)} ({terms})" + (f", with the peak at {memory.peak_layer}" * bool(memory.peak_layer))
 
 
 class Report:
-    """Print it, read its properties, or take `to_json()`. Cycles and memory are None unless Vela has run."""
+    """Print it, read its properties, or take `to_json()`. A figure that no tool has given is None."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -37,6 +46,10 @@ class Report:
     @property
     def partitions(self) -> tuple[Partition, ...]:
         return self._manifest.partitions
+
+    @property
+    def program(self) -> Program:
+        return self._manifest.program
 
     @property
     def host_ops(self) -> tuple[HostOp, ...]:
@@ -55,16 +68,29 @@ class Report:
         return sum(estimate.cycles for estimate in self._estimates) if self._estimates else None
 
     @property
+    def seconds(self) -> float | None:
+        return sum(estimate.seconds for estimate in self._estimates) if self._estimates else None
+
+    @property
+    def system(self) -> str | None:
+        """The Vela configuration that the cycles hold for."""
+        return next((f"{each.system_config}, {each.memory_mode}" for each in self._estimates), None)
+
+    @property
+    def memory(self) -> Memory | None:
+        return self._manifest.memory
+
+    @property
     def sram_bytes(self) -> int | None:
-        return max((estimate.sram_bytes for estimate in self._estimates), default=None)
+        return self.memory.sram_bytes if self.memory else None
 
     @property
     def flash_bytes(self) -> int | None:
-        return sum(estimate.flash_bytes for estimate in self._estimates) if self._estimates else None
+        return self.memory.flash_bytes if self.memory else None
 
     def to_json(self) -> dict[str, Any]:
-        fields = self._manifest.model_dump(mode="json", exclude={"program"})
-        return fields | {"cycles": self.cycles, "sram_bytes": self.sram_bytes, "flash_bytes": self.flash_bytes}
+        figures = {name: getattr(self, name) for name in ("cycles", "seconds", "sram_bytes", "flash_bytes")}
+        return self._manifest.model_dump(mode="json", exclude={"program"}) | figures
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -72,7 +98,8 @@ class Report:
     def _lines(self) -> Iterator[str]:
         count, steps = len(self.partitions), self._manifest.program.steps
         on_host = sum(step.partition is None for step in steps)
-        yield f"{self.target}: {count} partition{'s' * (count != 1)}, {on_host or 'no'} host operator{'s' * (on_host != 1)}"
+        hosted = f"{on_host or 'no'} host operator{'s' * (on_host != 1)}"
+        yield f"{self.target}: {count} partition{'s' * (count != 1)}, {hosted}"
         for partition in self.partitions:
             yield f"{next(iter(partition.files.values()), '')}: {sum(partition.operators.values())} operators"
             yield from (f"  in   {describe_port(port)}" for port in partition.inputs)
@@ -81,11 +108,14 @@ class Report:
             others = on_host - len(self.host_ops)
             yield f"On the host{f', with {others} more that follow from these' * (others > 0)}:"
             yield from map(describe_host_op, self.host_ops)
-        if self._estimates:
-            first, milliseconds = self._estimates[0], 1000 * sum(estimate.seconds for estimate in self._estimates)
-            yield f"Cycles {self.cycles:,} ({milliseconds:.2f} ms), estimated by Vela for {first.system_config}, {first.memory_mode}"
-            yield f"SRAM   {kib(self.sram_bytes or 0)}"
-            yield f"Flash  {kib(self.flash_bytes or 0)}"
+        if self.seconds is not None:
+            scope = ", without the host operators" * bool(on_host)
+            yield f"Cycles {self.cycles:,} ({1000 * self.seconds:.2f} ms{scope}), estimated by Vela for {self.system}"
+        if self.memory:
+            yield f"SRAM   {describe_sram(self.memory)}"
+            if self.memory.external_bytes:
+                yield f"DRAM   {kib(self.memory.external_bytes)} (arena with ports)"
+            yield f"Flash  {kib(self.memory.flash_bytes)}"
         if self.sqnr_db:
             yield "Signal to noise against float: " + ", ".join(
                 f"{name} {db:.1f} dB" for name, db in self.sqnr_db.items()

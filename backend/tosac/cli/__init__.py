@@ -1,0 +1,56 @@
+"""The `tosac` command. Each command imports what it needs, so that `--help` does not wait for torch."""
+
+import importlib.metadata
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from tosac.cli import building, inspecting, running, support
+from tosac.cli.terminal import UsageError
+from tosac_schemas.errors import TosacError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(building.compile)
+app.command()(running.run)
+app.command()(running.verify)
+app.command()(inspecting.inspect)
+app.command()(building.compare)
+app.command()(support.targets)
+app.command()(support.ops)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tosac {importlib.metadata.version('tosac')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tosac(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Compile PyTorch models for small NPUs."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exits with 0 on success, 1 when a model or a check fails, 2 on wrong usage and 130 on Ctrl-C."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # our own are in the report
+            app(arguments, prog_name="tosac")
+    except (TosacError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except MemoryError:
+        print("error: Out of memory. Use a smaller model, or smaller inputs.", file=sys.stderr)
+        sys.exit(1)
+    finally:
+        logging.disable(level)
+    sys.exit(0)

@@ -1,0 +1,3 @@
+from tosac.cli import main
+
+main()

@@ -1,0 +1,109 @@
+"""`tosac compile` and `tosac compare`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tosac
+from tosac.cli.flags import Flags, with_flags, words
+from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, print_table, progress_bar, stdout_reserved
+from tosac.runtime.report import Report, describe_host_op, kib
+from tosac.targets import get_target
+from tosac_schemas.errors import TosacError
+
+if TYPE_CHECKING:
+    from tosac.inputs import LoadedModel
+
+MODEL_HELP = "A .pt2 file, or package.module:factory or file.py:factory that returns (module, example inputs)."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+
+
+def build(model: str, names: Sequence[str], flags: Flags) -> "tuple[LoadedModel, dict[str, tosac.Compiled]]":
+    options = flags.options()
+    with as_usage():
+        targets = [get_target(name) for name in names]
+    from tosac.inputs import load_model
+
+    loaded = load_model(model)
+    # A factory's own data is an offer, which a float target declines.
+    offered = loaded.calibration if any(target.activation_types for target in targets) else None
+    with progress_bar("Calibrating and compiling") as progress:
+        return loaded, tosac.compile_all(
+            loaded.model,
+            loaded.example_inputs,
+            targets=[target.name for target in targets],
+            calibration=flags.calibration or offered,
+            progress=progress,
+            **options,
+        )
+
+
+@with_flags
+def compile(
+    flags: Flags,
+    model: Model,
+    target: Annotated[str, typer.Option("--target", "-t", metavar="NAME", help="`tosac targets` lists them.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where the bundle goes.")],
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an HTML report too.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compile a model and write a bundle."""
+    with stdout_reserved():
+        (compiled,) = build(model, [target], flags)[1].values()
+        if compiled.report.partitions:
+            compiled.save(output)
+        if report:
+            compiled.save_report(report)
+    if as_json:
+        print_json(compiled.report.to_json())
+    else:
+        print(compiled.report)
+    if not compiled.report.partitions:
+        raise TosacError("Nothing was delegated, so no bundle was written. Change the operators above, or the target.")
+    if not as_json:
+        print(f"Wrote {output}" + (f" and {report}" if report else ""))
+
+
+@with_flags
+def compare(
+    flags: Flags,
+    model: Model,
+    targets: Annotated[list[str], typer.Option(metavar="NAME,NAME", help="`tosac targets` lists them.")],
+    as_json: AsJson = False,
+) -> None:
+    """Calibrate once, and compare latency, memory and accuracy across targets."""
+    if not words(targets):
+        raise UsageError("--targets takes names between commas, such as ethos-u55-128,ethos-u85-256.")
+    with stdout_reserved():
+        reports = [compiled.report for compiled in build(model, words(targets), flags)[1].values()]
+    if as_json:
+        print_json([report.to_json() for report in reports])
+    else:
+        _print_comparison(reports)
+    if not reports[0].partitions:
+        raise TosacError("Nothing was delegated. Change the operators above, or compare fewer targets.")
+
+
+def _print_comparison(reports: Sequence[Report]) -> None:
+    def row(report: Report) -> list[str]:
+        return [
+            report.target,
+            "-" if report.seconds is None else f"{1000 * report.seconds:,.3f} ms",
+            "-" if report.cycles is None else f"{report.cycles:,}",
+            *("-" if size is None else kib(size) for size in (report.sram_bytes, report.flash_bytes)),
+            f"{min(report.sqnr_db.values()):.1f} dB" if report.sqnr_db else "-",
+        ]
+
+    print_table([["Target", "Latency", "Cycles", "SRAM", "Flash", "SQNR"], *map(row, reports)], numbers=True)
+    print("\nSQNR is that of the worst output against the float model, on calibration data. A dash means not known.")
+    for report in reports:
+        if system := report.system:
+            external = report.memory and report.memory.external_bytes
+            more = f"; it needs {kib(external)} of external RAM too" if external else ""
+            print(f"{report.target}: estimated by Vela for {system}{more}")
+    if reports[0].host_ops:
+        print("At least one target rejects these operators, so here they stay on the host for all, and no latency")
+        print("includes them. Compile for one target to see what that one takes.")
+        print(*map(describe_host_op, reports[0].host_ops), sep="\n")

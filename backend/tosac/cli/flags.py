@@ -1,0 +1,117 @@
+"""The flags that stand for the options of `tosac.compile`, shared by each command that compiles."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tosac.cli.terminal import UsageError, as_usage
+from tosac.options import CHOICES, Options
+from tosac.targets.vela import VelaOptions
+
+
+def _flag(panel: str, name: str, metavar: str, help: str) -> Any:
+    choices = CHOICES.get(metavar)
+    shown = "|".join(choices) if choices else metavar or None
+    return typer.Option(name, metavar=shown, help=help, rich_help_panel=panel)
+
+
+_data, _precision, _device, _vela = (
+    functools.partial(_flag, panel) for panel in ("Inputs", "Precision", "Device and files", "Vela")
+)
+Text = str | None
+Many = list[str] | None
+
+
+@dataclass(frozen=True)
+class Flags:
+    calibration: Annotated[Path | None, _data("--calibration", "DATA", "Arrays or images: a file or a folder.")] = None
+    mean: Annotated[Text, _data("--mean", "R,G,B", "The model takes (pixels / 255 - mean) / std.")] = None
+    std: Annotated[Text, _data("--std", "R,G,B", "See --mean.")] = None
+    pixel_input: Annotated[bool, _data("--pixel-input", "", "Take uint8 pixels, and normalize on the NPU.")] = False
+    tie: Annotated[Many, _data("--tie", "INPUT=OUTPUT", "This output is the next call's input. Repeatable.")] = None
+    layout: Annotated[str, _data("--layout", "layout", "The order of the ports' axes.")] = Options.layout
+
+    activations: Annotated[str, _precision("--activations", "activations", "Their type.")] = Options.activations
+    weights: Annotated[str, _precision("--weights", "weights", "Their type.")] = Options.weights
+    overrides: Annotated[Many, _precision("--override", "MODULE=TYPE", "By path or class name. Repeatable.")] = None
+    calibration_method: Annotated[
+        str, _precision("--calibration-method", "calibration_method", "How ranges are chosen.")
+    ] = Options.calibration_method
+    min_sqnr_db: Annotated[float | None, _precision("--min-sqnr-db", "DB", "Widen layers to reach this.")] = None
+    no_equalize: Annotated[bool, _precision("--no-equalize", "", "Leave the channels' ranges as they are.")] = False
+    no_check: Annotated[bool, _precision("--no-check", "", "Skip the comparison with the float model.")] = False
+
+    sram_budget: Annotated[Text, _device("--sram-budget", "SIZE", "Fit into this much SRAM, such as 256K.")] = None
+    flash_budget: Annotated[Text, _device("--flash-budget", "SIZE", "Fail above this much flash.")] = None
+    no_fallback: Annotated[bool, _device("--no-fallback", "", "Fail if an operator stays on the host.")] = False
+    no_npu_compiler: Annotated[bool, _device("--no-npu-compiler", "", "Stop at the .tosa or .tflite file.")] = False
+    formats: Annotated[Many, _device("--format", "formats", "Write this too. Repeatable.")] = None
+    name: Annotated[str, _device("--name", "NAME", "The prefix of the C files and identifiers.")] = Options.name
+    pte_ports: Annotated[str, _device("--pte-ports", "pte_ports", "What a .pte takes and gives.")] = Options.pte_ports
+
+    vela_system_config: Annotated[Text, _vela("--vela-system-config", "NAME", "A system in the .ini file.")] = None
+    vela_memory_mode: Annotated[Text, _vela("--vela-memory-mode", "NAME", "A memory mode in the .ini file.")] = None
+    vela_config: Annotated[Path | None, _vela("--vela-config", "FILE", "An .ini file in place of Arm's.")] = None
+    vela_flags: Annotated[Many, _vela("--vela-flag", "FLAG", "Passed on as it is. Repeatable.")] = None
+    vela_timeout: Annotated[float, _vela("--vela-timeout", "SECONDS", "For each run.")] = VelaOptions.timeout
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments for `tosac.compile`, checked."""
+        flags = asdict(self)
+        vela = {name.removeprefix("vela_"): flags.pop(name) for name in list(flags) if name.startswith("vela_")}
+        options = {name: value for name, value in flags.items() if name != "calibration" and not name.startswith("no_")}
+        options |= {
+            "mean": numbers("--mean", self.mean),
+            "std": numbers("--std", self.std),
+            "tie": _pairs("--tie", self.tie),
+            "overrides": _pairs("--override", self.overrides),
+            "formats": words(self.formats),
+            "equalize": not self.no_equalize,
+            "check": not self.no_check,
+            "fallback": "error" if self.no_fallback else "host",
+            "npu_compiler": not self.no_npu_compiler,
+            "vela": VelaOptions(**vela | {"flags": tuple(self.vela_flags or ())}),
+        }
+        with as_usage():
+            Options.parse(options)
+        return options
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each field of `Flags` in place of the command's parameter `flags`."""
+    own, shared = dict(inspect.signature(command).parameters), inspect.signature(Flags).parameters
+    del own["flags"]
+
+    def gathering(**given: Any) -> None:
+        flags = Flags(**{name: given.pop(name) for name in shared})
+        command(flags, **given)
+
+    every = own | dict(shared)
+    gathering.__name__, gathering.__doc__ = command.__name__, command.__doc__
+    gathering.__annotations__ = {name: parameter.annotation for name, parameter in every.items()}
+    vars(gathering)["__signature__"] = inspect.Signature(list(every.values()))
+    return gathering
+
+
+def words(given: Sequence[str] | None) -> list[str]:
+    """The values of a flag that may be repeated, or hold several between commas."""
+    return list(dict.fromkeys(word.strip() for text in given or () for word in text.split(",") if word.strip()))
+
+
+def numbers(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise UsageError(f"{flag} takes numbers between commas, such as 0.485,0.456,0.406, not {text!r}.") from None
+
+
+def _pairs(flag: str, given: Sequence[str] | None) -> dict[str, str]:
+    for text in given or ():
+        if "=" not in text:
+            raise UsageError(f"{flag} takes two names with = between them, not {text!r}.")
+    return dict(text.rsplit("=", 1) for text in given or ())

@@ -1,0 +1,131 @@
+"""`tosac run` and `tosac verify`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+import tosac
+from tosac.cli.building import MODEL_HELP, build
+from tosac.cli.flags import Flags, numbers, with_flags
+from tosac.cli.terminal import AsJson, UsageError, print_json, stdout_reserved
+from tosac.runtime.bundle import Bundle
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Array
+from tosac_schemas.manifest import MANIFEST, Program
+
+if TYPE_CHECKING:
+    from tosac.inputs.samples import Sample
+
+_DATA_HELP = "Arrays or images: a file or a folder."
+
+
+def _samples(data: Path, program: Program, mean: str | None = None, std: str | None = None) -> "Iterator[Sample]":
+    """Images are normalized as they were for calibration, unless the flags say otherwise."""
+    from tosac.inputs import InputSignature, iter_samples
+    from tosac.inputs.files import IMAGE_SUFFIXES, find_files
+
+    given: dict[str, Any] = {"mean": numbers("--mean", mean), "std": numbers("--std", std)}
+    if not program.pixel_input and find_files(data.expanduser())[0].suffix.lower() in IMAGE_SUFFIXES:
+        given = {name: value or getattr(program, name) for name, value in given.items()}
+    return iter_samples(data, InputSignature.from_json(program.signature), **given)
+
+
+def run(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that `tosac compile` wrote.")],
+    data: Annotated[Path, typer.Option("--data", metavar="DATA", help=_DATA_HELP)],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save each output, stacked by sample.")
+    ] = None,
+    reference: Annotated[bool, typer.Option("--reference", help="Use the outside runtime, not tosac's.")] = False,
+    mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="For images. By default, as compiled.")] = None,
+    std: Annotated[str | None, typer.Option(metavar="R,G,B", help="See --mean.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a bundle on this computer. Streaming state carries over from sample to sample."""
+    if output and output.suffix != ".npz":
+        raise UsageError(f"The outputs are saved as an .npz file, so name it {output.stem}.npz.")
+    loaded = Bundle.load(bundle)
+    with stdout_reserved():
+        results = list(_results(loaded, "reference" if reference else "default", data, mean, std))
+    if output:
+        stacked: dict[str, Any] = {name: _stacked(name, [each[name] for each in results]) for name in results[0]}
+        np.savez(output.expanduser(), **stacked)
+    if as_json:
+        print_json([{name: array.tolist() for name, array in result.items()} for result in results])
+        return
+    for index, result in enumerate(results):
+        print(*(f"sample {index}  {name}: {_summary(array)}" for name, array in result.items()), sep="\n")
+
+
+def _results(bundle: Bundle, runtime: str, data: Path, mean: str | None, std: str | None) -> Iterator[dict[str, Array]]:
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    from tosac.inputs.structure import assemble, output_names
+
+    compiled, program = tosac.Compiled(bundle, runtime), bundle.manifest.program
+    for sample in _samples(data, program, mean, std):
+        args, kwargs = assemble(program.signature["structure"], sample)
+        tensors = [leaf for leaf in tree_leaves(compiled(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+        arrays = ((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy() for tensor in tensors)
+        yield dict(zip(output_names(program.output_structure), arrays, strict=True))
+
+
+def _stacked(name: str, arrays: list[Array]) -> Array:
+    if len({array.shape for array in arrays}) > 1:
+        raise TosacError(f"The shape of {name} differs between samples. Run one sample at a time, or use --json.")
+    return np.stack(arrays)
+
+
+def _summary(array: Array) -> str:
+    head = f"{array.dtype}{list(array.shape)}"
+    if array.size <= 4:
+        return f"{head} = {', '.join(f'{value:.4g}' for value in array.ravel().tolist())}"
+    return f"{head} from {array.min():.4g} to {array.max():.4g}, largest at {array.argmax()}"
+
+
+@with_flags
+def verify(
+    flags: Flags,
+    source: Annotated[str, typer.Argument(metavar="MODEL|BUNDLE", help=f"{MODEL_HELP} Or a bundle's folder.")],
+    data: Annotated[Path | None, typer.Option("--data", metavar="DATA", help=_DATA_HELP)] = None,
+    target: Annotated[str | None, typer.Option("--target", "-t", metavar="NAME", help="For a MODEL.")] = None,
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="What a BUNDLE was made from.")] = None,
+    threshold: Annotated[float | None, typer.Option(metavar="DB", help="Exit with 1 below this SQNR.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an HTML report too.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the emitted files on the outside runtime, and compare them with the float model."""
+    path = Path(source).expanduser()
+    with stdout_reserved():
+        if path.is_dir() or path.name == MANIFEST:
+            if not model or target or report or replace(flags, mean=None, std=None) != Flags():
+                raise UsageError("A bundle needs --model, and takes no --target, --report or flags of `tosac compile`.")
+            from tosac.inputs import export_model, load_model
+
+            compiled, loaded = tosac.load(path), load_model(model)
+            original = export_model(loaded.model, loaded.example_inputs)
+            samples = data and list(_samples(data, compiled.report.program, flags.mean, flags.std))
+        else:
+            if model or not target:
+                raise UsageError(f"{source} is not a bundle's folder. A model needs --target, and no --model.")
+            loaded, by_target = build(source, [target], flags)
+            (compiled,), original = by_target.values(), None
+            data = data or flags.calibration
+            samples = data and list(_samples(data, compiled.report.program))
+        chosen = samples or loaded.calibration
+        if chosen is None:
+            raise UsageError("There is nothing to verify on. Give --data.")
+        verification = compiled.verify(chosen, min_sqnr_db=threshold, model=original)
+        if report:
+            compiled.save_report(report, chosen)
+    if as_json:
+        print_json(verification.to_json())
+    else:
+        print(verification)
+    if not verification.passed:
+        raise typer.Exit(1)

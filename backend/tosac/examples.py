@@ -1,0 +1,20 @@
+"""A model to try the compiler on, with no download: `tosac compile tosac.examples:small_cnn ...`."""
+
+import torch
+from torch import Tensor, nn
+
+
+def small_cnn() -> tuple[nn.Module, tuple[Tensor], list[Tensor]]:
+    """An untrained classifier of 32x32 images, its example inputs and calibration data. Each call gives the same."""
+
+    def block(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+        nn.init.kaiming_normal_(conv.weight)
+        return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        features = block(3, 16, 3, stride=2), block(16, 16, 3, groups=16), block(16, 32, 1), block(32, 32, 3, stride=2)
+        model = nn.Sequential(*features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+        images = list(torch.rand(16, 1, 3, 32, 32))
+    return model.eval(), (images[0],), images

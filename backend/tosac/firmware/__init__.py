@@ -1,0 +1,1 @@
+"""From a bundle to firmware: what memory it needs, and C sources."""

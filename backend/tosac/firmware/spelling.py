@@ -1,0 +1,37 @@
+"""Names and data as C. Text from a model appears only in identifiers and strings made here, never in a comment."""
+
+import itertools
+import re
+from collections.abc import Iterable
+
+
+def unique(names: Iterable[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for name in names:
+        spellings = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
+        taken[next(spelling for spelling in spellings if spelling not in taken)] = None
+    return list(taken)
+
+
+def word(name: str) -> str:
+    """Safe after a prefix. C++ reserves double underscores, so there are none."""
+    return "_".join(re.findall("[A-Za-z0-9]+", name[:64])).lower() or "unnamed"
+
+
+def prefix(name: str) -> str:
+    """Safe at the start of an identifier, and as the name of a file beside the driver's and ours."""
+    text = word(name)
+    return f"model_{text}" if text[0].isdigit() or text.startswith(("tosac", "ethosu")) else text
+
+
+def string(text: str) -> str:
+    """Three-digit octal escapes end by themselves, and take care of quotes, trigraphs and line breaks alike."""
+    data = text.encode(errors="replace")[:1024]
+    return '"' + re.sub(rb"[^\w .-]", lambda match: b"\\%03o" % match[0][0], data).decode() + '"'
+
+
+def array(declaration: str, data: bytes) -> str:
+    """ISO C has no empty arrays."""
+    data = data or b"\0"
+    rows = ("    0x" + data[start : start + 20].hex(",").replace(",", ",0x") for start in range(0, len(data), 20))
+    return f"TOSAC_ALIGNED {declaration} = {{\n" + ",\n".join(rows) + "\n};"

@@ -1,0 +1,96 @@
+/* The ports of a model that tosac compiled, and conversions to and from them. Every model shares this file. */
+#ifndef TOSAC_PORT_H
+#define TOSAC_PORT_H
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define TOSAC_ALIGNED alignas(32)
+#else
+#define TOSAC_ALIGNED _Alignas(32) /* a Cortex-M cache line; the NPU itself needs 16 */
+#endif
+
+#define TOSAC_MAX_RANK 8
+
+typedef enum { TOSAC_BOOL, TOSAC_INT8, TOSAC_UINT8, TOSAC_INT16, TOSAC_INT32, TOSAC_FLOAT32 } tosac_dtype;
+
+/* The stored tensor is pytorch_tensor.permute(dim_order), and real = (stored - zero_point) * scale. */
+typedef struct {
+    const char *name;
+    tosac_dtype dtype;
+    size_t rank;
+    size_t shape[TOSAC_MAX_RANK]; /* as stored */
+    size_t dim_order[TOSAC_MAX_RANK];
+    float scale; /* 1 if the tensor is not quantized */
+    int32_t zero_point;
+    size_t count; /* of elements */
+    size_t bytes;
+    ptrdiff_t offset; /* in the Ethos-U arena, or -1 where an interpreter places the tensor */
+    int is_state;
+} tosac_port;
+
+/* Where PyTorch's contiguous tensor has the element that is stored at `index`. */
+static inline size_t tosac_pytorch_index(const tosac_port *port, size_t index)
+{
+    size_t position[TOSAC_MAX_RANK] = {0}, size[TOSAC_MAX_RANK] = {0}, result = 0;
+    for (size_t axis = port->rank; axis-- > 0; index /= port->shape[axis]) {
+        position[port->dim_order[axis]] = index % port->shape[axis];
+        size[port->dim_order[axis]] = port->shape[axis];
+    }
+    for (size_t axis = 0; axis < port->rank; axis++) {
+        result = result * size[axis] + position[axis];
+    }
+    return result;
+}
+
+static inline float tosac_stored(const tosac_port *port, const void *data, size_t index)
+{
+    switch (port->dtype) {
+    case TOSAC_INT8: return ((const int8_t *)data)[index];
+    case TOSAC_INT16: return ((const int16_t *)data)[index];
+    case TOSAC_INT32: return (float)((const int32_t *)data)[index];
+    case TOSAC_FLOAT32: return ((const float *)data)[index];
+    default: return ((const uint8_t *)data)[index];
+    }
+}
+
+/* From reals in PyTorch's order to the port's order and type. Rounds half to even, and saturates. */
+static inline void tosac_quantize(const tosac_port *port, const float *reals, void *data)
+{
+    for (size_t index = 0; index < port->count; index++) {
+        const float real = reals[tosac_pytorch_index(port, index)];
+        const float level = rintf(real / port->scale) + (float)port->zero_point;
+        switch (port->dtype) {
+        case TOSAC_BOOL: ((uint8_t *)data)[index] = real != 0.0f; break;
+        case TOSAC_INT8: ((int8_t *)data)[index] = (int8_t)fminf(fmaxf(level, -128.0f), 127.0f); break;
+        case TOSAC_UINT8: ((uint8_t *)data)[index] = (uint8_t)fminf(fmaxf(level, 0.0f), 255.0f); break;
+        case TOSAC_INT16: ((int16_t *)data)[index] = (int16_t)fminf(fmaxf(level, -32768.0f), 32767.0f); break;
+        case TOSAC_INT32: ((int32_t *)data)[index] = (int32_t)fminf(fmaxf(level, -0x1p31f), 0x1.fffffep30f); break;
+        case TOSAC_FLOAT32: ((float *)data)[index] = real; break;
+        }
+    }
+}
+
+/* From the port's order and type to reals in PyTorch's order. */
+static inline void tosac_dequantize(const tosac_port *port, const void *data, float *reals)
+{
+    for (size_t index = 0; index < port->count; index++) {
+        const float level = tosac_stored(port, data, index) - (float)port->zero_point;
+        reals[tosac_pytorch_index(port, index)] = level * port->scale;
+    }
+}
+
+/* The largest difference between two tensors of a port, in stored steps. A NaN on one side counts as infinity. */
+static inline float tosac_difference(const tosac_port *port, const void *first, const void *second)
+{
+    float largest = 0.0f;
+    for (size_t index = 0; index < port->count; index++) {
+        const float a = tosac_stored(port, first, index), b = tosac_stored(port, second, index);
+        largest = !isnan(a) != !isnan(b) ? INFINITY : fmaxf(largest, fabsf(a - b));
+    }
+    return largest;
+}
+
+#endif
