@@ -1,5 +1,8 @@
 """`tosac.compile` and `tosac.compile_all`."""
 
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,14 +11,20 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from tosac.inputs import InputSignature, count_samples, export_model, iter_samples
+from tosac.inputs import InputSignature, count_samples, export_model, iter_samples, with_pixel_input
+from tosac.inputs.samples import Sample
 from tosac.options import Options
 from tosac.packaging import package
-from tosac.pipeline import Analysis, Sample, analyze, lower
+from tosac.pipeline import Analysis, analyze, lower
 from tosac.quantize.scales import Quantized
 from tosac.runtime.compiled import Compiled
+from tosac.runtime.report import Report
 from tosac.targets import get_target
 from tosac.targets.base import Target
+from tosac.verify.blueprint import Blueprint
+from tosac.verify.compare import check_decibels
+from tosac.verify.selfcheck import sample_at_hand, self_check
+from tosac.verify.widen import Widened, describe_widening, widen
 from tosac_schemas.errors import TosacError, TosacWarning
 
 Model = nn.Module | ExportedProgram | str | Path
@@ -73,24 +82,43 @@ def _compile(
             raise TosacError(
                 f"{target.name} computes in float. Leave out the calibration data, or choose an integer target."
             )
+    check_decibels(options.min_sqnr_db)
+    if options.min_sqnr_db is not None and calibration is None:
+        raise TosacError("min_sqnr_db chooses precisions by measuring, so it needs calibration= (--calibration).")
     program = export_model(model, args, kwargs)
+    if options.pixel_input:
+        program = with_pixel_input(program, options.mean, options.std)
     if calibration is None:
         _check_needs_no_calibration(program, targets, options)
     samples = None if calibration is None else _samples(calibration, InputSignature.of(program), options)
     analysis = analyze(program, targets, samples, options)
-    quantized = analysis.quantize()
-    return [finish(analysis, quantized, target) for target in targets]
+    widened = None if options.min_sqnr_db is None else widen(analysis, options.min_sqnr_db)
+    quantized = widened.quantized if widened else analysis.quantize()
+    return [finish(analysis, quantized, target, widened) for target in targets]
 
 
-def finish(analysis: Analysis, quantized: Quantized, target: Target) -> Compiled:
-    steps = lower(quantized.graph, target, analysis.options)
+def finish(analysis: Analysis, quantized: Quantized, target: Target, widened: Widened | None = None) -> Compiled:
+    options = analysis.options
+    steps = lower(quantized.graph, target, options, analysis.ties)
     bundle = package(analysis, quantized, steps, target)
-    concerns = (
-        [] if bundle.manifest.partitions else [f"Nothing was delegated to {target.name}: the model runs on the host."]
-    )
-    for concern in concerns:
-        warnings.warn(concern, TosacWarning, stacklevel=5)
-    return Compiled(bundle.with_fields(warnings=tuple(concerns)))
+    blueprint = Blueprint.of(analysis, quantized, steps, sample_at_hand(analysis))
+    del steps  # the lowered graphs hold a copy of the weights, and the check is about to read its own
+    if not bundle.manifest.partitions:
+        bundle = bundle.with_fields(warnings=(f"Nothing was delegated to {target.name}: the model runs on the host.",))
+    if widened:
+        note = describe_widening(analysis, widened, target, Report(bundle.manifest).cycles)
+        bundle = bundle.with_fields(notes=(*bundle.manifest.notes, note))
+    if options.check:
+        bundle = self_check(bundle, blueprint, options.min_sqnr_db)
+    for concern in bundle.manifest.warnings:
+        warnings.warn(concern, TosacWarning, stacklevel=_depth_of_caller())
+    return Compiled(bundle, blueprint=blueprint)
+
+
+def _depth_of_caller() -> int:
+    """The stack level of the first frame outside tosac."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + len(list(itertools.takewhile(lambda file: Path(__file__).parent in Path(file).parents, files)))
 
 
 def _check_needs_no_calibration(program: ExportedProgram, targets: Sequence[Target], options: Options) -> None:
@@ -112,7 +140,8 @@ def _check_needs_no_calibration(program: ExportedProgram, targets: Sequence[Targ
 
 def _samples(data: Iterable[Any], signature: InputSignature, options: Options) -> Iterator[Sample]:
     total = count_samples(data, signature) if options.progress else None
-    for done, sample in enumerate(iter_samples(data, signature, mean=options.mean, std=options.std), 1):
+    mean, std = (None, None) if options.pixel_input else (options.mean, options.std)
+    for done, sample in enumerate(iter_samples(data, signature, mean=mean, std=std), 1):
         yield sample
         if options.progress:
             options.progress(done, total)

@@ -1,9 +1,11 @@
 """A compiled model: callable on the host, and ready to save."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,48 +15,32 @@ from tosac.runtime.bundle import Bundle
 from tosac.runtime.host import HostCall
 from tosac.runtime.ports import decode, encode
 from tosac.runtime.report import Report
-from tosac.runtime.runners import RUNTIMES, make_runner
+from tosac.runtime.runners import RUNTIMES, Runner, make_runner
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import Step
+
+if TYPE_CHECKING:
+    from tosac.verify.blueprint import Blueprint
+    from tosac.verify.verification import Verification
 
 Action = Callable[[Sequence[Any]], list[Any]]
 
 
-class Compiled:
-    """What `tosac.compile` and `tosac.load` return. Call it as you would call the model."""
+class Executor:
+    """Runs a bundle's steps on flat tensors, and carries its state from one run to the next."""
 
-    def __init__(self, bundle: Bundle, runtime: str = "default") -> None:
-        self._bundle, self._runtime = bundle, runtime
-        self._program = bundle.manifest.program
-        self._signature = InputSignature.from_json(self._program.signature)
-        self._constants = bundle.constants()
+    def __init__(self, bundle: Bundle, runner_for: Callable[[int], Runner]) -> None:
+        self._manifest, self._runner_for = bundle.manifest, runner_for
+        self._program, self._constants = bundle.manifest.program, bundle.constants()
         self.reset()
 
-    @property
-    def report(self) -> Report:
-        return Report(self._bundle.manifest)
-
-    def save(self, path: str | Path) -> None:
-        """Writes the bundle to a folder, completely or not at all."""
-        self._bundle.save(path)
-
-    def on(self, runtime: str) -> "Compiled":
-        """The same model, with fresh state, on the "default" runtime or on the outside "reference" one."""
-        if runtime not in RUNTIMES:
-            raise TosacError(f"There is no runtime {runtime!r}. Use one of: {', '.join(RUNTIMES)}.")
-        return Compiled(self._bundle, runtime)
-
     def reset(self) -> None:
-        """Puts any streaming state back to the model's initial value."""
         if not all(state.initial in self._constants for state in self._program.states):
             raise TosacError("The bundle lacks a state's initial value. Compile the model again.")
         self._states = {state.input: self._constants[state.initial] for state in self._program.states}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return assemble(self._program.output_structure, self._run(self._signature.flatten(args, kwargs)))
-
     @torch.no_grad()
-    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         slots: dict[int, Any] = dict(enumerate(inputs)) | self._states
         for step, action in zip(self._program.steps, self._actions, strict=True):
             slots.update(zip(step.outputs, action([slots[slot] for slot in step.inputs]), strict=True))
@@ -77,9 +63,7 @@ class Compiled:
                 raise TosacError(
                     f"A host operator in the bundle is damaged: {error!r}. Compile the model again."
                 ) from None
-        manifest = self._bundle.manifest
-        partition = manifest.partitions[step.partition]
-        run = make_runner(partition, self._bundle.files, manifest.target, self._runtime)
+        partition, run = self._manifest.partitions[step.partition], self._runner_for(step.partition)
 
         def action(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             arrays = run([encode(tensor, port) for tensor, port in zip(tensors, partition.inputs, strict=True)])
@@ -90,6 +74,60 @@ class Compiled:
             return [decode(array, port) for array, port in zip(arrays, partition.outputs, strict=True)]
 
         return action
+
+
+def runners(bundle: Bundle, runtime: str) -> Callable[[int], Runner]:
+    manifest = bundle.manifest
+    return lambda index: make_runner(manifest.partitions[index], bundle.files, manifest.target, runtime)
+
+
+class Compiled:
+    """What `tosac.compile` and `tosac.load` return. Call it as you would call the model."""
+
+    def __init__(self, bundle: Bundle, runtime: str = "default", blueprint: Blueprint | None = None) -> None:
+        self._bundle, self._blueprint = bundle, blueprint
+        self._signature = InputSignature.from_json(bundle.manifest.program.signature)
+        self._executor = Executor(bundle, runners(bundle, runtime))
+
+    @property
+    def report(self) -> Report:
+        return Report(self._bundle.manifest)
+
+    def save(self, path: str | Path) -> None:
+        """Writes the bundle to a folder, completely or not at all."""
+        self._bundle.save(path)
+
+    def verify(self, data: Any, *, min_sqnr_db: float | None = None, model: Any = None) -> Verification:
+        """Runs the emitted files on an outside runtime and compares them with the model, by output and by layer.
+
+        `data` takes the same forms as `calibration`. A loaded bundle needs `model`, and is compared by output only.
+        """
+        from tosac.verify.compare import verify
+
+        return verify(self._bundle, self._blueprint, data, min_sqnr_db, model)
+
+    def save_report(self, path: str | Path, data: Any = None) -> None:
+        """Writes one HTML file. `data` is samples to verify on, or what `verify` has already returned."""
+        from tosac.verify.page import save_page
+
+        save_page(path, self._bundle, self._blueprint, data)
+
+    def on(self, runtime: str) -> Compiled:
+        """The same model, with fresh state, on the "default" runtime or on the outside "reference" one."""
+        if runtime not in RUNTIMES:
+            raise TosacError(f"There is no runtime {runtime!r}. Use one of: {', '.join(RUNTIMES)}.")
+        return Compiled(self._bundle, runtime, self._blueprint)
+
+    def reset(self) -> None:
+        """Puts any streaming state back to the model's initial value."""
+        self._executor.reset()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self._run(self._signature.flatten(args, kwargs))
+        return assemble(self._bundle.manifest.program.output_structure, outputs)
+
+    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return self._executor.run(inputs)
 
 
 def load(path: str | Path) -> Compiled:

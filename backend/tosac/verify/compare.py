@@ -1,0 +1,190 @@
+"""`Compiled.verify`: the emitted files on an outside runtime, against the user's program."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tosac.frontend.program import functional
+from tosac.inputs import InputSignature, assemble, export_model, iter_samples, with_pixel_input
+from tosac.inputs.samples import Sample
+from tosac.inputs.structure import output_names
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.compiled import Executor, runners
+from tosac.runtime.runners import Runner
+from tosac.verify.blueprint import Blueprint, describe, node_of
+from tosac.verify.faults import Audit
+from tosac.verify.loss import Loss
+from tosac.verify.noise import Noise
+from tosac.verify.original import Original
+from tosac.verify.verification import Fault, LayerResult, OutputResult, Verification
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Array, DType
+from tosac_schemas.manifest import Manifest
+
+_SAMPLES_BY_LAYER = 4
+
+
+def poor_db(manifest: Manifest) -> float:
+    """Under this figure a result is probably useless."""
+    ports = [port for partition in manifest.partitions for port in (*partition.inputs, *partition.outputs)]
+    if any(port.scale is not None for port in ports) or any(port.dtype is DType.UINT8 for port in ports):
+        return 15.0
+    return 25.0 if any(port.dtype in (DType.FP16, DType.BF16) for port in ports) else 60.0
+
+
+def check_decibels(figure: object) -> None:
+    if figure is not None and (
+        type(figure) is bool or not isinstance(figure, int | float) or not math.isfinite(figure)
+    ):
+        raise TosacError(f"min_sqnr_db takes a number of decibels, such as 20, not {figure!r}.")
+
+
+def verify(
+    bundle: Bundle, blueprint: Blueprint | None, data: Any, min_sqnr_db: float | None, model: Any
+) -> Verification:
+    check_decibels(min_sqnr_db)
+    manifest = bundle.manifest
+    if model is None and blueprint is None:
+        raise TosacError("A loaded bundle does not hold the float model. Pass model=, the one that was compiled.")
+    if blueprint and blueprint.original.has_changed:
+        if model is None:
+            raise TosacError(
+                "The model's weights have changed since it was compiled. Compile it again, or pass model=."
+            )
+        blueprint = None
+    original = blueprint.original if blueprint and model is None else _original(model, manifest)
+    program = manifest.program
+    mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
+    samples = iter_samples(data, InputSignature.from_json(program.signature), mean=mean, std=std)
+    names = list(output_names(program.output_structure))
+    noises, agreements = [Noise() for _ in names], [list[bool]() for _ in names]
+    inspection = blueprint and _Inspection(bundle, blueprint, names)
+
+    def runner(index: int) -> Runner:
+        run = runners(bundle, "reference")(index)
+        return inspection.audited(index, run) if inspection else run
+
+    executor, count = Executor(bundle, runner), 0
+    for sample, expected in _with_results(original, samples):
+        actual = executor.run(sample)[: len(names)]
+        if len(expected) != len(names):
+            raise TosacError(f"The model has {len(expected)} outputs and the bundle {len(names)}. Is it the right one?")
+        for noise, agreement, wanted, got in zip(noises, agreements, expected, actual, strict=True):
+            noise.add(wanted, got)
+            if _is_scores(wanted) and wanted.shape == got.shape:
+                agreement += (wanted.argmax(1) == got.argmax(1)).ravel().tolist()
+        if inspection:
+            inspection.add(sample, expected if model is None else None, actual)
+        count += 1
+    outputs = (
+        OutputResult(name, round(noise.db, 1), sum(agreement) / len(agreement) if agreement else None)
+        for name, noise, agreement in zip(names, noises, agreements, strict=True)
+    )
+    return Verification(
+        manifest.target,
+        count,
+        poor_db(manifest) if min_sqnr_db is None else float(min_sqnr_db),
+        tuple(outputs),
+        layer_results(inspection.blueprint, inspection.loss) if inspection else (),
+        tuple(inspection.faults()) if inspection else (),
+    )
+
+
+def layer_results(blueprint: Blueprint, loss: Loss) -> tuple[LayerResult, ...]:
+    shares, after = loss.shares(), {node: round(noise.db, 1) for node, noise in loss.accumulated.items()}
+    return tuple(
+        LayerResult(node, layer.name, layer.op, layer.source, after.get(node), round(shares.get(node, 0.0), 4))
+        for node, layer in blueprint.layers().items()
+    )
+
+
+def _is_scores(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.ndim >= 2 and math.prod(tensor.shape[1:]) == tensor.shape[1] > 1
+
+
+def _with_results(original: Original, samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[Tensor]]]:
+    step = original.start()
+    for number, sample in enumerate(samples):
+        try:
+            yield sample, step(sample)
+        except (IndexError, RuntimeError) as error:
+            raise TosacError(f"The PyTorch model cannot take sample {number}: {error}") from None
+
+
+def _original(model: Any, manifest: Manifest) -> Original:
+    program = manifest.program
+    signature = InputSignature.from_json(program.signature)
+    examples = [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in signature.tensors]
+    if program.pixel_input:  # the model itself takes float NCHW images
+        examples = [x.permute(0, 3, 1, 2).float() if x.dtype == torch.uint8 and x.ndim == 4 else x for x in examples]
+    exported = export_model(model, *assemble(signature.structure, examples) if isinstance(model, nn.Module) else ())
+    if program.pixel_input:
+        exported = with_pixel_input(exported, program.mean, program.std)
+    theirs = InputSignature.of(exported).tensors
+    if [(t.shape, t.dtype) for t in theirs] != [(t.shape, t.dtype) for t in signature.tensors]:
+        taken = (", ".join(map(str, tensors)) for tensors in (theirs, signature.tensors))
+        raise TosacError("The model takes {}, and the bundle {}. Pass the model that was compiled.".format(*taken))
+    return Original(functional(exported))
+
+
+class _Inspection:
+    """The work by layer, which is slow and so is done on the first few samples."""
+
+    def __init__(self, bundle: Bundle, blueprint: Blueprint, names: Sequence[str]) -> None:
+        self.blueprint, self.loss, self._names, self._count = blueprint, Loss(blueprint), names, 0
+        self._audits = [
+            Audit(emitted, {kind: bundle.files[name] for kind, name in partition.files.items()})
+            for emitted, partition in zip(blueprint.partitions, bundle.manifest.partitions, strict=True)
+        ]
+        # For each output: the float graph against the program, and the simulated and real results against that graph.
+        self._noises = [(Noise(), Noise(), Noise()) for _ in names]
+
+    def audited(self, index: int, run: Runner) -> Runner:
+        def run_and_audit(arrays: Sequence[Array]) -> list[Array]:
+            results = run(arrays)
+            if self._count < _SAMPLES_BY_LAYER:
+                self._audits[index].add(arrays)
+            return results
+
+        return run_and_audit
+
+    def add(self, sample: Sample, expected: Sequence[Tensor] | None, actual: Sequence[Tensor]) -> None:
+        self._count += 1
+        if self._count > _SAMPLES_BY_LAYER:
+            return
+        floats, simulated = self.loss.add(sample, range(len(self._names)))
+        for index, (imported, predicted, observed) in enumerate(self._noises):
+            if actual[index].is_floating_point():
+                imported.add((expected or floats)[index], floats[index])
+                predicted.add(floats[index], simulated[index])
+                observed.add(floats[index], actual[index])
+
+    def faults(self) -> Iterator[Fault]:
+        layers, graph = self.blueprint.layers(), self.blueprint.graph
+        in_layers = {node_of(op): db for audit in self._audits for op, db in audit.faults()}
+        for node, db in in_layers.items():
+            name, place = (layers[node].name, describe(layers[node])) if node in layers else (node, node)
+            yield Fault(node, name, f"{place} is only {db:.1f} dB from what its own operands should give.")
+        rounds = any(
+            op.kind in ("requantize", "quantize") or any(v.dtype in (DType.FP16, DType.BF16) for v in op.outputs)
+            for op in graph.ops
+        )
+        types = (value.type for value in self.blueprint.quantized.graph.outputs)
+        for name, type, (imported, predicted, observed) in zip(self._names, types, self._noises, strict=False):
+            step = type.quant.scale if type.quant and isinstance(type.quant.scale, float) else 0.0
+            # Two correct runs round differently, and in a few values that can differ a lot.
+            explained = (4 + 400 / max(observed.count, 1)) * predicted.noise + observed.count * step**2
+            if imported.db < (10 if rounds else 50):
+                yield Fault(
+                    "", "", f"{name} is only {imported.db:.1f} dB from PyTorch's once imported, still in float."
+                )
+            elif not in_layers and observed.noise > explained and observed.db < 30:
+                yield Fault(
+                    "",
+                    "",
+                    f"{name} reaches {observed.db:.1f} dB where quantization explains {predicted.db:.1f} dB. "
+                    "Each layer is right, so the fault is in a layout, a rewrite or a port.",
+                )

@@ -1,0 +1,191 @@
+"""The HTML report: one file, with no script and nothing to fetch. All text passes through `_tag`, which escapes it."""
+
+import contextlib
+import html
+import os
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tosac.inputs.structure import output_names
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.report import Report, describe_port, kib
+from tosac.verify.blueprint import Blueprint, Layer
+from tosac.verify.compare import layer_results, verify
+from tosac.verify.drawing import ROW_HEIGHT, draw
+from tosac.verify.loss import Loss
+from tosac.verify.verification import LayerResult, Verification
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import LayerEstimate, Manifest
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+class _Markup(str):
+    """Text that is HTML already."""
+
+
+def _tag(name: str, *children: object, **attributes: str) -> _Markup:
+    listed = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items() if value)
+    inside = "".join(child if isinstance(child, _Markup) else html.escape(str(child)) for child in children)
+    return _Markup(f"<{name}{listed}>{inside}</{name}>")
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> _Markup:
+    lines = (_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows)
+    return _tag("table", _tag("tr", *(_tag("th", heading) for heading in headings)), *lines)
+
+
+def save_page(path: str | Path, bundle: Bundle, blueprint: Blueprint | None, data: Any) -> None:
+    verification = (
+        data if data is None or isinstance(data, Verification) else verify(bundle, blueprint, data, None, None)
+    )
+    errors: Sequence[LayerResult] = ()
+    if verification is not None:
+        errors = verification.layers
+    elif blueprint and blueprint.sample is not None and not blueprint.original.has_changed:
+        loss = Loss(blueprint)
+        loss.add(blueprint.sample, range(len(list(output_names(bundle.manifest.program.output_structure)))))
+        errors = layer_results(blueprint, loss)
+    manifest = bundle.manifest
+    layers = list(blueprint.layers().values() if blueprint else _steps(manifest))
+    body = _tag("body", *_summary(manifest, verification), *_layers(manifest, layers, errors, verification))
+    style = f":root {{ --row: {ROW_HEIGHT}px; }}\n" + Path(__file__).with_suffix(".css").read_text("utf-8")
+    head = (
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"{_tag('title', f'tosac: {manifest.target}')}<style>{style}</style>"
+    )
+    _write_whole(Path(path).expanduser(), f'<!doctype html>\n<html lang="en"><head>{head}</head>{body}</html>\n')
+
+
+def _write_whole(path: Path, text: str) -> None:
+    path = Path(os.path.realpath(path))
+    draft = path.parent / f".tosac-{uuid.uuid4().hex}"
+    try:
+        if path.exists() and not path.is_file():
+            raise TosacError(f"{path} is not a regular file. Give the report a name such as report.html.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, "utf-8", "backslashreplace")
+        draft.replace(path)
+    except OSError as error:
+        raise TosacError(f"Cannot write the report to {path}: {error.strerror}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _summary(manifest: Manifest, verification: Verification | None) -> Iterator[_Markup]:
+    report = Report(manifest)
+    figures = {
+        "Partitions": len(manifest.partitions),
+        "Host operators": sum(step.partition is None for step in manifest.program.steps),
+        "Cycles, by Vela's estimate": report.cycles and f"{report.cycles:,}",
+        "SRAM": report.sram_bytes and kib(report.sram_bytes),
+        "Flash": report.flash_bytes and kib(report.flash_bytes),
+        "Verification": None if verification is None else "passed" if verification.passed else "FAILED",
+    }
+    yield _tag("h1", f"Compiled for {manifest.target}")
+    yield _tag("dl", *(_tag("div", _tag("dt", k), _tag("dd", v)) for k, v in figures.items() if v is not None))
+    for fault in () if verification is None else verification.faults:
+        yield _tag("p", f"Compiler fault: {fault.message}", class_="fault")
+    yield from (_tag("p", warning, class_="warning") for warning in manifest.warnings)
+    yield from (_tag("p", note) for note in manifest.notes)
+    if verification is not None:
+        yield _tag("h2", f"Outputs against PyTorch, on {verification.samples} samples")
+        rows = (
+            (each.name, f"{each.sqnr_db:.1f} dB", "" if each.top1_agreement is None else f"{each.top1_agreement:.1%}")
+            for each in verification.outputs
+        )
+        yield _table(("Output", "Signal to noise", "Top-1 agreement"), rows)
+    elif manifest.sqnr_db:
+        yield _tag("h2", "Outputs against PyTorch, on one sample")
+        yield _table(("Output", "Signal to noise"), ((name, f"{db:.1f} dB") for name, db in manifest.sqnr_db.items()))
+    if manifest.host_ops:
+        yield _tag("h2", "Why these stay on the host")
+        causes = (
+            (_tag("a", op.op, href=f"#{op.node}"), op.module, op.source, op.reason, op.advice)
+            for op in manifest.host_ops
+        )
+        yield _table(("Operator", "Module", "Source", "Reason", "To fix"), causes)
+    if manifest.partitions:
+        yield _tag("h2", "Partitions")
+        ports = (
+            (
+                next(iter(partition.files.values()), ""),
+                *(
+                    _tag("div", *(_tag("div", describe_port(p)) for p in side))
+                    for side in (partition.inputs, partition.outputs)
+                ),
+            )
+            for partition in manifest.partitions
+        )
+        yield _table(("File", "Inputs", "Outputs"), ports)
+
+
+def _estimates(manifest: Manifest) -> Iterator[LayerEstimate]:
+    return (layer for each in manifest.partitions if each.estimate for layer in each.estimate.layers)
+
+
+def _steps(manifest: Manifest) -> Iterator[Layer]:
+    """What a loaded bundle knows of its graph: its steps, and within a partition the layers that Vela scheduled."""
+    program = manifest.program
+    makers = {slot: str(tensor["name"]) for slot, tensor in enumerate(program.signature["tensors"])}
+    makers |= {state.input: state.name for state in program.states}
+    yield from (Layer(name, name, "input") for name in makers.values())
+    for number, step in enumerate(program.steps):
+        node, reads = f"step {number}", tuple(dict.fromkeys(makers[slot] for slot in step.inputs))
+        makers |= dict.fromkeys(step.outputs, node)
+        if step.partition is None:
+            yield Layer(node, node, str((step.call or {}).get("op")), reads=reads, on_host=True)
+            continue
+        partition = manifest.partitions[step.partition]
+        yield Layer(node, next(iter(partition.files.values()), node), ", ".join(partition.operators), reads=reads)
+        scheduled = {each.node: each for each in reversed(partition.estimate.layers if partition.estimate else ())}
+        yield from (Layer(key, each.module or key, each.op) for key, each in reversed(scheduled.items()) if key)
+
+
+def _layers(
+    manifest: Manifest, layers: Sequence[Layer], errors: Sequence[LayerResult], verification: Verification | None
+) -> Iterator[_Markup]:
+    cycles, sram = defaultdict[str, float](float), defaultdict[str, float](float)
+    for estimate in _estimates(manifest):
+        cycles[estimate.node] += estimate.cycles
+        sram[estimate.node] = max(sram[estimate.node], estimate.sram_bytes / 1024)
+    every_column = {
+        "Cycles": (dict(cycles), "{:,.0f}", True),
+        "SRAM in use": (dict(sram), "{:,.1f} KiB", True),
+        "Noise share": ({each.node: each.noise_share for each in errors if each.noise_share}, "{:.1%}", True),
+        "SQNR after": ({each.node: each.sqnr_db for each in errors if each.sqnr_db is not None}, "{:.1f} dB", False),
+    }
+    columns = {
+        heading: (figures, form, has_bar and max(figures.values()))
+        for heading, (figures, form, has_bar) in every_column.items()
+        if figures
+    }
+    faulty = {fault.node for fault in (() if verification is None else verification.faults)}
+    rows = {layer.node: row for row, layer in enumerate(layers)}
+    places = ["host" if layer.on_host else "input" if layer.op == "input" else "npu" for layer in layers]
+
+    def line(layer: Layer, place: str) -> _Markup:
+        cells = [_tag("td", "NPU" if place == "npu" else place, class_=place)]
+        cells += [_tag("td", text, title=text) for text in (layer.name, layer.op)]
+        cells.append(_tag("td", Path(layer.source).name, title=layer.source, class_="faint"))
+        for figures, form, largest in columns.values():
+            figure = figures.get(layer.node)
+            bar = f"--bar:{figure / largest:.0%}" if figure and largest else ""
+            cells.append(_tag("td", "" if figure is None else form.format(figure), class_="number", style=bar))
+        return _tag("tr", *cells, id=layer.node, class_="fault" * (layer.node in faulty))
+
+    linked = {node for layer in layers if layer.reads for node in (layer.node, *layer.reads)}
+    dots = [place * (layer.node in linked) for layer, place in zip(layers, places, strict=True)]
+    graph = draw([[rows[node] for node in layer.reads if node in rows] for layer in layers], dots)
+    headings = [_tag("th", "Runs on", class_="place"), *(_tag("th", each) for each in ("Layer", "Operator", "Source"))]
+    headings += [_tag("th", heading, class_="number") for heading in columns]
+    yield _tag("h2", "Layers")
+    if "Noise share" in columns:
+        legend = "A layer's noise share is its own estimated part in the outputs' noise. SQNR includes all before it."
+        yield _tag("p", legend, class_="faint")
+    yield _tag("div", _Markup(graph), _tag("table", _tag("tr", *headings), *map(line, layers, places)), class_="layers")
