@@ -15,9 +15,19 @@ RUNTIMES = ("default", "reference")
 
 def make_runner(partition: Partition, files: Mapping[str, bytes], target: str, runtime: str) -> Runner:
     """The "reference" runtime is always an outside one. The default may be tosac's own simulator."""
-    if "tosa" not in partition.files:
-        raise TosacError(f"A partition of this {target} bundle has no file that can run on the host.")
-    return _tosa_runner(files[partition.files["tosa"]], runtime)
+    if "tosa" in partition.files:
+        return _tosa_runner(files[partition.files["tosa"]], runtime)
+    if "tflite" in partition.files:
+        return _tflite_runner(files[partition.files["tflite"]], target, runtime)
+    raise TosacError(f"A partition of this {target} bundle has no file that can run on the host.")
+
+
+def _tflite_runner(data: bytes, target: str, runtime: str) -> Runner:
+    from tosac.runtime.litert import Interpreter
+
+    if target != "tflite":
+        return Interpreter(data, "micro")
+    return Interpreter(data, "litert-reference" if runtime == "reference" else "litert")
 
 
 def _tosa_runner(data: bytes, runtime: str) -> Runner:

@@ -20,6 +20,9 @@ DESCRIPTIONS = {
         for family, sizes in _ETHOS_U.items()
         for macs in sizes
     },
+    "tflite": "LiteRT, in float or in integers",
+    "tflite-micro": "TFLite Micro, with its integer kernels only",
+    "neutron-imxrt700": "The Neutron NPU of NXP's i.MX RT700, through NXP's converter",
 }
 
 
@@ -34,6 +37,14 @@ def get_target(name: str) -> Target:
         from tosac.targets.ethos_u import EthosUTarget
 
         return EthosUTarget(key)
+    if key.startswith("tflite") and key in DESCRIPTIONS:
+        from tosac.targets.tflite import MicroTarget, TfliteTarget
+
+        return TfliteTarget() if key == "tflite" else MicroTarget()
+    if key.startswith("neutron-") and key in DESCRIPTIONS:
+        from tosac.targets.neutron import NeutronTarget
+
+        return NeutronTarget(key)
     nearest = difflib.get_close_matches(key, DESCRIPTIONS, 1, 0.4)
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
     raise TosacError(f"There is no target {name!r}. {hint}`tosac targets` lists them.")

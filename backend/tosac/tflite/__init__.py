@@ -1,0 +1,1 @@
+"""Lowering mid graphs to TFLite's builtin operators."""

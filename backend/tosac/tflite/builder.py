@@ -1,0 +1,153 @@
+"""Building a TFLite graph. Every emit passes the runtime's checks and the device's, or raises `Unsupported`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tosac.quantize.grids import to_integers
+from tosac.tflite.kernels import MOST_JOINED, check_kernel, version_of
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Array, DType, Op, Origin, Shape, TensorType, Value, constant
+
+Limits = Callable[[Op], None]
+
+
+def lazy(type: TensorType, data: Callable[[], Array]) -> Value:
+    """A constant that a trial never computes."""
+    return Value(type, data=lambda: np.asarray(data(), type.dtype.numpy).reshape(type.shape))
+
+
+def around(shape: Shape, axis: int) -> Shape:
+    """As [everything before, the axis, everything after]."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+class TfliteBuilder:
+    def __init__(self, micro: bool, limits: Limits | None = None) -> None:
+        self.micro, self.limits = micro, limits
+        self.ops: list[Op] = []
+        self.origin = Origin()
+        self._ints: dict[tuple[Shape, bytes], Value] = {}
+        self._reshaped: dict[Value, Value] = {}
+        self._reshapes: dict[tuple[Value, Shape], Value] = {}
+
+    def emit(self, kind: str, result: TensorType, *inputs: Value, **options: Any) -> Value:
+        if kind in ("ADD", "SUB"):
+            options["pot_scale_int16"] = False  # or int16 scales would have to be powers of two
+        op = Op(kind, inputs, (Value(result),), options, self.origin)
+        check_kernel(op, self.micro)
+        if self.limits:
+            self.limits(op)
+        options["version"] = version_of(op)
+        self.ops.append(op)
+        return op.output
+
+    def first_of(self, *attempts: Callable[[], Value]) -> Value:
+        """The first way that the target accepts. What a failed one emitted is dead, and is pruned later."""
+        reasons = []
+        for attempt in attempts:
+            try:
+                return attempt()
+            except Unsupported as reason:
+                reasons.append(reason)
+        raise reasons[0]
+
+    def ints(self, numbers: Sequence[Any]) -> Value:
+        """Shapes, axes and the like, which TFLite passes as tensors."""
+        value = constant(numbers, DType.INT32)
+        return self._ints.setdefault((value.shape, value.data.tobytes()), value)
+
+    def scalar(self, number: float, like: Value) -> Value:
+        """On the grid of `like`, and with its rank."""
+        type = like.type.with_shape((1,) * like.rank)
+        return lazy(type, lambda: to_integers(number, type) if type.quant else np.asarray(number))
+
+    def copy(self, x: Value, result: TensorType) -> Value:
+        """The same bytes in a tensor of their own."""
+        return self.emit("RESHAPE", result, x, self.ints(result.shape))
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        shape = tuple(x.type.size // -math.prod(shape) if size == -1 else size for size in shape)
+        source = x if shape == x.shape else self._reshaped.get(x, x)
+        if shape == source.shape:
+            return source
+        if x.is_constant:
+            return lazy(x.type.with_shape(shape), lambda: x.data)
+        if (source, shape) not in self._reshapes:
+            self._reshapes[source, shape] = self.copy(source, x.type.with_shape(shape))
+            self._reshaped[self._reshapes[source, shape]] = source
+        return self._reshapes[source, shape]
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        """Of the stored numbers, whatever their grid."""
+        result = TensorType(x.shape, dtype)
+        if x.dtype is dtype:
+            return x
+        return lazy(result, lambda: x.data) if x.is_constant else self.emit("CAST", result, x)
+
+    def slice(self, x: Value, start: Sequence[int], size: Sequence[int]) -> Value:
+        if tuple(size) == x.shape:
+            return x
+        return self.emit("SLICE", x.type.with_shape(size), x, self.ints(start), self.ints(size))
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        first = parts[0]
+        shape = resized(first.shape, axis, sum(part.shape[axis] for part in parts))
+        if len(parts) == 1:
+            return first
+        if first.rank > 4:
+            return self.reshape(self.concat([self.reshape(part, around(part.shape, axis)) for part in parts], 1), shape)
+        if len(parts) > MOST_JOINED and self.micro:
+            runs = [tuple(parts[i : i + MOST_JOINED]) for i in range(0, len(parts), MOST_JOINED)]
+            joined = {run: self.concat(run, axis) for run in dict.fromkeys(runs)}
+            return self.concat([joined[run] for run in runs], axis)
+        return self.emit("CONCATENATION", first.type.with_shape(shape), *parts, axis=axis)
+
+    def pad(self, x: Value, pads: Sequence[tuple[int, int]], fill: float = 0) -> Value:
+        result = x.type.with_shape(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True))
+        if result.shape == x.shape:
+            return x
+        quant = x.type.quant
+        if fill == 0 or (quant and to_integers(fill, x.type) == quant.zero_point):
+            return self.emit("PAD", result, x, self.ints(pads))
+        return self.emit("PADV2", result, x, self.ints(pads), self.reshape(self.scalar(fill, x), [1]))
+
+    def elementwise(self, kind: str, result: TensorType, *operands: Value, **options: Any) -> Value:
+        """Operands have equal ranks. Where the kernel cannot broadcast them as they are, some are repeated first."""
+        shape = tuple(max(sizes) for sizes in zip(*(x.shape for x in operands), strict=True))
+        largest = max(operands, key=lambda x: (not x.is_constant, x.type.size))
+
+        def attempt(*repeated: Value) -> Value:
+            full = [self._repeat(x, shape) if x in repeated else x for x in operands]
+            *shapes, merged = _in_four_axes(*(x.shape for x in full), shape)
+            inputs = map(self.reshape, full, shapes)
+            return self.reshape(self.emit(kind, result.with_shape(merged), *inputs, **options), shape)
+
+        return self.first_of(attempt, lambda: attempt(largest), lambda: attempt(*operands))
+
+    def _repeat(self, x: Value, shape: Shape) -> Value:
+        if x.is_constant:
+            return lazy(x.type.with_shape(shape), lambda: np.broadcast_to(x.data, shape))
+        repeated = x
+        for axis, size in enumerate(shape):
+            repeated = self.concat([repeated] * (size // x.shape[axis]), axis)
+        return repeated
+
+
+def _in_four_axes(*shapes: Shape) -> list[Shape]:
+    """Above rank 4, neighbouring axes that broadcast alike become one. The last shape is the result's."""
+    if len(shapes[0]) <= 4:
+        return list(shapes)
+    columns = [[1] * len(shapes)]
+    for sizes in zip(*shapes, strict=True):
+        if sizes[-1] == 1 or columns[-1][-1] == 1 or [n > 1 for n in sizes] == [n > 1 for n in columns[-1]]:
+            columns[-1] = [a * b for a, b in zip(columns[-1], sizes, strict=True)]
+        else:
+            columns.append(list(sizes))
+    return list(zip(*columns, strict=True))

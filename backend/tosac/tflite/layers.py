@@ -1,0 +1,118 @@
+"""Convolutions, matrix products, pools and resizing."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tosac.ir.compose import sample_positions
+from tosac.quantize.grids import integer_bias, scale_of
+from tosac.tflite.builder import TfliteBuilder, lazy, resized
+from tosac.tflite.lowering import lowers
+from tosac.tflite.reductions import check_sum_fits
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op, Quant, Shape, TensorType, Value
+from tosac_serializer.tflite_format import SAME, VALID
+
+_ALL = slice(None)
+_LARGEST_DRIFT = 1 / 128  # of a pixel
+
+
+def _window(b: TfliteBuilder, op: Op, x: Value, spans: Shape, fill: float | None) -> tuple[Value, dict[str, Any]]:
+    """VALID or SAME where that puts every window in its place, and otherwise an explicit pad of `fill` and VALID."""
+    pads, strides, is_same = [], [], True
+    geometry = x.shape[1:3], op.output.shape[1:3], spans, op.attrs["stride"], op.attrs["pad"][::2]
+    for size, count, span, stride, before in zip(*geometry, strict=True):
+        reach = (count - 1) * stride + span
+        pads.append((before, max(reach - before - size, 0)))
+        strides.append(stride)
+        is_same &= count == math.ceil(size / stride) and before == max(reach - size, 0) // 2
+    options = {"stride_h": strides[0], "stride_w": strides[1]}
+    if any(map(any, pads)) and is_same and max(spans) < 2**16:
+        return x, {"padding": SAME, **options}
+    if any(map(any, pads)) and fill is None:
+        raise Unsupported(f"an average that leaves out the padding {op.attrs['pad']}, which is not TFLite's SAME")
+    return b.pad(x, [(0, 0), *pads, (0, 0)], fill or 0), {"padding": VALID, **options}
+
+
+def _parameters(op: Op, channels: slice = _ALL, depthwise: bool = False) -> tuple[Value, Value]:
+    """The weights and the bias of some output channels. Depthwise weights have the channels last."""
+    x, weight, bias = op.inputs
+    count, quant = len(range(weight.shape[0])[channels]), weight.type.quant
+    shape = (1, *weight.shape[1:3], count) if depthwise else (count, *weight.shape[1:])
+    if quant and isinstance(quant.scale, tuple):
+        quant = Quant(quant.scale[channels], 0, 3 if depthwise else 0)
+    weights = lazy(
+        TensorType(shape, weight.dtype, quant),
+        lambda: weight.data.swapaxes(0, 3) if depthwise else weight.data[channels],
+    )
+    if quant is None:
+        return weights, lazy(bias.type.with_shape([count]), lambda: bias.data[channels])
+    steps = np.multiply(quant.scale, scale_of(x.type)).tolist()
+    grid = Quant(steps) if quant.axis is None else Quant(tuple(steps), 0, 0)
+    sums = TensorType((count,), DType.INT32 if x.dtype is DType.INT8 else DType.INT64, grid)
+    return weights, lazy(sums, lambda: integer_bias(x.type, weight.type, bias.data)[channels])
+
+
+@lowers("conv")
+def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
+    groups, dilation, result = op.attrs["groups"], op.attrs["dilation"], op.output.type
+    spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[1:3], dilation, strict=True))
+    x, options = _window(b, op, x, spans, 0)
+    options |= {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]}
+    each, depth = weight.shape[0] // groups, weight.shape[3]
+    if groups > 1 and depth == 1:
+        return b.emit("DEPTHWISE_CONV_2D", result, x, *_parameters(op, _ALL, True), depth_multiplier=each, **options)
+
+    def one_group(group: int) -> Value:
+        image = b.slice(x, (0, 0, 0, group * depth), resized(x.shape, 3, depth))
+        parameters = _parameters(op, slice(group * each, (group + 1) * each))
+        return b.emit("CONV_2D", result.with_shape(resized(result.shape, 3, each)), image, *parameters, **options)
+
+    return b.first_of(
+        lambda: b.emit("CONV_2D", result, x, *_parameters(op), **options),
+        lambda: b.concat([one_group(group) for group in range(groups)], 3),
+    )
+
+
+@lowers("linear")
+def _linear(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
+    rows = b.reshape(x, (-1, x.shape[-1]))
+    result = op.output.type.with_shape((rows.shape[0], weight.shape[0]))
+    return b.reshape(b.emit("FULLY_CONNECTED", result, rows, *_parameters(op)), op.output.shape)
+
+
+@lowers("matmul")
+def _matmul(b: TfliteBuilder, op: Op, x: Value, y: Value) -> Value:
+    if x.dtype is DType.INT8 and x.shape[2] * 255 * 255 >= 2**31:
+        raise Unsupported(f"a product over {x.shape[2]} int8 values could overflow 32 bits")
+    return b.emit("BATCH_MATMUL", op.output.type, x, y)
+
+
+@lowers("max_pool avg_pool")
+def _pool(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    kernel, averages = op.attrs["kernel"], op.kind == "avg_pool"
+    check_sum_fits(math.prod(kernel) * averages, x)
+    x, options = _window(b, op, x, kernel, None if averages else -math.inf)
+    kind = "AVERAGE_POOL_2D" if averages else "MAX_POOL_2D"
+    return b.emit(kind, op.output.type, x, filter_height=kernel[0], filter_width=kernel[1], **options)
+
+
+@lowers("resize")
+def _resize(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    """Only where the kernel's rounded step, in float32 or in ten bits, still samples where PyTorch does."""
+    mode, aligned = op.attrs["mode"], op.attrs["align_corners"]
+    for size, count in zip(x.shape[1:3], op.attrs["size"], strict=True):
+        n, d, offset = sample_positions(size, count, mode, aligned)
+        if mode == "bilinear":
+            drift = abs(round(d / n * 1024) / 1024 - d / n) * count if x.type.quant else 0
+            exact = drift <= _LARGEST_DRIFT
+        else:  # TFLite Micro ignores half_pixel_centers here, so only the plain rule is used
+            picks = np.floor(np.arange(count, dtype=np.float32) * (np.float32(size) / np.float32(count)))
+            exact = np.array_equal(picks, (2 * (np.arange(count) * d + offset) + n) // (2 * n))
+        if not exact:
+            raise Unsupported(f"TFLite's {mode} resize from {size} to {count} samples other places than PyTorch's")
+    operands = op.output.type, x, b.ints(op.attrs["size"])
+    if mode != "bilinear":
+        return b.emit("RESIZE_NEAREST_NEIGHBOR", *operands)
+    return b.emit("RESIZE_BILINEAR", *operands, align_corners=aligned, half_pixel_centers=not aligned)

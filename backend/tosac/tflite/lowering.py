@@ -1,0 +1,118 @@
+"""The sweep that lowers a mid graph to TFLite, and the registry of rules that it consults.
+
+A plain integer tensor may carry a scale in the file, since that is how TFLite says `quantize` and `dequantize`.
+Unsigned bytes are held as int8, 128 lower, between the ports.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tosac.ir.evaluate import scalar_function
+from tosac.tflite.builder import TfliteBuilder
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value
+from tosac_schemas.registry import Registry
+from tosac_serializer.tflite_format import ACTIVATIONS, OPTIONS
+
+# A rule gets the builder, the mid operator (for its attributes and types) and the operands as TFLite values.
+Rule = Callable[..., Value]
+_RULES: Registry[tuple[str, bool], Rule] = Registry("TFLite lowering")
+TABLE = "table"  # stands for any element-wise function of one quantized tensor
+_TAKE_UNSIGNED = ("cast", "view", "slice", "quantize", "dequantize")
+
+
+def lowers(kinds: str, *, quantized: bool | None = None) -> Callable[[Rule], Rule]:
+    """Register a rule for operators on quantized tensors, for those on plain ones or, by default, for both."""
+
+    def register(rule: Rule) -> Rule:
+        cases = (False, True) if quantized is None else (quantized,)
+        _RULES.add(((kind, case) for kind in kinds.split() for case in cases), rule)
+        return rule
+
+    return register
+
+
+def signed(type: TensorType) -> TensorType:
+    if type.dtype is not DType.UINT8:
+        return type
+    quant = type.quant or Quant(1.0)
+    return TensorType(type.shape, DType.INT8, Quant(quant.scale, quant.zero_point - 128))
+
+
+def _lower(b: TfliteBuilder, op: Op, operands: list[Value]) -> Value:
+    """A kernel of its own comes first, because NPUs run those. A table is the last resort."""
+    quantized = any(value.type.quant for value in (*op.inputs, op.output))
+    if op.kind not in _TAKE_UNSIGNED and any(v.dtype is DType.UINT8 for v in (*op.inputs, op.output)):
+        raise Unsupported("TFLite has no unsigned arithmetic", "cast the tensor to float or int32 first")
+    try:
+        if (op.kind, quantized) not in _RULES:
+            what = "+".join(step.kind for step in op.attrs["body"].ops) if op.kind == "map" else op.kind
+            raise Unsupported(f"TFLite has no {what} of {'quantized ' * quantized}{op.inputs[0].dtype} tensors")
+        return _RULES[op.kind, quantized](b, op, *operands)
+    except Unsupported as reason:
+        on_grids = all(v.dtype.is_float if v.is_constant else v.type.quant for v in (*op.inputs, op.output))
+        if not (on_grids and scalar_function(op)):
+            raise
+        try:
+            return _RULES[TABLE, True](b, op, *operands)
+        except Unsupported as second:
+            raise Unsupported(f"{reason.reason}, and a table will not do: {second.reason}", reason.advice) from None
+
+
+def lower_graph(graph: Graph, b: TfliteBuilder) -> tuple[Graph, dict[Value, Value]]:
+    """The TFLite graph and, for each mid tensor that it still has, the one that holds it."""
+    from tosac.tflite import layers, movement, plain, quantized, reductions  # noqa: F401 (they register)
+
+    inputs = _inputs(graph)
+    values = {
+        mid: b.emit("QUANTIZE", signed(x.type), x) if x.dtype is DType.UINT8 else x
+        for mid, x in zip(graph.inputs, inputs, strict=True)
+    }
+    for op in graph.ops:
+        b.origin = op.origin
+        result = values[op.output] = _lower(b, op, [values.get(value, value) for value in op.inputs])
+        wanted = op.output.type
+        assert result.type == wanted or (not wanted.quant and result.shape == wanted.shape), f"{op.kind} {result.type}"
+        result.name = result.name or op.output.name
+
+    outputs: list[Value] = []
+    for mid in graph.outputs:
+        y = values.get(mid, mid)
+        if mid.dtype is DType.UINT8 and y.type.quant:
+            grid = Quant(y.type.quant.scale, y.type.quant.zero_point + 128)
+            y = b.emit("QUANTIZE", TensorType(y.shape, DType.UINT8, grid), y)
+        outputs.append(b.copy(y, y.type) if y.is_constant or y in inputs or y in outputs else y)
+    lowered = _fuse_activations(Graph(tuple(inputs), tuple(b.ops), tuple(outputs)).pruned())
+    held = {*inputs, *lowered.producers()}
+    return lowered, {mid: value for mid, value in values.items() if value in held and mid.dtype is value.dtype}
+
+
+def _inputs(graph: Graph) -> list[Value]:
+    """An integer input that is dequantized gets that scale from the start, which saves a copy."""
+    grids: dict[Value, Quant] = {}
+    for op in reversed(graph.ops):
+        if op.kind == "dequantize":
+            grids[op.inputs[0]] = op.attrs["quant"]
+        elif op.kind in ("view", "slice") and op.output in grids:
+            grids[op.inputs[0]] = grids[op.output]
+    return [
+        Value(replace(x.type, quant=grids.get(x, Quant(1.0) if x.dtype is DType.UINT8 else x.type.quant)), x.name)
+        for x in graph.inputs
+    ]
+
+
+def _fuse_activations(graph: Graph) -> Graph:
+    """CONV_2D -> RELU  becomes  CONV_2D with a fused activation, if nothing else reads the convolution."""
+    if not any(op.kind in ACTIVATIONS for op in graph.ops):
+        return graph
+    readers, producers = graph.readers(), graph.producers()
+    ops = {op: op for op in graph.ops}
+    for op in graph.ops:
+        source = producers.get(op.inputs[0])
+        if op.kind not in ACTIVATIONS or not source or len(readers[source.output]) > 1 or source.kind not in OPTIONS:
+            continue
+        if "fused_activation_function" in OPTIONS[source.kind].fields:
+            attrs = {**source.attrs, "fused_activation_function": ACTIVATIONS[op.kind]}
+            ops[source] = Op(source.kind, source.inputs, op.outputs, attrs, source.origin.absorbing(op.origin))
+            del ops[op]
+    return Graph(graph.inputs, tuple(ops.values()), graph.outputs)

@@ -1,0 +1,96 @@
+"""Element-wise operators on floats, integers and booleans, and those that treat quantized tensors the same."""
+
+import math
+
+import numpy as np
+
+from tosac.quantize.grids import to_integers
+from tosac.tflite.builder import TfliteBuilder
+from tosac.tflite.lowering import lowers
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op, TensorType, Value
+
+_NAMES = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "logical_xor": "NOT_EQUAL", "int_div": "DIV"}
+_NAMES |= {"eq": "EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL"}
+_ACTIVATIONS = {"RELU": (0, math.inf), "RELU6": (0, 6)}
+# Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7.
+_ERF_STEP, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+
+def builtin_for(op: Op) -> tuple[str, dict[str, float]]:
+    """The name and the options of the operator that does the same."""
+    options = {"alpha": op.attrs["slope"]} if op.kind == "leaky_relu" else {}
+    if op.kind == "gelu":
+        options = {"approximate": op.attrs["approximate"] == "tanh"}
+    return _NAMES.get(op.kind, op.kind.upper()), options
+
+
+def binary(b: TfliteBuilder, kind: str, x: Value, other: Value | float) -> Value:
+    """Of a tensor and a number or another tensor, with the type of the first."""
+    return b.elementwise(kind, x.type, x, other if isinstance(other, Value) else b.scalar(other, x))
+
+
+def widen(b: TfliteBuilder, x: Value, offset: int = 0) -> Value:
+    """The stored numbers in int32, plus `offset`."""
+    wide = b.cast(x, DType.INT32)
+    return binary(b, "ADD", wide, offset) if offset else wide
+
+
+@lowers("abs neg exp log rsqrt sqrt sigmoid tanh sin cos floor ceil gelu hardswish leaky_relu", quantized=False)
+@lowers("add sub mul div int_div pow maximum minimum eq gt ge bitwise_xor", quantized=False)
+@lowers("logical_and logical_or logical_xor logical_not", quantized=False)
+def _as_it_is(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
+    """Narrow integers are widened, because their kernels are for quantized tensors."""
+    (kind, options), result = builtin_for(op), op.output.type
+    wide = [widen(b, x) if x.dtype.is_integer else x for x in operands]
+    computed = TensorType(result.shape, DType.INT32) if result.dtype.is_integer else result
+    return b.cast(b.elementwise(kind, computed, *wide, **options), result.dtype)
+
+
+@lowers("reciprocal", quantized=False)
+def _reciprocal(b: TfliteBuilder, _: Op, x: Value) -> Value:
+    return binary(b, "DIV", b.scalar(1, x), x)
+
+
+@lowers("erf", quantized=False)
+def _erf(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    t = _reciprocal(b, op, binary(b, "ADD", binary(b, "MUL", b.elementwise("ABS", x.type, x), _ERF_STEP), 1))
+    series = binary(b, "MUL", t, _ERF_TERMS[0])
+    for term in _ERF_TERMS[1:]:
+        series = binary(b, "MUL", binary(b, "ADD", series, term), t)
+    bell = b.elementwise("EXP", x.type, binary(b, "MUL", binary(b, "MUL", x, -1), x))
+    size = binary(b, "SUB", b.scalar(1, x), binary(b, "MUL", series, bell))
+    positive = b.elementwise("GREATER", TensorType(x.shape, DType.BOOL), x, b.scalar(0, x))
+    return b.elementwise("SELECT_V2", x.type, positive, size, binary(b, "MUL", size, -1))
+
+
+@lowers("cast", quantized=False)
+def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    if op.output.dtype is DType.UINT8:
+        raise Unsupported("TFLite has no unsigned arithmetic", "return int8, int32 or float instead")
+    return b.cast(widen(b, x, 128) if op.inputs[0].dtype is DType.UINT8 else x, op.output.dtype)
+
+
+@lowers("select")
+def _select(b: TfliteBuilder, op: Op, condition: Value, *choices: Value) -> Value:
+    result = op.output.type
+    if result.dtype.is_integer and not result.quant:
+        choices, result = tuple(widen(b, x) for x in choices), TensorType(result.shape, DType.INT32)
+    return b.cast(b.elementwise("SELECT_V2", result, condition, *choices), op.output.dtype)
+
+
+@lowers("clamp")
+def _clamp(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    """On a grid, a bound that saturation already enforces costs nothing."""
+
+    def stored(*bounds: float) -> list[float]:
+        return list(to_integers(np.array(bounds, float), x.type).tolist() if x.type.quant else bounds)
+
+    bounds = op.attrs["low"], op.attrs["high"]
+    wanted, free = stored(*bounds), stored(-math.inf, math.inf)
+    for kind, ends in _ACTIVATIONS.items():
+        if free != wanted == stored(*ends) and x.dtype is not DType.INT16 and x.rank <= 4:
+            return b.emit(kind, x.type, x)
+    for kind, bound, level, end in zip(("MAXIMUM", "MINIMUM"), bounds, wanted, free, strict=True):
+        x = x if level == end else binary(b, kind, x, bound)
+    return x

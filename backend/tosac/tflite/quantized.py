@@ -1,0 +1,192 @@
+"""Element-wise operators on quantized tensors.
+
+The kernels work in fixed point, and overflow or abort when scales are too far apart. Such an operator runs on grids
+that its kernel can take, and a change of grid makes up the difference.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from tosac.ir.evaluate import scalar_function
+from tosac.quantize.grids import range_of, scale_of, to_integers, to_reals, zero_of
+from tosac.tflite.builder import TfliteBuilder, lazy
+from tosac.tflite.kernels import FIXED_OUTPUTS
+from tosac.tflite.lowering import TABLE, lowers, signed
+from tosac.tflite.plain import binary, builtin_for, widen
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
+
+_LARGEST_GAIN = 2.0**14  # of one change of grid
+_FINEST_INPUT = 2.0**-24  # of the kernels that take an exponential
+
+
+def _with_scale(type: TensorType, scale: float) -> TensorType:
+    return replace(type, quant=Quant(float(np.float32(scale)), zero_of(type)))
+
+
+def _no_finer(type: TensorType, finest: float) -> TensorType:
+    return type if scale_of(type) >= finest else _with_scale(type, finest)
+
+
+def _exactly(number: float, like: Value) -> Value:
+    """A scalar on a grid of its own, which holds it without error."""
+    top = like.dtype.limits[1]
+    scale = float(np.float32(abs(number) / top))
+    if not math.isfinite(scale):
+        raise Unsupported(f"{number} has no place on a grid")
+    steps = math.copysign(top, number) if scale > 1e-30 else 0
+    return constant(np.full((1,) * like.rank, steps), like.dtype, Quant(scale if steps else scale_of(like.type)))
+
+
+def convert(b: TfliteBuilder, x: Value, result: TensorType) -> Value:
+    """From one grid to another."""
+    result = result.with_shape(x.shape)
+    if x.type == result:
+        return x
+    step = _no_finer(result, scale_of(x.type) / _LARGEST_GAIN)
+    y = b.first_of(lambda: b.elementwise("QUANTIZE", step, x), lambda: b.elementwise("MUL", step, x, _exactly(1, x)))
+    return convert(b, y, result)
+
+
+def _relabel(b: TfliteBuilder, x: Value, type: TensorType) -> Value:
+    """The same integers with another meaning."""
+    if x.type == type:
+        return x
+    return lazy(type, lambda: x.data) if x.is_constant else b.emit("CAST", type, x)
+
+
+def _arithmetic(b: TfliteBuilder, kind: str, result: TensorType, x: Value, y: Value) -> Value:
+    first, second, wide = scale_of(x.type), scale_of(y.type), x.dtype is DType.INT16
+    if kind == "MUL":
+        finest = first * second * (1 if wide else 2.0**-14)
+    else:
+        finest = max(first, second) * (2.0**-13 if wide else 2.0**-18)
+    return convert(b, b.elementwise(kind, _no_finer(result, finest), x, y), result)
+
+
+def with_fixed_output(b: TfliteBuilder, kind: str, result: TensorType, x: Value, **options: Any) -> Value:
+    x = convert(b, x, _no_finer(x.type, _FINEST_INPUT))
+    return convert(b, b.elementwise(kind, replace(x.type, quant=FIXED_OUTPUTS[kind, x.dtype]), x, **options), result)
+
+
+@lowers("add sub mul", quantized=True)
+def _add_or_multiply(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
+    tensor = next(x for x in operands if x.type.quant)
+    x, y = (each if each.type.quant else _exactly(each.data.item(), tensor) for each in operands)
+    return _arithmetic(b, op.kind.upper(), op.output.type, x, y)
+
+
+@lowers("maximum minimum", quantized=True)
+def _extreme(b: TfliteBuilder, op: Op, x: Value, y: Value) -> Value:
+    return b.elementwise(op.kind.upper(), op.output.type, x, y)
+
+
+@lowers("neg", quantized=True)
+def _negate(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    return _arithmetic(b, "MUL", op.output.type, x, _exactly(-1, x))
+
+
+@lowers("affine", quantized=True)
+def _affine(b: TfliteBuilder, op: Op, x: Value, scale: Value, shift: Value) -> Value:
+    if scale.type.quant or shift.type.quant:
+        raise Unsupported("TFLite cannot scale and shift by tensors in one step")
+    factor, offset, result = scale.data.item(), shift.data.item(), op.output.type
+    if not offset:
+        return _arithmetic(b, "MUL", result, x, _exactly(factor, x))
+    if abs(factor) != 1:  # the product's grid grows with the factor, so its integers stay as they are
+        stretched = _with_scale(x.type, max(scale_of(x.type) * abs(factor), 1e-30))
+        x = _arithmetic(b, "MUL", stretched, x, _exactly(abs(factor), x))
+    pair = (x, _exactly(offset, x))
+    return _arithmetic(b, "ADD", result, *pair) if factor >= 0 else _arithmetic(b, "SUB", result, *pair[::-1])
+
+
+@lowers("sigmoid tanh", quantized=True)
+def _squash(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    return with_fixed_output(b, builtin_for(op)[0], op.output.type, x)
+
+
+@lowers("abs exp log rsqrt gelu hardswish leaky_relu", quantized=True)
+def _function(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    (kind, options), result = builtin_for(op), op.output.type
+    if kind in ("RSQRT", "LOG") and zero_of(x.type) > x.dtype.limits[0]:
+        x = binary(b, "MAXIMUM", x, 0)  # rounding can leave a value just below zero, which would stop the runtime
+    gain = {"HARD_SWISH": 64, "ABS": _LARGEST_GAIN, "LEAKY_RELU": _LARGEST_GAIN}.get(kind, math.inf)
+    return convert(b, b.elementwise(kind, _no_finer(result, scale_of(x.type) / gain), x, **options), result)
+
+
+def _tabulate(b: TfliteBuilder, x: Value, result: TensorType, function: Callable[[Array], Array]) -> Value:
+    """`function` of the real values, exactly: the stored integer picks its result from a constant."""
+    least, greatest = x.dtype.limits
+    table = lazy(
+        result.with_shape([greatest - least + 1]),
+        lambda: to_integers(function(to_reals(np.arange(least, greatest + 1), x.type)), result),
+    )
+    flat = x if 1 <= x.rank <= 4 else b.reshape(x, [-1])
+    return b.reshape(b.emit("GATHER", result.with_shape(flat.shape), table, widen(b, flat, -least)), x.shape)
+
+
+@lowers(TABLE, quantized=True)
+def _table(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
+    function = scalar_function(op)
+    assert function
+    return _tabulate(b, next(x for x in operands if x.type.quant), op.output.type, function)
+
+
+@lowers("requantize", quantized=True)
+def _requantize(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    return convert(b, x, op.output.type)
+
+
+@lowers("quantize dequantize", quantized=True)
+def _reinterpret(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    source, result = (signed(replace(v.type, quant=v.type.quant or op.attrs["quant"])) for v in (*op.inputs, op.output))
+    if DType.INT32 in (source.dtype, result.dtype):
+        raise Unsupported("TFLite has no quantized int32 activations")
+    return convert(b, _relabel(b, x, source), result)
+
+
+@lowers("cast", quantized=True)
+def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    source, result = op.inputs[0].type, op.output.type
+    if source.quant and result.quant:
+        return convert(b, x, result)
+    if source.quant:
+        if result.dtype is DType.UINT8 or max(map(abs, range_of(source.quant, source.dtype))) > 127:
+            raise Unsupported("casting to integers needs values from -127 to 127 once quantized", "cast on the host")
+        whole = TensorType(x.shape, DType.INT8, Quant(1.0))
+        return b.cast(_tabulate(b, x, whole, lambda reals: np.trunc(reals * (1 + 1e-6))), result.dtype)
+    assert result.quant
+    if source.dtype is DType.INT32:  # by way of int16, in steps large enough to span the result's range
+        step = math.ceil(max(map(abs, range_of(result.quant, result.dtype))) / 32767)
+        x = binary(b, "DIV", x, step) if step > 1 else x
+        x = binary(b, "MAXIMUM", binary(b, "MINIMUM", x, 32767), -32768)
+        return convert(b, b.emit("CAST", TensorType(x.shape, DType.INT16, Quant(float(step))), x), result)
+    whole = TensorType(x.shape, DType.INT8 if source.dtype is DType.BOOL else source.dtype, Quant(1.0))
+    return convert(b, _relabel(b, x, signed(whole)), result)
+
+
+@lowers("eq gt ge", quantized=True)
+def _compare(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
+    """In int32, because the quantized kernels round small scales away and abort on large ones."""
+    tensors = [x for x in operands if x.type.quant]
+    if len(tensors) == 2:
+        first, second = (scale_of(x.type) for x in tensors)
+        ratio = Fraction(min(first, second) / max(first, second)).limit_denominator(32767) or Fraction(1, 32767)
+        factors = ratio.as_integer_ratio()[:: 1 if first < second else -1]
+        pair = [binary(b, "MUL", widen(b, x, -zero_of(x.type)), n) for x, n in zip(tensors, factors, strict=True)]
+    else:
+        (x,), leads = tensors, operands[0] is tensors[0]
+        steps = float(np.clip(operands[leads].data.item() / scale_of(x.type), -(2**17), 2**17))
+        if math.isnan(steps):
+            raise Unsupported("a comparison with NaN")
+        # Between two levels, x > 2.5 is x > 2 and x >= 2.5 is x >= 3. It is the other way round if the number leads.
+        on_a_level = op.kind == "eq" or abs(steps - round(steps)) < 1e-4
+        level = round(steps) if on_a_level else math.floor(steps) + ((op.kind == "ge") == leads)
+        wide = widen(b, x)
+        pair = [wide, b.scalar(level + zero_of(x.type), wide)][:: 1 if leads else -1]
+    return b.elementwise(builtin_for(op)[0], op.output.type, *pair)

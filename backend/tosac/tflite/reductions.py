@@ -1,0 +1,57 @@
+"""Reductions and softmax."""
+
+import itertools
+import math
+
+from tosac.tflite.builder import TfliteBuilder, around
+from tosac.tflite.lowering import lowers
+from tosac.tflite.plain import widen
+from tosac.tflite.quantized import with_fixed_output
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op, TensorType, Value
+from tosac_serializer.tflite_format import TYPES
+
+_NAMES = {"amax": "REDUCE_MAX", "amin": "REDUCE_MIN", "sum": "SUM", "mean": "MEAN"}
+_LONGEST_SOFTMAX = 4095  # the int8 kernel's sum has 12 whole bits
+
+
+def check_sum_fits(count: int, x: Value) -> None:
+    if x.type.quant and count << x.dtype.bits - (x.dtype is DType.INT16) >= 2**31:
+        raise Unsupported(f"a sum of {count} {x.dtype} values could overflow 32 bits", "reduce in two steps")
+
+
+@lowers("sum mean amax amin")
+@lowers("prod any all", quantized=False)
+def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    axes, result = op.attrs["axes"], op.output.type
+    if result.dtype.is_integer and not result.quant:
+        x, result = widen(b, x), TensorType(result.shape, DType.INT32)
+    if op.kind in ("sum", "mean"):
+        check_sum_fits(x.type.size // result.size, x)
+    if x.rank > 4:
+        long = [axis for axis, size in enumerate(x.shape) if size > 1]
+        runs = [(gone, math.prod(x.shape[i] for i in run)) for gone, run in itertools.groupby(long, axes.__contains__)]
+        x, axes = b.reshape(x, [size for _, size in runs]), [i for i, (gone, _) in enumerate(runs) if gone]
+    result = result.with_shape(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    y = b.emit(_NAMES.get(op.kind, f"REDUCE_{op.kind.upper()}"), result, x, b.ints(axes), keep_dims=True)
+    return b.reshape(b.cast(y, op.output.dtype), op.output.shape)
+
+
+@lowers("argmax")
+def _argmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    (axis,) = op.attrs["axes"]
+    if x.rank > 4:
+        x, axis = b.reshape(x, around(x.shape, axis)), 1
+    x = widen(b, x) if x.dtype is DType.INT16 else x
+    result = op.output.type.with_shape((*x.shape[:axis], *x.shape[axis + 1 :]))
+    return b.reshape(b.emit("ARG_MAX", result, x, b.ints([axis]), output_type=TYPES[DType.INT32]), op.output.shape)
+
+
+@lowers("softmax")
+def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    rows = x if x.rank <= 4 else b.reshape(x, (-1, x.shape[-1]))
+    if not x.type.quant:
+        return b.reshape(b.emit("SOFTMAX", rows.type, rows, beta=1.0), x.shape)
+    if x.shape[-1] > _LONGEST_SOFTMAX:
+        raise Unsupported(f"a quantized SOFTMAX takes up to {_LONGEST_SOFTMAX} values, not {x.shape[-1]}")
+    return b.reshape(with_fixed_output(b, "SOFTMAX", op.output.type, rows, beta=1.0), x.shape)
