@@ -9,6 +9,7 @@ import typer
 import tosac
 from tosac.cli.flags import Flags, with_flags, words
 from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, print_table, progress_bar, stdout_reserved
+from tosac.options import Options
 from tosac.runtime.report import Report, describe_host_op, kib
 from tosac.targets import get_target
 from tosac_schemas.errors import TosacError
@@ -24,6 +25,8 @@ def build(model: str, names: Sequence[str], flags: Flags) -> "tuple[LoadedModel,
     options = flags.options()
     with as_usage():
         targets = [get_target(name) for name in names]
+        for target in targets:
+            target.check_options(Options.parse(options))
     from tosac.inputs import load_model
 
     loaded = load_model(model)

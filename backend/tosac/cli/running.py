@@ -23,15 +23,14 @@ if TYPE_CHECKING:
 _DATA_HELP = "Arrays or images: a file or a folder."
 
 
-def _samples(data: Path, program: Program, mean: str | None = None, std: str | None = None) -> "Iterator[Sample]":
+def _samples(data: Path, program: Program, mean: str | None, std: str | None) -> "Iterator[Sample]":
     """Images are normalized as they were for calibration, unless the flags say otherwise."""
     from tosac.inputs import InputSignature, iter_samples
-    from tosac.inputs.files import IMAGE_SUFFIXES, find_files
 
-    given: dict[str, Any] = {"mean": numbers("--mean", mean), "std": numbers("--std", std)}
-    if not program.pixel_input and find_files(data.expanduser())[0].suffix.lower() in IMAGE_SUFFIXES:
-        given = {name: value or getattr(program, name) for name, value in given.items()}
-    return iter_samples(data, InputSignature.from_json(program.signature), **given)
+    signature = InputSignature.from_json(program.signature)
+    if mean or std or program.pixel_input:
+        return iter_samples(data, signature, mean=numbers("--mean", mean), std=numbers("--std", std))
+    return iter_samples(data, signature, mean=program.mean, std=program.std, allow_arrays=True)
 
 
 def run(
@@ -100,32 +99,32 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Run the emitted files on the outside runtime, and compare them with the float model."""
-    path = Path(source).expanduser()
+    path, original = Path(source).expanduser(), None
+    chosen: Any = data or flags.calibration
     with stdout_reserved():
         if path.is_dir() or path.name == MANIFEST:
-            if not model or target or report or replace(flags, mean=None, std=None) != Flags():
-                raise UsageError("A bundle needs --model, and takes no --target, --report or flags of `tosac compile`.")
-            from tosac.inputs import export_model, load_model
+            if not model or target or replace(flags, mean=None, std=None) != Flags():
+                raise UsageError("A bundle needs --model, and takes no --target or other flags of `tosac compile`.")
+            from tosac.inputs import load_model
 
-            compiled, loaded = tosac.load(path), load_model(model)
-            original = export_model(loaded.model, loaded.example_inputs)
-            samples = data and list(_samples(data, compiled.report.program, flags.mean, flags.std))
+            bundle, loaded = Bundle.load(path), load_model(model)
+            compiled, original = tosac.Compiled(bundle), loaded.model
+            chosen = data and _samples(data, bundle.manifest.program, flags.mean, flags.std)
         else:
             if model or not target:
                 raise UsageError(f"{source} is not a bundle's folder. A model needs --target, and no --model.")
             loaded, by_target = build(source, [target], flags)
-            (compiled,), original = by_target.values(), None
-            data = data or flags.calibration
-            samples = data and list(_samples(data, compiled.report.program))
-        chosen = samples or loaded.calibration
-        if chosen is None:
+            (compiled,) = by_target.values()
+        if (chosen := chosen or loaded.calibration) is None:
             raise UsageError("There is nothing to verify on. Give --data.")
         verification = compiled.verify(chosen, min_sqnr_db=threshold, model=original)
         if report:
-            compiled.save_report(report, chosen)
+            compiled.save_report(report, verification)
     if as_json:
         print_json(verification.to_json())
     else:
         print(verification)
+    if not compiled.report.partitions:
+        raise TosacError("Nothing was delegated, so this compared PyTorch with itself. `tosac compile` says why.")
     if not verification.passed:
         raise typer.Exit(1)

@@ -1,6 +1,7 @@
 """Make a program take a camera's bytes: uint8 NHWC pixels in place of a normalized NCHW image."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ def with_pixel_input(program: ExportedProgram, mean: PerChannel, std: PerChannel
     copies: dict[Node, Node] = {}
     for node in program.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].name = node.name  # FX would rename "input", and the signature would lose it
     placeholders = graph.find_nodes(op="placeholder")
     pixels = next(node for node in placeholders if node.name == images[0].name)
     image, readers = pixels.meta["val"], list(pixels.users)
@@ -49,7 +51,12 @@ def with_pixel_input(program: ExportedProgram, mean: PerChannel, std: PerChannel
     with quiet_tracing(), image.fake_mode, graph.inserting_before(placeholders[-1].next):
         pixels.meta = {"val": torch.empty(batch, height, width, channels, dtype=torch.uint8)}
         x = call(aten._to_copy.default, pixels, dtype=image.dtype)
-        x = call(aten.sub.Tensor, x, per_channel(255 * means))
+        # Padding must be zero after this shift, so it folds only into an unpadded layer. As a pass of its own, it
+        # takes half the cycles and a fifth of the memory if each position holds a run of pixels and not just one.
+        run = math.gcd(width, 16) if means.any() and not all(map(_is_unpadded_convolution, readers)) else 1
+        x = call(aten.reshape.default, x, [batch, height, width // run, run * channels])
+        x = call(aten.sub.Tensor, x, per_channel([*255 * means] * run))
+        x = call(aten.reshape.default, x, [batch, height, width, channels])
         x = call(aten.div.Tensor, x, per_channel(255 * deviations))
         x = call(aten.clone.default, call(aten.permute.default, x, [0, 3, 1, 2]), memory_format=torch.contiguous_format)
         for reader in readers:
@@ -68,3 +75,8 @@ def with_pixel_input(program: ExportedProgram, mean: PerChannel, std: PerChannel
             constants=program.constants,
             verifiers=program.verifiers,
         )
+
+
+def _is_unpadded_convolution(node: Node) -> bool:
+    padding = node.args[4] if len(node.args) > 4 else node.kwargs.get("padding")
+    return "conv2d" in str(node.target) and padding in (None, "valid", [0], [0, 0])

@@ -23,13 +23,15 @@ Sample = tuple[torch.Tensor, ...]
 
 
 def iter_samples(
-    data: Any, signature: InputSignature, *, mean: PerChannel = None, std: PerChannel = None
+    data: Any, signature: InputSignature, *, mean: PerChannel = None, std: PerChannel = None, allow_arrays: bool = False
 ) -> Iterator[Sample]:
     """Batches are split or joined to the model's size, and a short last one is filled by repeating its own rows.
 
-    `mean` and `std` normalize images. Arrays are taken to be ready for the model.
+    `mean` and `std` normalize images. Arrays are taken to be ready for the model, but as the user may expect them to
+    be normalized too, they are then refused unless `allow_arrays`.
     """
-    rows = (row for place, item in _items(data, signature) for row in _rows(item, place, signature, mean, std))
+    items = _items(data, signature)
+    rows = (row for place, item in items for row in _rows(item, place, signature, mean, std, allow_arrays))
     size, is_empty = _batch_size(signature), True
     while batch := list(itertools.islice(rows, size)):
         is_empty = False
@@ -125,7 +127,9 @@ def _iterate(data: Any, source: str) -> Iterable[Any]:
     return with_private_randomness(data)
 
 
-def _rows(item: Any, place: str, signature: InputSignature, mean: PerChannel, std: PerChannel) -> Iterator[Sample]:
+def _rows(
+    item: Any, place: str, signature: InputSignature, mean: PerChannel, std: PerChannel, allow_arrays: bool
+) -> Iterator[Sample]:
     values = pick_inputs(item, signature)
     if values is None:
         found = f"the keys {list(item)}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
@@ -134,7 +138,8 @@ def _rows(item: Any, place: str, signature: InputSignature, mean: PerChannel, st
             f"Cannot find the model's inputs ({', '.join(map(str, signature.tensors))}) in {place}, which has {found}. "
             "Give a tensor for each input, in a tuple or in a dict by name."
         )
-    if (mean is not None or std is not None) and not any(isinstance(value, Image.Image) for value in values):
+    has_images = any(isinstance(value, Image.Image) for value in values)
+    if (mean is not None or std is not None) and not (has_images or allow_arrays):
         raise TosacError(f"mean and std apply only to images, and {place} has none. Normalize arrays beforehand.")
     columns = []
     for value, wanted in zip(values, signature.tensors, strict=True):
@@ -157,6 +162,8 @@ def _converted(array: Any, wanted: InputTensor, place: str) -> torch.Tensor:
     given = to_tensor(array, wanted.dtype)
     mismatch = f"The model takes {wanted}, but {place} is {dtype_name(array.dtype)}"
     if not wanted.dtype.is_floating_point:
+        if given.is_floating_point() and wanted.dtype == torch.uint8:
+            raise TosacError(f"{mismatch}. Give images, or uint8 arrays of pixels that are not normalized.")
         if given.is_floating_point() or not torch.equal(given.to(wanted.dtype).long(), given.long()):
             raise TosacError(f"{mismatch}, with values that may not fit. Convert the data.")
         return given.to(wanted.dtype)

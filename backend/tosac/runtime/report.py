@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tosac_schemas.manifest import HostOp, Manifest, Memory, Partition, Port, Program
+from tosac_schemas.manifest import HostOp, Manifest, Memory, Partition, Port
 
 
 def kib(count: int) -> str:
@@ -46,10 +46,6 @@ class Report:
     @property
     def partitions(self) -> tuple[Partition, ...]:
         return self._manifest.partitions
-
-    @property
-    def program(self) -> Program:
-        return self._manifest.program
 
     @property
     def host_ops(self) -> tuple[HostOp, ...]:

@@ -1,0 +1,10 @@
+/* Declares as much of Arm's core driver as the generated sources use. */
+#include <stddef.h>
+#include <stdint.h>
+
+struct ethosu_driver {
+    size_t fast_memory_size;
+};
+
+int ethosu_invoke_v3(struct ethosu_driver *driver, const void *commands, const int command_bytes,
+                     uint64_t *const bases, const size_t *sizes, const int count, void *user);
