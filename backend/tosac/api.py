@@ -102,14 +102,13 @@ def finish(analysis: Analysis, quantized: Quantized, target: Target, widened: Wi
     steps = lower(quantized.graph, target, options, analysis.ties)
     bundle = package(analysis, quantized, steps, target)
     blueprint = Blueprint.of(analysis, quantized, steps, sample_at_hand(analysis))
-    del steps  # the lowered graphs hold a copy of the weights, and the check is about to read its own
     if not bundle.manifest.partitions:
         bundle = bundle.with_fields(warnings=(f"Nothing was delegated to {target.name}: the model runs on the host.",))
     if widened:
         note = describe_widening(analysis, widened, target, Report(bundle.manifest).cycles)
         bundle = bundle.with_fields(notes=(*bundle.manifest.notes, note))
     if options.check:
-        bundle = self_check(bundle, blueprint, options.min_sqnr_db)
+        bundle = self_check(bundle, steps, blueprint, options.min_sqnr_db)
     for concern in bundle.manifest.warnings:
         warnings.warn(concern, TosacWarning, stacklevel=_depth_of_caller())
     return Compiled(bundle, blueprint=blueprint)

@@ -87,7 +87,4 @@ def _emitted(part: Part) -> Emitted:
     graph, held = part.laid_out.graph, part.lowered.values
     positions = {op.outputs[0]: index for index, op in enumerate(part.lowered.graph.ops)}
     makers = {op.output: positions[held[op.output]] for op in graph.ops if held.get(op.output) in positions}
-    for op in graph.ops:
-        if op.kind == "clamp" and held.get(op.inputs[0]) is held.get(op.output):  # it may have been fused
-            makers.pop(op.inputs[0], None)
     return Emitted(graph, makers)

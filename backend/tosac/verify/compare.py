@@ -58,7 +58,7 @@ def verify(
     original = blueprint.original if blueprint and model is None else _original(model, manifest)
     program = manifest.program
     mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
-    samples = iter_samples(data, InputSignature.from_json(program.signature), mean=mean, std=std)
+    samples = iter_samples(data, InputSignature.from_json(program.signature), mean=mean, std=std, allow_arrays=True)
     names = list(output_names(program.output_structure))
     noises, agreements = [Noise() for _ in names], [list[bool]() for _ in names]
     inspection = blueprint and _Inspection(bundle, blueprint, names)
@@ -135,10 +135,7 @@ class _Inspection:
 
     def __init__(self, bundle: Bundle, blueprint: Blueprint, names: Sequence[str]) -> None:
         self.blueprint, self.loss, self._names, self._count = blueprint, Loss(blueprint), names, 0
-        self._audits = [
-            Audit(emitted, {kind: bundle.files[name] for kind, name in partition.files.items()})
-            for emitted, partition in zip(blueprint.partitions, bundle.manifest.partitions, strict=True)
-        ]
+        self._audits = [Audit(bundle, index, emitted) for index, emitted in enumerate(blueprint.partitions)]
         # For each output: the float graph against the program, and the simulated and real results against that graph.
         self._noises = [(Noise(), Noise(), Noise()) for _ in names]
 

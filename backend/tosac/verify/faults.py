@@ -5,7 +5,7 @@ against it.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,15 +13,24 @@ import torch
 
 from tosac.ir.evaluate import scalar_function
 from tosac.quantize.grids import scale_of
-from tosac.runtime.reference import run_reference
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.runners import Runner, make_runner
 from tosac.verify.blueprint import Emitted
 from tosac.verify.loss import clipped, meaning, reals, rounded
 from tosac.verify.noise import Noise
-from tosac_schemas.graph import Array, DType, Op
+from tosac_schemas.graph import Array, DType, Op, Value
+from tosac_serializer.tflite import read_tflite, write_tflite
 from tosac_serializer.tosa import read_tosa, write_tosa
 
 _ROUNDING_STEPS = 1.5
 _APPROXIMATED = ("softmax", "attend", "normalize", "resize")  # integers compute these by tables or coarse fractions
+
+
+def _rounding(op: Op) -> float:
+    """The most that rounding can move a result. A reduction may round partial averages on its operand's grid."""
+    source, result = op.inputs[0].type, op.output.type
+    partial_steps = {"mean": 0.5, "sum": 0.5 * source.size / result.size}.get(op.kind)
+    return _ROUNDING_STEPS * scale_of(result) + (partial_steps * scale_of(source) if partial_steps else 0)
 
 
 def _least_db(op: Op) -> float:
@@ -37,58 +46,41 @@ def _least_db(op: Op) -> float:
 
 
 class Audit:
-    """Of one partition. `files` holds its files by kind."""
+    """Of one partition."""
 
-    def __init__(self, emitted: Emitted, files: Mapping[str, bytes]) -> None:
-        self._emitted, self._files = emitted, files
+    def __init__(self, bundle: Bundle, index: int, emitted: Emitted) -> None:
+        self._graph, self._makers = emitted
+        self._tapped = sorted(set(self._makers.values()))
+        self._run = _tapped_runner(bundle, index, self._tapped)
         self._unexplained: defaultdict[Op, Noise] = defaultdict(Noise)
 
     @torch.no_grad()
     def add(self, arrays: Sequence[Array]) -> None:
-        graph, makers = self._emitted
-        wanted = sorted(set(makers.values()))
-        if "tosa" in self._files:
-            traced = _trace_tosa(self._files["tosa"], arrays, wanted)
-        else:
-            traced = _trace_tflite(self._files["tflite"], arrays, wanted)
-        held = dict(zip(wanted, traced, strict=True))
-        tensors = {value: reals(array, value.type) for value, array in zip(graph.inputs, arrays, strict=True)}
-        for op in graph.ops:
+        held = dict(zip(self._tapped, self._run(arrays) if self._tapped else (), strict=True))
+        tensors = {value: reals(array, value.type) for value, array in zip(self._graph.inputs, arrays, strict=True)}
+        fused: dict[Value, Op] = {}  # tensors that the file lacks, by the operator that would have made them
+        for op in self._graph.ops:
             type = op.output.type
             expected = clipped(meaning(op, tensors)[0], type)
-            if op.output not in makers:  # the file has fused it into its reader, which answers for both
-                tensors[op.output] = rounded(expected, type)
+            if op.output not in self._makers:
+                tensors[op.output], fused[op.output] = rounded(expected, type), op
                 continue
-            array = held[makers[op.output]].reshape(type.shape)
+            array = held[self._makers[op.output]].reshape(type.shape)
             actual = tensors[op.output] = reals(array.view(np.uint8) if type.dtype is DType.UINT8 else array, type)
             if type.quant:
-                slack = _ROUNDING_STEPS * scale_of(type)
-                actual = actual - (actual - expected).clamp(-slack, slack)
-            self._unexplained[op].add(expected, actual)
+                actual = actual - (actual - expected).clamp(-_rounding(op), _rounding(op))
+            self._unexplained[fused.get(op.inputs[0], op) if op.kind == "clamp" else op].add(expected, actual)
 
     def faults(self) -> list[tuple[Op, float]]:
         return [(op, noise.db) for op, noise in self._unexplained.items() if noise.db < _least_db(op)]
 
 
-def _trace_tosa(data: bytes, arrays: Sequence[Array], makers: Sequence[int]) -> list[Array]:
-    """The reference model shows only outputs, so it runs a copy of the file in which these tensors are outputs."""
-    graph = read_tosa(data)
-    opened = replace(graph, outputs=tuple(graph.ops[index].outputs[0] for index in makers))
-    signless = [array.view(np.int8) if array.dtype == np.uint8 else array for array in arrays]
-    return run_reference(write_tosa(opened), signless) if makers else []
-
-
-def _trace_tflite(data: bytes, arrays: Sequence[Array], makers: Sequence[int]) -> list[Array]:
-    from ai_edge_litert import interpreter, schema_py_generated
-
-    runtime = interpreter.Interpreter(
-        model_content=data,
-        experimental_op_resolver_type=interpreter.OpResolverType.BUILTIN_REF,
-        experimental_preserve_all_tensors=True,
-    )
-    runtime.allocate_tensors()
-    for port, array in zip(runtime.get_input_details(), arrays, strict=True):
-        runtime.set_tensor(port["index"], array.reshape(port["shape"]))
-    runtime.invoke()
-    graph = schema_py_generated.Model.GetRootAs(data).Subgraphs(0)
-    return [np.asarray(runtime.get_tensor(graph.Operators(index).Outputs(0))) for index in makers]
+def _tapped_runner(bundle: Bundle, index: int, makers: Sequence[int]) -> Runner:
+    """Outside runtimes show only outputs, so this runs a copy of the file whose outputs are these operators'."""
+    partition = bundle.manifest.partitions[index]
+    is_tosa = "tosa" in partition.files
+    name = partition.files["tosa" if is_tosa else "tflite"]
+    graph = (read_tosa if is_tosa else read_tflite)(bundle.files[name])
+    tapped = replace(graph, outputs=tuple(graph.ops[maker].outputs[0] for maker in makers))
+    copy = (write_tosa if is_tosa else write_tflite)(tapped)
+    return make_runner(partition, {name: copy}, bundle.manifest.target, "reference")

@@ -1,5 +1,6 @@
 """The check that every compile makes of itself, on one sample."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -9,15 +10,17 @@ from torch.utils._pytree import tree_leaves
 from tosac.inputs import InputSignature
 from tosac.inputs.samples import Sample
 from tosac.inputs.structure import output_names
-from tosac.pipeline import Analysis
+from tosac.pipeline import Analysis, Part
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.compiled import Executor, runners
-from tosac.simulator import Unpredictable
+from tosac.runtime.runners import Runner
+from tosac.simulator import Simulator, Unpredictable
 from tosac.verify.blueprint import Blueprint, describe, node_of
 from tosac.verify.compare import poor_db
 from tosac.verify.loss import Loss
 from tosac.verify.noise import Noise
 from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Array, Graph, Op, Value
 
 
 def sample_at_hand(analysis: Analysis) -> Sample | None:
@@ -32,9 +35,29 @@ def sample_at_hand(analysis: Analysis) -> Sample | None:
     return tuple(x.detach() for x in examples) if not any(x.isnan().any() for x in examples) else None
 
 
-def measure(bundle: Bundle, samples: Sequence[Sample], expected: Sequence[Sequence[torch.Tensor]]) -> dict[str, Noise]:
-    """Of each output, on the fast runtime."""
-    executor = Executor(bundle, runners(bundle, "default"))
+def _simulate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """One operator at a time, because a simulator of the whole graph would keep every layer's weights in float."""
+    tensors = {value: array.view(value.dtype.numpy) for value, array in zip(graph.inputs, arrays, strict=True)}
+    last_reader: dict[Value, Op | None] = {value: op for op in graph.ops for value in op.inputs}
+    last_reader |= dict.fromkeys(graph.outputs)
+    for op in graph.ops:
+        operands = tuple(dict.fromkeys(value for value in op.inputs if not value.is_constant))
+        given = [tensors.pop(value) if last_reader[value] is op else tensors[value] for value in operands]
+        tensors[op.output] = Simulator(Graph(operands, (op,), op.outputs)).trace(given)[op.output]
+    return [tensors[value] for value in graph.outputs]
+
+
+def measure(
+    bundle: Bundle, steps: Sequence[Op | Part], samples: Sequence[Sample], expected: Sequence[Sequence[torch.Tensor]]
+) -> dict[str, Noise]:
+    """Of each output. TOSA graphs are simulated as they are, since reading their files back would double the time."""
+    graphs = [step.lowered.graph for step in steps if isinstance(step, Part)]
+
+    def runner(index: int) -> Runner:
+        is_tosa = "tosa" in bundle.manifest.partitions[index].files
+        return functools.partial(_simulate, graphs[index]) if is_tosa else runners(bundle, "default")(index)
+
+    executor = Executor(bundle, runner)
     noises = {name: Noise() for name in output_names(bundle.manifest.program.output_structure)}
     for sample, results in zip(samples, expected, strict=True):
         for noise, wanted, got in zip(noises.values(), results, executor.run(sample), strict=False):
@@ -42,14 +65,14 @@ def measure(bundle: Bundle, samples: Sequence[Sample], expected: Sequence[Sequen
     return noises
 
 
-def self_check(bundle: Bundle, blueprint: Blueprint, least_db: float | None) -> Bundle:
+def self_check(bundle: Bundle, steps: Sequence[Op | Part], blueprint: Blueprint, least_db: float | None) -> Bundle:
     """The bundle, with the figures and any warnings in its manifest."""
     manifest = bundle.manifest
     figures, concerns, notes = dict[str, float](), list(_crowded(blueprint)), list[str]()
     try:
         if (sample := blueprint.sample) is not None and manifest.partitions:
             with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
-                noises = measure(bundle, [sample], [blueprint.original.start()(sample)])
+                noises = measure(bundle, steps, [sample], [blueprint.original.start()(sample)])
                 figures = {name: round(noise.db, 1) for name, noise in noises.items()}
                 poor = min(poor_db(manifest), least_db if least_db is not None else torch.inf)
                 # An output that happens to be all zeros has no ratio to speak of.

@@ -1,7 +1,7 @@
 """`min_sqnr_db`: finding a cheap set of layers to give 16-bit activations.
 
 Layers are ranked once, by the noise that widening each would remove for the work that it would add. A bisection then
-finds the shortest head of that list that reaches the figure, measured on the emitted files.
+finds the shortest head of that list that reaches the figure, measured on the lowered graphs.
 """
 
 import bisect
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tosac.ir.primitives import HOST, PRIMITIVES, Role
 from tosac.packaging import package
 from tosac.passes.groups import Groups
-from tosac.pipeline import Analysis, lower
+from tosac.pipeline import Analysis, Part, lower
 from tosac.quantize.rules import Precisions
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle
@@ -52,7 +52,7 @@ def widen(analysis: Analysis, least_db: float) -> Widened:
         quantized = analysis.quantize(_precisions(analysis, ranking[:count])) if count else plain
         try:
             bundles = (_bare_bundle(analysis, quantized, target, False) for target in analysis.planner.targets)
-            noises = [noise for each in bundles for noise in measure(each, analysis.samples, expected).values()]
+            noises = [noise for each in bundles for noise in measure(*each, analysis.samples, expected).values()]
         except (Unsupported, Unpredictable):
             return -EXACT_DB
         return min((noise.db for noise in noises), default=EXACT_DB)
@@ -86,16 +86,18 @@ def describe_widening(analysis: Analysis, widened: Widened, target: Target, cycl
     rest = len(widened.layers) - _NAMED_LAYERS
     names = ", ".join(widened.layers[:_NAMED_LAYERS]) + f" and {rest} more" * (rest > 0)
     note = f"min_sqnr_db: from {widened.before_db:.1f} to {widened.after_db:.1f} dB, with int16 activations in {names}."
-    before = cycles and Report(_bare_bundle(analysis, analysis.quantize(), target, True).manifest).cycles
+    before = cycles and Report(_bare_bundle(analysis, analysis.quantize(), target, True)[0].manifest).cycles
     if cycles and before:
         note += f" That takes the cycles from {before:,} to {cycles:,} ({cycles / before - 1:+.0%})."
     return note
 
 
-def _bare_bundle(analysis: Analysis, quantized: Quantized, target: Target, npu_compiler: bool) -> Bundle:
+def _bare_bundle(
+    analysis: Analysis, quantized: Quantized, target: Target, npu_compiler: bool
+) -> tuple[Bundle, list[Op | Part]]:
     options = replace(analysis.options, npu_compiler=npu_compiler, formats=(), sram_budget=None, flash_budget=None)
     steps = lower(quantized.graph, target, options, analysis.ties)
-    return package(replace(analysis, options=options), quantized, steps, target)
+    return package(replace(analysis, options=options), quantized, steps, target), steps
 
 
 def _precisions(analysis: Analysis, nodes: Sequence[str]) -> Precisions:
