@@ -1,5 +1,7 @@
 """The ExecuTorch-style interface: a partitioner that tags FX nodes, and `to_backend`."""
 
+import operator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +9,6 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tosac.api import finish
-from tosac.frontend.importer import Imported
 from tosac.inputs import export_model
 from tosac.options import Options
 from tosac.passes.partition import number_stages
@@ -39,7 +40,7 @@ class Partitioner:
         A program that writes through views is made functional first, and then that copy is the one tagged.
         """
         analysis = analyze(export_model(program), [self._target], None, self._options)
-        tags = delegation_tags(analysis.program, analysis.imported)
+        tags = delegation_tags(analysis.program, analysis.imported.rejections, analysis.imported.constant_nodes)
         for node in analysis.program.graph.nodes:
             node.meta.pop("delegation_tag", None)
             if node in tags:
@@ -56,23 +57,26 @@ def to_backend(program: ExportedProgram, partitioner: Partitioner) -> Compiled:
     return finish(analysis, analysis.quantize(), partitioner._target)
 
 
-def delegation_tags(program: ExportedProgram, imported: Imported) -> dict[Node, str]:
+def delegation_tags(program: ExportedProgram, rejected: Collection[str], constant: Collection[str]) -> dict[Node, str]:
     """A node that only computes a constant goes with its readers, if they are all in one partition."""
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
-    running = {node: None for node in calls if node.name not in imported.constant_nodes}
+    running = {node: None for node in calls if node.name not in constant}
 
     def on_host(node: Node) -> bool:
-        is_item = getattr(node.target, "__name__", "") == "getitem"
-        return on_host(node.all_input_nodes[0]) if is_item else node.name in imported.rejections
+        return node.name in rejected or (node.target is operator.getitem and on_host(node.all_input_nodes[0]))
 
+    def follows_readers(node: Node) -> bool:
+        """In a quantized program, so that partitions meet at integer tensors."""
+        return "dequantize" in str(node.target) or (is_quantized and "quantize" not in str(node.target))
+
+    is_quantized = any("quantized_decomposed" in str(node.target) for node in running)
     stages = number_stages(
-        list(running),
-        lambda node: filter(running.__contains__, node.all_input_nodes),
-        on_host,
-        lambda node: "dequantize" in str(node.target),
+        list(running), lambda node: filter(running.__contains__, node.all_input_nodes), on_host, follows_readers
     )
     for node in reversed(calls):
-        if node not in running and len(theirs := {stages.get(user, 0) for user in node.users}) == 1:
+        # An assertion has no readers, and goes with the tensor that it checks.
+        theirs = {stages.get(other, 0) for other in node.users or node.all_input_nodes}
+        if node not in running and node.name not in rejected and len(theirs) == 1:
             stages[node] = theirs.pop()
     numbers = {stage: index for index, stage in enumerate(sorted({stage for stage in stages.values() if stage % 2}))}
     return {node: f"tag{numbers[stages[node]]}" for node in calls if stages.get(node) in numbers}

@@ -14,18 +14,28 @@ from tosac.ir.primitives import HOST, PRIMITIVES, Role
 from tosac.quantize.grids import Range, range_of
 from tosac.quantize.observe import only_copies
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Graph, Op, Value
+from tosac_schemas.graph import DType, Graph, Op, Value
 
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_MOST_WASTE = 16  # a function's extremes may span this many times what its usual values do
 
 
 def bounds(graph: Graph) -> dict[Value, Range]:
+    """Worst cases multiply, and soon leave the real values no resolution. So one is never built on another."""
     found = {v: Range(float(v.data.min()), float(v.data.max())) for v in _float_constants(graph)}
+    worst_cases: set[Value] = set()
     for op in graph.ops:
-        if op.kind != HOST and op.output.dtype.is_float:
-            result = _bound(op, [found.get(value) for value in op.inputs if value.dtype.is_float])
-            if result and math.isfinite(result.span):
-                found[op.output] = result
+        if op.kind == HOST or not op.output.dtype.is_float:
+            continue
+        reals = [value for value in op.inputs if value.dtype.is_float]
+        result = _own_bound(op)
+        if result is None and (result := _kept_bound(op, [found.get(value) for value in reals])):
+            worst_cases.update(op.outputs if worst_cases.intersection(reals) else ())
+        elif result is None and all(value in found and value not in worst_cases for value in reals):
+            result = _worst_case(op, [found[value] for value in reals])
+            worst_cases.add(op.output)
+        if result and math.isfinite(result.span):
+            found[op.output] = result
     return found
 
 
@@ -34,7 +44,7 @@ def _float_constants(graph: Graph) -> list[Value]:
     return [v for v in (*graph.outputs, *(v for op in ops for v in op.inputs)) if v.is_constant and v.dtype.is_float]
 
 
-def _bound(op: Op, operands: list[Range | None]) -> Range | None:
+def _own_bound(op: Op) -> Range | None:
     match op.kind:
         case "requantize":
             return range_of(op.attrs["quant"], op.attrs["storage"])
@@ -42,25 +52,47 @@ def _bound(op: Op, operands: list[Range | None]) -> Range | None:
             return range_of(op.attrs["quant"], op.inputs[0].dtype)
         case "softmax":
             return Range(0, 1)
+        case "cast" if op.inputs[0].dtype is DType.BOOL:
+            return Range(0, 1)
         case "normalize":
             return Range(-math.sqrt(op.output.shape[-1]), math.sqrt(op.output.shape[-1]))
-        case "attend":
-            return operands[1]
-        case "clamp" if operands[0] is None:
-            return Range(op.attrs["low"], op.attrs["high"])
-    known = [each for each in operands if each]
-    if len(known) < len(operands) or not known:
-        return None
-    if function := scalar_function(op):
-        variable = next(each for each, value in zip(known, op.inputs, strict=False) if not value.is_constant)
+    return None
+
+
+def _kept_bound(op: Op, operands: list[Range | None]) -> Range | None:
+    """Of an operator whose results lie between its operands' values."""
+    role = PRIMITIVES[op.kind].role
+    if op.kind == "attend":
+        return operands[1]
+    if op.kind == "clamp":
+        ends = np.clip(operands[0] or (-math.inf, math.inf), op.attrs["low"], op.attrs["high"])
+        return Range(*ends.tolist())
+    if role is Role.WEIGHTED:
+        return operands[0] if _only_averages(*op.inputs[1:]) else None
+    if (role is not Role.COMPUTES or op.kind == "mean") and all(operands):
+        values = [op.attrs.get("value", 0), *itertools.chain(*filter(None, operands))]
+        return Range(min(values), max(values))
+    return None
+
+
+def _only_averages(weight: Value, bias: Value) -> bool:
+    """As the layers that stand in for pools and resizes do."""
+    if bias.data.any() or weight.data.min() < 0:
+        return False
+    return bool(abs(weight.data.reshape(weight.shape[0], -1).sum(1).max() - 1) < 1e-3)
+
+
+def _worst_case(op: Op, operands: list[Range]) -> Range | None:
+    if operands and (function := scalar_function(op)):
+        variable = next(each for each, value in zip(operands, op.inputs, strict=False) if not value.is_constant)
         results = function(np.linspace(*variable, 1025))
-        return Range(float(results.min()), float(results.max()))
+        if not np.isfinite(results).all():
+            return None
+        whole = Range(float(results.min()), float(results.max()))
+        return whole if whole.span <= _MOST_WASTE * Range(*np.percentile(results, [5, 95])).span else None
     if op.kind in _ARITHMETIC:
-        corners = [float(_ARITHMETIC[op.kind](a, b)) for a, b in itertools.product(*known)]
+        corners = [float(_ARITHMETIC[op.kind](a, b)) for a, b in itertools.product(*operands)]
         return Range(min(corners), max(corners))
-    if PRIMITIVES[op.kind].role in (Role.COPIES, Role.BLENDS) or op.kind == "mean":
-        ends = [op.attrs.get("value", 0), *itertools.chain(*known)]
-        return Range(min(ends), max(ends))
     return None
 
 

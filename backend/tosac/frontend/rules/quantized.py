@@ -10,6 +10,7 @@ from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Quant
 
 _STORAGE = {torch.int8: DType.INT8, torch.int16: DType.INT16}
+_MOVES = ("view", "slice", "tile", "reverse", "pad", "max_pool")
 
 
 def _grid(scale: Expr | float, zero_point: Expr | int, dtype: torch.dtype) -> tuple[Quant, DType]:
@@ -21,6 +22,16 @@ def _grid(scale: Expr | float, zero_point: Expr | int, dtype: torch.dtype) -> tu
     return Quant(float(scale), int(zero_point)), _STORAGE[dtype]
 
 
+def _is_on_grid(x: Expr, quant: Quant, storage: DType) -> bool:
+    """Quantizers repeat a grid after every reshape. Left in, the repeats would keep the reshapes from merging."""
+    source = x.builder.producers.get(x.value)
+    while source and source.kind in _MOVES and not source.attrs.get("value"):
+        source = x.builder.producers.get(source.inputs[0])
+    if source is None or source.kind not in ("requantize", "dequantize"):
+        return False
+    return (source.attrs["quant"], source.attrs.get("storage", source.inputs[0].dtype)) == (quant, storage)
+
+
 @rule("quantized_decomposed::quantize_per_tensor")
 def _quantize(x: Expr, scale: Any, zero_point: Any, low: Any, high: Any, dtype: torch.dtype) -> Expr:
     quant, storage = _grid(scale, zero_point, dtype)
@@ -28,7 +39,9 @@ def _quantize(x: Expr, scale: Any, zero_point: Any, low: Any, high: Any, dtype: 
     low, high = (each.data.item() if isinstance(each, Expr) else each for each in (low, high))
     if (low, high) != storage.limits:
         x = x.clamp((low - quant.zero_point) * quant.scale, (high - quant.zero_point) * quant.scale)
-    return x.op("requantize", quant=quant, storage=storage).op("quantize", quant=quant, dtype=storage)
+    if not _is_on_grid(x, quant, storage):
+        x = x.op("requantize", quant=quant, storage=storage)
+    return x.op("quantize", quant=quant, dtype=storage)
 
 
 @rule("quantized_decomposed::dequantize_per_tensor")

@@ -1,0 +1,140 @@
+"""The backends that turn one partition into a payload for stock firmware.
+
+ExecuTorch finds a backend by its class's name, and writes that name into the .pte for the firmware to find. Ours must
+write the names of Arm's and NXP's classes, but two classes of one name are confused silently. So ours have names of
+their own, which a lowered module translates when it is asked for its backend's id.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import executorch.kernels.quantized  # noqa: F401 (to_executorch needs the out variants of quantize and dequantize)
+import torch
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.exir.tensor import dim_order_from_stride
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from tosac.api import finish
+from tosac.executorch import payloads
+from tosac.options import Options
+from tosac.pipeline import analyze
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.report import describe_host_op
+from tosac.targets.base import Target
+from tosac_schemas.errors import TosacError
+
+_INTEGERS = frozenset({torch.bool, torch.int8, torch.int16, torch.int32})
+
+
+@dataclass
+class Job:
+    """One delegate's way from the partitioner to its backend and back. It rides on a compile spec, but is not saved."""
+
+    target: Target
+    options: Options
+    bundle: Bundle | None = None
+
+    def specs(self) -> list[CompileSpec]:
+        spec = CompileSpec("target", self.target.name.encode())
+        spec.tosac_job = self
+        return [spec]
+
+    @staticmethod
+    def of(specs: list[CompileSpec]) -> "Job | None":
+        return getattr(specs[0], "tosac_job", None) if specs else None
+
+    def __deepcopy__(self, _: Any) -> "Job":
+        return self
+
+
+def dim_order(example: torch.Tensor) -> tuple[int, ...]:
+    """The order in which ExecuTorch's runtime will store the tensor's axes."""
+    order = tuple(dim_order_from_stride(example.stride()))
+    longer = [axis for axis in order if example.shape[axis] > 1]
+    return tuple(range(len(order))) if longer == sorted(longer) else order
+
+
+def _with_ports_as_stored(program: ExportedProgram) -> None:
+    """Gives each channels-last port the shape that its bytes have."""
+    graph, output = program.graph, program.graph.output_node()
+
+    def permute(source: Node, order: Any, example: torch.Tensor) -> Node:
+        node = graph.call_function(torch.ops.aten.permute.default, (source, list(order)))
+        node.meta["val"] = example
+        return node
+
+    inputs = [node for node in graph.nodes if node.name in program.graph_signature.user_inputs]
+    for node in inputs:
+        example, users = node.meta["val"], list(node.users)
+        if (order := dim_order(example)) != tuple(sorted(order)):
+            with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+                restored = permute(node, map(order.index, sorted(order)), example)
+            node.meta["val"] = example.permute(order)
+            for user in users:
+                user.replace_input_with(node, restored)
+    for node in output.all_input_nodes:
+        if (order := dim_order(node.meta["val"])) != tuple(sorted(order)):
+            with graph.inserting_before(output):
+                output.replace_input_with(node, permute(node, order, node.meta["val"].permute(order)))
+
+
+def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> Bundle:
+    if (job := Job.of(specs)) is None:
+        raise TosacError("This backend lowers only what tosac.executorch.Partitioner has tagged.")
+    _with_ports_as_stored(program)
+    analysis = analyze(program, [job.target], None, job.options)
+    job.bundle = finish(analysis, analysis.quantize(), job.target)._bundle
+    if len(job.bundle.manifest.program.steps) != 1 or not job.bundle.manifest.partitions:
+        causes = "\n".join(map(describe_host_op, job.bundle.manifest.host_ops))
+        raise TosacError(
+            f"ExecuTorch hides the weights while it partitions, and with them these are refused:\n{causes}"
+        )
+    return job.bundle
+
+
+def _preprocess(pack: payloads.Packer) -> Any:
+    def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
+        bundle = _compile(edge_program, compile_specs)
+        arguments = [
+            n.meta["val"] for n in edge_program.graph.nodes if n.name in edge_program.graph_signature.user_inputs
+        ]
+        reads = bundle.manifest.program.steps[0].inputs
+        return PreprocessResult(pack(bundle, bundle.manifest.partitions[0], arguments, reads))
+
+    return staticmethod(preprocess)
+
+
+class TosacEthosUBackend(BackendDetails):  # type: ignore[misc]
+    runtime_id, port_dtypes, needs_npu_compiler = "EthosUBackend", _INTEGERS, True
+    pack = staticmethod(payloads.for_ethos_u)
+    preprocess = _preprocess(payloads.for_ethos_u)
+
+
+class TosacNeutronBackend(BackendDetails):  # type: ignore[misc]
+    runtime_id, port_dtypes, needs_npu_compiler = "NeutronBackend", frozenset({torch.int8}), True
+    pack = staticmethod(payloads.for_neutron)
+    preprocess = _preprocess(payloads.for_neutron)
+
+
+class TosacTosaBackend(BackendDetails):  # type: ignore[misc]
+    runtime_id, needs_npu_compiler = "TOSABackend", False
+    port_dtypes = _INTEGERS | {torch.float16, torch.float32}
+    pack = staticmethod(payloads.for_tosa)
+    preprocess = _preprocess(payloads.for_tosa)
+
+
+_BACKENDS = {"ethos": TosacEthosUBackend, "neutron": TosacNeutronBackend, "tosa": TosacTosaBackend}
+
+
+def backend_for(target: str) -> Any:
+    if (backend := _BACKENDS.get(target.partition("-")[0])) is None:
+        raise TosacError(f"ExecuTorch has no backend for {target}. Choose an Ethos-U, Neutron or TOSA target.")
+    return backend
+
+
+_RUNTIME_IDS = {backend.__name__: backend.runtime_id for backend in _BACKENDS.values()}
+_class_name = LoweredBackendModule.backend_id.fget
+LoweredBackendModule.backend_id = property(lambda self: _RUNTIME_IDS.get(_class_name(self), _class_name(self)))

@@ -1,0 +1,97 @@
+"""ExecuTorch's `Partitioner`, over the same importer and trial lowering as `tosac.compile`."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from executorch.exir.backend import partitioner as executorch
+from executorch.exir.backend.utils import tag_constant_data
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+
+from tosac.executorch.backends import Job, backend_for
+from tosac.executorch.tagging import Tagging, tag
+from tosac.options import Options
+from tosac.runtime.report import Report, describe_host_op
+from tosac.targets import get_target
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import HostOp, Manifest, Program, Step
+
+aten = torch.ops.aten
+# PyTorch's decompositions of these need inner ranges that a quantized program lacks, or are much slower than ours.
+_BETTER_WHOLE = (
+    aten.rms_norm.default,
+    aten.scaled_dot_product_attention.default,
+    aten.lstm.input,
+    aten.gru.input,
+    aten.pixel_shuffle.default,
+    aten.pixel_unshuffle.default,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_nearest2d.vec,
+)
+_OPTIONS = ("vela", "sram_budget", "flash_budget", "npu_compiler", "fallback", "weights", "overrides")
+
+
+class Partitioner(executorch.Partitioner):  # type: ignore[misc]
+    """For `to_edge_transform_and_lower` and `EdgeProgramManager.to_backend`.
+
+    It takes the options of `tosac.compile` that apply to a program which is quantized already.
+    """
+
+    def __init__(self, target: str, **options: Any) -> None:
+        super().__init__()
+        self._target, self._options = (
+            get_target(target),
+            Options.parse({**options, "layout": "pytorch", "check": False}),
+        )
+        if idle := sorted(options.keys() - set(_OPTIONS)):
+            raise TosacError(f"{idle[0]}= has no effect under ExecuTorch. The options are: {', '.join(_OPTIONS)}.")
+        self._backend = backend_for(self._target.name)
+        if not self._options.npu_compiler and self._backend.needs_npu_compiler:
+            raise TosacError(f"Firmware for {self._target.name} runs only what the NPU's compiler makes.")
+        self._target.check_options(self._options)
+        self._jobs: list[Job] = []
+        self._host_ops: list[HostOp] = []
+
+    def _tag(self, program: ExportedProgram) -> Tagging:
+        return tag(program, self._target, self._options, self._backend.port_dtypes)
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
+        """ExecuTorch fails if an operator that was kept whole stays on the host, so every use must be delegated."""
+        uses = defaultdict(list)
+        for node in ep.graph.nodes:
+            if node.target in _BETTER_WHOLE:
+                uses[node.target].append(node)
+        tags = self._tag(ep).tags if uses else {}
+        return [op for op, nodes in uses.items() if all(node in tags for node in nodes)], None
+
+    def partition(self, exported_program: ExportedProgram) -> executorch.PartitionResult:
+        if any(job.bundle for job in self._jobs):  # an earlier lowering, and not another method of this one
+            self._jobs, self._host_ops = [], []
+        tagging = self._tag(exported_program)
+        if tagging.host_ops and self._options.fallback == "error":
+            causes = "\n".join(map(describe_host_op, tagging.host_ops))
+            raise TosacError(f"Host operators are forbidden, but these cannot be delegated:\n{causes}")
+        for node, name in tagging.tags.items():
+            node.meta["delegation_tag"] = name
+        tag_constant_data(exported_program)
+        jobs = {name: Job(self._target, self._options) for name in dict.fromkeys(tagging.tags.values())}
+        self._jobs += jobs.values()
+        self._host_ops += tagging.host_ops
+        specs = {name: executorch.DelegationSpec(self._backend.__name__, job.specs()) for name, job in jobs.items()}
+        return executorch.PartitionResult(exported_program, specs)
+
+    @property
+    def report(self) -> Report:
+        """Of the latest lowering, over all of its methods."""
+        manifests = [job.bundle.manifest for job in self._jobs if job.bundle]
+        steps = [Step(inputs=(), outputs=(), partition=index) for index in range(len(manifests))]
+        steps += [Step(inputs=(), outputs=(), call={"op": each.op}) for each in self._host_ops]
+        whole = Manifest.model_construct(
+            target=self._target.name,
+            partitions=tuple(manifest.partitions[0] for manifest in manifests),
+            host_ops=tuple(self._host_ops),
+            program=Program(signature={}, steps=tuple(steps), outputs=(), output_dtypes=(), output_structure={}),
+            files=(),
+        )
+        return Report(whole)

@@ -1,0 +1,134 @@
+"""A .pte file from a compiled bundle, so that it has the bundle's own scales and command streams."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from torch import Tensor, nn
+
+from tosac.executorch.backends import backend_for
+from tosac.inputs.isolation import quiet_tracing
+from tosac.inputs.signature import InputSignature
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.host import HostCall
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import Partition, Port
+
+_quantized = torch.ops.quantized_decomposed
+
+
+def build_pte(bundle: Bundle, ports: str) -> bytes:
+    """With "int8" ports, `forward` takes and returns the manifest's ports as they are stored, and runs only the NPU.
+
+    With "float" it takes and returns what the model does, and converts on the CPU. Any state is then kept inside.
+    """
+    manifest = bundle.manifest
+    if ports == "float":
+        signature = InputSignature.from_json(manifest.program.signature)
+        module, examples = _Model(bundle), [torch.zeros(each.shape, dtype=each.dtype) for each in signature.tensors]
+    elif len(manifest.program.steps) == len(manifest.partitions) == 1:
+        module, examples = _Whole(_lowered(bundle, manifest.partitions[0])), _zeros(manifest.partitions[0].inputs)
+    else:
+        raise TosacError('Part of the model runs on the host, so its .pte needs pte_ports="float" (--pte-ports float).')
+    with quiet_tracing():
+        try:
+            program = torch.export.export(module, tuple(examples))
+            edge = to_edge(program, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+            config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["state"])])
+            return bytes(edge.to_executorch(config).buffer)
+        except Exception as error:
+            if all(step.call is None for step in manifest.program.steps):
+                raise
+            reason = str(error).strip().partition("\n")[0]
+            raise TosacError(f"ExecuTorch cannot run the model's host operators: {reason}") from error
+
+
+def _dtype(port: Port) -> Any:
+    return getattr(torch, port.dtype.value)
+
+
+def _zeros(ports: tuple[Port, ...]) -> list[Tensor]:
+    return [torch.zeros(port.shape, dtype=_dtype(port)) for port in ports]
+
+
+class _Types(nn.Module):
+    """ExecuTorch learns the types of a delegate's results by tracing the module that it was made from."""
+
+    def __init__(self, outputs: tuple[Port, ...]) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def forward(self, *_: Tensor) -> list[Tensor]:
+        return _zeros(self.outputs)
+
+
+def _lowered(bundle: Bundle, partition: Partition) -> nn.Module:
+    backend, arguments = backend_for(bundle.manifest.target), _zeros(partition.inputs)
+    for port in (*partition.inputs, *partition.outputs):
+        if _dtype(port) not in backend.port_dtypes:
+            raise TosacError(f"{port.name} is {port.dtype}, and ExecuTorch's {backend.runtime_id} has no such port.")
+    payload = backend.pack(bundle, partition, arguments, range(len(arguments)))
+    with quiet_tracing():
+        types = torch.export.export(_Types(partition.outputs), tuple(arguments))
+    specs = [CompileSpec("target", bundle.manifest.target.encode())]
+    module: nn.Module = LoweredBackendModule(types, backend.__name__, payload, specs)
+    return module
+
+
+class _Whole(nn.Module):
+    def __init__(self, delegate: nn.Module) -> None:
+        super().__init__()
+        self.delegate = delegate
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.delegate(*inputs)
+
+
+def _encode(x: Tensor, port: Port) -> Tensor:
+    if port.scale is None:
+        x = x.to(_dtype(port))
+    else:
+        x = _quantized.quantize_per_tensor(x.float(), port.scale, port.zero_point, *port.dtype.limits, _dtype(port))
+    return x if list(port.dim_order) == sorted(port.dim_order) else x.permute(port.dim_order).contiguous()
+
+
+def _decode(x: Tensor, port: Port) -> Tensor:
+    if list(port.dim_order) != sorted(port.dim_order):
+        x = x.permute(np.argsort(port.dim_order).tolist()).contiguous()
+    if port.scale is None:
+        return x
+    return _quantized.dequantize_per_tensor(x, port.scale, port.zero_point, *port.dtype.limits, x.dtype)  # type: ignore[no-any-return]
+
+
+class _Model(nn.Module):
+    """The bundle's steps, in a form that can be exported."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__()
+        self.manifest, self.constants = bundle.manifest, bundle.constants()
+        self.delegates = nn.ModuleList(_lowered(bundle, partition) for partition in bundle.manifest.partitions)
+        for state in bundle.manifest.program.states:
+            self.register_buffer(f"state{state.input}", self.constants[state.initial].clone())
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        program = self.manifest.program
+        states = {state.input: self.get_buffer(f"state{state.input}") for state in program.states}
+        slots = dict(enumerate(inputs)) | states
+        for step in program.steps:
+            operands = [slots[slot] for slot in step.inputs]
+            if step.partition is None:
+                results = HostCall.from_json(step.call or {}, self.constants)(operands)
+            else:
+                partition = self.manifest.partitions[step.partition]
+                stored = self.delegates[step.partition](*map(_encode, operands, partition.inputs))
+                results = list(map(_decode, stored, partition.outputs))
+            slots.update(zip(step.outputs, results, strict=True))
+        dtypes = (getattr(torch, name) for name in program.output_dtypes)
+        outputs = [slots[slot].to(dtype) for slot, dtype in zip(program.outputs, dtypes, strict=True)]
+        for state in program.states:
+            states[state.input].copy_(outputs[state.output])
+        return outputs[: len(outputs) - len(states)]

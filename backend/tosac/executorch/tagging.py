@@ -1,0 +1,108 @@
+"""Which nodes of an ExecuTorch program go into which delegate.
+
+A stand-alone bundle converts at its ports. A delegate cannot: the runtime copies its arguments byte for byte. So a
+boundary may cut only a tensor whose dtype the NPU has, which leaves the outermost (de)quantize nodes on the host.
+"""
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from tosac.frontend.program import operator_of, origin_of
+from tosac.options import Options
+from tosac.partitioner import delegation_tags
+from tosac.passes.layout import Ports
+from tosac.planning import Numbers, Planner, host_ops, numbers_of
+from tosac.quantize.overrides import resolve_precisions
+from tosac.targets.base import Target
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.manifest import HostOp
+
+
+@dataclass(frozen=True)
+class Tagging:
+    tags: dict[Node, str]
+    host_ops: list[HostOp]
+
+
+def tag(program: ExportedProgram, target: Target, options: Options, dtypes: frozenset[torch.dtype]) -> Tagging:
+    """`dtypes` are those that the delegate's ports can have."""
+    numbers = numbers_of(program, [target], calibrated=False)
+    planner = Planner([target], numbers, resolve_precisions(program, options, [target]), Ports.FIXED)
+    with _disguised(program) as foreign:
+        planned = planner.plan(program, foreign | dict.fromkeys(_unreturned(program)))
+    if numbers is not Numbers.FLOAT:
+        dtypes = frozenset(dtype for dtype in dtypes if not dtype.is_floating_point)
+    causes, on_host = host_ops(program, planned), set(planned.rejections)
+    while True:
+        tags = delegation_tags(program, on_host, planned.constant_nodes)
+        before = len(on_host)
+        for source, reader in _cuts(program, tags):
+            is_weight = source.op == "call_function" and source.name in planned.constant_nodes
+            if is_weight or getattr(source.meta.get("val"), "dtype", None) not in dtypes:
+                for node in (each for each in (source, reader) if each in tags and each.name not in on_host):
+                    on_host.add(node.name)
+                    causes += (
+                        _cause(node, source, reader) if source.op == "placeholder" or reader.op == "output" else []
+                    )
+        if len(on_host) == before:
+            return Tagging(tags, causes)
+
+
+def _cuts(program: ExportedProgram, tags: dict[Node, str]) -> Iterator[tuple[Node, Node]]:
+    """The edges that cross a delegate's boundary at run time."""
+    signature = program.graph_signature
+    written = set(signature.buffers_to_mutate.values())
+    stored = {spec.arg.name for spec in signature.input_specs if spec.target and spec.target not in written}
+    for reader in program.graph.nodes:
+        for source in reader.all_input_nodes:
+            if source.name not in stored and tags.get(source) != tags.get(reader):
+                yield source, reader
+
+
+def _cause(node: Node, source: Node, reader: Node) -> list[HostOp]:
+    example = source.meta.get("val")
+    if not isinstance(example, torch.Tensor) or "quantize_per" in str(node.target) or "copy" in str(node.target):
+        return []  # converting and moving data at the model's ports is expected of the host
+    side, origin = "returns" if reader.op == "output" else "takes", origin_of(node)
+    reason = f"the model {side} {example.dtype} here, and the delegate has no such port"
+    advice = "quantize this layer" if example.is_floating_point() else "use a narrower integer type"
+    where = {"source": origin.source, "module": origin.module, "node": node.name}
+    return [HostOp(op=str(operator_of(node)), reason=reason, advice=advice, **where)]
+
+
+def _unreturned(program: ExportedProgram) -> list[str]:
+    """The importer never tries a node that only updates one of the caller's tensors."""
+    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    live = {node for spec, node in results if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION)}
+    for node in reversed(program.graph.nodes):
+        live.update(node.all_input_nodes if node in live else ())
+    calls = [node for node in program.graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
+    return [node.name for node in calls if node not in live and node.meta.get("val") is not None]
+
+
+@contextlib.contextmanager
+def _disguised(program: ExportedProgram) -> Iterator[dict[str, Unsupported | None]]:
+    """ExecuTorch's host runs nodes that a bundle's cannot, and the importer would refuse the whole program for them."""
+    reasons: dict[Node, Unsupported | None] = {}
+    for node in program.graph.nodes:
+        op = operator_of(node)
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            reasons[node] = None if "delegate" in op.name() else Unsupported("it is control flow", "use torch.where")
+        elif isinstance(op, OpOverload) and "as_strided" in op._opname:
+            reasons[node] = Unsupported("it reads memory by address", "use slices or unfold")
+    targets = {node: node.target for node in reasons}
+    for node in targets:
+        node.target = torch.ops.aten.clone.default
+    try:
+        yield {node.name: reason for node, reason in reasons.items()}
+    finally:
+        for node, target in targets.items():
+            node.target = target

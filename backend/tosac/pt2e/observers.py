@@ -1,0 +1,82 @@
+"""Observers that choose ranges as `tosac.compile` does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchao.quantization.pt2e import (
+    FakeQuantize,
+    MinMaxObserver,
+    MovingAverageMinMaxObserver,
+    PerChannelMinMaxObserver,
+)
+from torchao.quantization.pt2e.quantizer import QuantizationSpec
+
+from tosac.passes.affine import MASK_BELOW
+from tosac.quantize.grids import Range, grid_for
+from tosac.quantize.observe import Statistics
+from tosac.quantize.ranges import METHODS
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import DType
+
+_MASK_MARGIN = 8.0  # exp(-margin) rounds to nothing
+_SMALLEST_SCALE = 2.0**-30  # torchao's default is too coarse for small weights and for int16
+
+
+def _below_masked_scores(seen: Range) -> Range:
+    """A mask of zeros goes deep enough to be known as one after the addition. Scores only need a margin."""
+    return Range(seen.low - _MASK_MARGIN if seen.span else 1.1 * MASK_BELOW, seen.high)
+
+
+class Calibrator(MinMaxObserver):  # type: ignore[misc]
+    def __init__(self, method: str, may_hold_mask: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.method, self.may_hold_mask = method, may_hold_mask
+        self._seen: dict[int, Statistics] = {}  # tensors that share a grid may differ in their last axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.numel():
+            fresh = Statistics(self.may_hold_mask, keep_rows=self.method == "percentile")
+            self._seen.setdefault(x.shape[-1] if x.dim() else 1, fresh).add(x.detach().float().cpu())
+        return x
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        if not self._seen:
+            raise TosacError("Run the prepared model on a few real inputs before convert_pt2e.")
+        width = DType.INT16 if self.dtype == torch.int16 else DType.INT8
+        lows, highs = zip(*(METHODS[self.method](seen, width) for seen in self._seen.values()), strict=True)
+        covered = Range(min(lows), max(highs))
+        is_masked = any(seen.is_masked for seen in self._seen.values())
+        grid = grid_for(_below_masked_scores(covered) if is_masked else covered, width)
+        return torch.tensor([grid.scale]), torch.tensor([grid.zero_point], dtype=torch.int32)
+
+
+class Tracker(MovingAverageMinMaxObserver):  # type: ignore[misc]
+    """Follows a range as training moves it."""
+
+    may_hold_mask = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        ordinary = x.detach().isfinite() & ((x > MASK_BELOW) if self.may_hold_mask else True)
+        if ordinary.all():
+            return super().forward(x)  # type: ignore[no-any-return]
+        seen = Range(*(end.item() for end in x.detach().where(ordinary, 0).aminmax()))
+        super().forward(x.new_tensor(_below_masked_scores(seen) if self.may_hold_mask else seen))
+        return x
+
+
+def activation_spec(width: DType, method: str, training: bool) -> QuantizationSpec:
+    kind, settings = (FakeQuantize, {"observer": Tracker}) if training else (Calibrator, {"method": method})
+    observer = kind.with_args(eps=_SMALLEST_SCALE, **settings)
+    scheme = torch.per_tensor_affine if width is DType.INT8 else torch.per_tensor_symmetric
+    low, high = width.limits
+    return QuantizationSpec(getattr(torch, width.value), observer, low, high, scheme)
+
+
+def weight_spec(width: DType, axis: int | None, training: bool) -> QuantizationSpec:
+    kind = MinMaxObserver if axis is None else PerChannelMinMaxObserver
+    scheme = torch.per_tensor_symmetric if axis is None else torch.per_channel_symmetric
+    # torchao passes the axis on only to a class with "PerChannel" in its name.
+    settings = {"eps": _SMALLEST_SCALE} | ({} if axis is None else {"ch_axis": axis})
+    observer = FakeQuantize.with_args(observer=kind, **settings) if training else kind.with_args(**settings)
+    return QuantizationSpec(torch.int8, observer, -width.limits[1], width.limits[1], scheme, axis)

@@ -1,0 +1,98 @@
+"""What the compiler will make of each FX node, read from the mid graph."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch.fx import GraphModule, Node
+
+from tosac.frontend.importer import import_program
+from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.options import Options
+from tosac.planning import Numbers, Planner
+from tosac.pt2e.lifting import lift
+from tosac.quantize.observe import may_hold_masks
+from tosac.quantize.overrides import resolve_precisions
+from tosac.quantize.rules import Precision
+from tosac.targets.base import Target
+from tosac_schemas.graph import Graph, Op
+
+
+def computes(op: Op) -> bool:
+    """Whether the result needs a range of its own."""
+    if op.kind == HOST or not op.output.dtype.is_float or (op.kind == "cast" and op.inputs[0].dtype.is_float):
+        return False
+    return PRIMITIVES[op.kind].role in (Role.COMPUTES, Role.WEIGHTED)
+
+
+def _by_node(graph: Graph) -> defaultdict[str, list[Op]]:
+    found = defaultdict(list)
+    for op in graph.ops:
+        for name in op.origin.nodes if op.kind != "view" else ():
+            found[name].append(op)
+    return found
+
+
+class Survey:
+    def __init__(
+        self, model: GraphModule, targets: Sequence[Target], options: Options, in_float: Sequence[str | type]
+    ) -> None:
+        program = lift(model)
+        precisions = resolve_precisions(program, options, targets)
+        skipped = resolve_precisions(program, Options(overrides=dict.fromkeys(in_float, "int8")), ()).by_node
+        self.planner = Planner(targets, Numbers.CALIBRATED, precisions)
+        planned = self.planner.plan(program, dict.fromkeys(skipped))
+        as_written = import_program(program, planned.rejections).graph
+        self._written, self._planned = _by_node(as_written), _by_node(planned.graph)
+        self._order = {node.name: index for index, node in enumerate(model.graph.nodes)}
+        self._lifted = {node.name: node for node in program.graph.nodes}
+        self._constant, self._on_host = planned.constant_nodes, planned.rejections
+        self._maskable = {value.name for value in may_hold_masks(as_written)}
+
+    def is_constant(self, node: Node) -> bool:
+        return node.name in self._constant
+
+    def is_delegated(self, node: Node) -> bool:
+        if node.op != "call_function" or node.name not in self._lifted or self.is_constant(node):
+            return False
+        if node.target is operator.getitem and not self.is_delegated(node.all_input_nodes[0]):
+            return False
+        return node.name not in self._on_host
+
+    def precision(self, node: Node) -> Precision:
+        return self.planner.precisions.by_node.get(node.name, self.planner.precisions.default)
+
+    def operators(self, node: Node) -> list[Op]:
+        """The node's own mid operators, but for reshapes and transposes."""
+        return self._written[node.name]
+
+    def has_inner_ranges(self, node: Node) -> bool:
+        return self.is_delegated(node) and sum(map(computes, self._planned[node.name])) > 1
+
+    def may_hold_mask(self, node: Node) -> bool:
+        return node.name in self._maskable
+
+    def is_absorbed(self, node: Node) -> bool:
+        """Whether the result never exists on the NPU, as a convolution's before a batch norm or a ReLU."""
+        operators, readers = self.operators(node), self._readers(node)
+        if not readers or not all(self.is_delegated(reader) for reader in readers):
+            return False
+        if not operators:  # it only reshapes
+            source = node.all_input_nodes[0]
+            return self.is_delegated(source) and self.is_absorbed(source)
+        if any(map(computes, operators)) and [op.kind for each in readers for op in self.operators(each)] == ["clamp"]:
+            return True
+        # A layer may also take in what precedes it, but that would move its weights off their grid.
+        fused = [op.origin.nodes for op in self._planned[node.name]]
+        together = {name for names in fused if self._order[names[0]] <= self._order[node.name] for name in names}
+        return all(reader.name in together for reader in readers)
+
+    def _readers(self, node: Node) -> list[Node]:
+        """Looking through reshapes."""
+        found = []
+        for user in node.users:
+            if self.is_delegated(user) and not self.operators(user):
+                found += self._readers(user)
+            elif not self.is_constant(user):
+                found.append(user)
+        return found

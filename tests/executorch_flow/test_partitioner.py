@@ -1,0 +1,146 @@
+import pytest
+
+pytest.importorskip("executorch")
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge, to_edge_transform_and_lower
+from executorch.exir.backend.backend_api import to_backend
+from executorch.exir.backend.backend_details import BackendDetails
+from torch import nn
+
+import tosac
+from executorch_flow.flow import calls, lower
+from pt2e.helpers import IMAGE, TOKENS, U55, U85, Wired, draw, quantize, small_cnn, sqnr
+from tosac.executorch import Partitioner, on_host
+from tosac.pt2e import Quantizer
+
+WHOLE = ["quantize_per_tensor", "EthosUBackend", "dequantize_per_tensor"]
+
+
+def conv():
+    return nn.Conv2d(4, 4, 1)
+
+
+@pytest.mark.parametrize("in_one_call", [True, False])
+def test_a_model_is_one_delegate_with_the_stand_alone_results(in_one_call):
+    model, samples, partitioner = small_cnn(), draw(IMAGE), Partitioner(U55)
+    program = quantize(model, samples)
+    if in_one_call:
+        lowered = to_edge_transform_and_lower(program, partitioner=[partitioner])
+    else:
+        lowered = to_edge(program).to_backend(partitioner)
+    assert calls(lowered) == WHOLE
+    assert partitioner.report.cycles > 0
+    assert "1 partition, no host operators" in str(partitioner.report)
+    result = on_host(lowered, runtime="reference")(*samples[0])
+    assert sqnr(model(*samples[0]), result) > 25
+    assert torch.equal(result, tosac.compile(program, target=U55, npu_compiler=False)(*samples[0]))
+
+
+def test_a_host_operator_splits_the_model_at_integers_and_is_reported():
+    model, samples = Wired(lambda a, b, x: b((y := a(x)).sort(-1)[0] - y), conv(), conv()), draw(IMAGE)
+    program, partitioner = quantize(model, samples), Partitioner(U55)
+    lowered = to_edge_transform_and_lower(program, partitioner=[partitioner])
+    assert calls(lowered) == [*WHOLE, "sort", *WHOLE]
+    assert [each.op for each in partitioner.report.host_ops] == ["aten.sort.default"]
+    assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 25
+    with pytest.raises(tosac.TosacError, match=r"aten\.sort"):
+        to_edge(program).to_backend(Partitioner(U55, fallback="error"))
+
+
+def test_arguments_and_results_keep_their_meaning_when_reordered():
+    model, samples = Wired(lambda a, b: {"z": b.tanh() - a, "a": (y := a * b), "again": y}), draw(TOKENS, (16,))
+    assert sqnr(model(*samples[0]), on_host(lower(quantize(model, samples)))(*samples[0])) > 25
+
+
+def test_xnnpack_takes_what_is_left_in_float():
+    model, samples = Wired(lambda c, f, x: f(c(x)), conv(), nn.Linear(8, 3)), draw(IMAGE)
+    program = quantize(model, samples, Quantizer(U55, overrides={nn.Linear: "float"}))
+    lowered = to_edge_transform_and_lower(program, partitioner=[Partitioner(U55), XnnpackPartitioner()])
+    assert [name for name in calls(lowered) if "Backend" in name] == ["EthosUBackend", "XnnpackBackend"]
+    assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 25
+
+
+def test_what_xnnpack_has_taken_is_left_alone():
+    model, (x,) = Wired(lambda c, x: c(x).cumsum(-1), conv()), draw(IMAGE)[0]
+    partitioners = [XnnpackPartitioner(), Partitioner("tosa-1.0+fp")]
+    lowered = to_edge_transform_and_lower(torch.export.export(model, (x,)), partitioner=partitioners)
+    assert calls(lowered) == ["XnnpackBackend", "TOSABackend"]
+    assert sqnr(model(x), on_host(lowered)(x)) > 80
+
+
+def test_several_methods():
+    models, samples, partitioner = {"first": conv(), "second": nn.Tanh()}, draw(IMAGE), Partitioner("tosa-1.0+int")
+    programs = {name: quantize(model, samples) for name, model in models.items()}
+    lowered = to_edge_transform_and_lower(programs, partitioner=[partitioner])
+    assert len(partitioner.report.partitions) == 2
+    for name, model in models.items():
+        assert sqnr(model(*samples[0]), on_host(lowered, name)(*samples[0])) > 30
+    with pytest.raises(tosac.TosacError, match="first, second"):
+        on_host(lowered)
+
+
+def test_indices_cross_the_boundary_as_int32():
+    model = Wired(lambda table, ids: table(ids).argmax(-1), nn.Embedding.from_pretrained(torch.eye(9).roll(2, 1)))
+    ids = torch.randint(9, (1, 5))
+    lowered = lower(quantize(model, [(ids,)], Quantizer(U85)), U85)
+    assert calls(lowered) == ["_to_dim_order_copy", "EthosUBackend", "_to_dim_order_copy"]
+    assert torch.equal(on_host(lowered)(ids), (ids + 2) % 9)
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        self.total.mul_(0.5).add_(x)
+        return self.total.tanh()
+
+
+def test_state_is_carried_between_calls():
+    samples = draw((4,))
+    lowered = lower(quantize(Accumulator(), samples), "tosa-1.0+int")
+    assert all("quantize" in name or name == "TOSABackend" for name in calls(lowered))
+    model, module = Accumulator(), on_host(lowered)
+    module.total.zero_()
+    assert all(sqnr(model(*sample), module(*sample)) > 25 for sample in samples)
+
+
+def test_control_flow_and_dynamic_shapes_stay_on_the_host():
+    def branch(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)).tanh()
+
+    x = torch.randn(3, 4)
+    lowered = lower(torch.export.export(Wired(branch), (x,)), "tosa-1.0+fp")
+    assert calls(lowered).count("TOSABackend") == 2
+    assert all(sqnr(branch(each), on_host(lowered)(each)) > 80 for each in (x, -x))
+    dynamic = torch.export.export(nn.Tanh(), (x,), dynamic_shapes=[{0: torch.export.Dim("rows", max=8)}])
+    assert calls(lower(dynamic, "tosa-1.0+fp")) == ["tanh"]
+
+
+def test_another_class_with_the_runtime_id_is_never_called():
+    class TOSABackend(BackendDetails):
+        @staticmethod
+        def preprocess(*_):
+            raise AssertionError("this is not tosac's backend")
+
+    program = torch.export.export(nn.Tanh(), draw(TOKENS)[0])
+    assert calls(lower(program, "tosa-1.0+fp")) == ["TOSABackend"]
+    alone = to_backend(to_edge(program).exported_program(), Partitioner("tosa-1.0+fp"))
+    assert alone.graph_module.lowered_module_0.backend_id == "TOSABackend"
+    TOSABackend.__name__ = "Retired"
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        (U55, {"layout": "npu"}, "no effect"),
+        (U55, {"npu_compiler": False}, "NPU's compiler"),
+        ("ethos-u99", {}, "no target"),
+    ],
+)
+def test_mistakes_are_explained(target, options, message):
+    with pytest.raises(tosac.TosacError, match=message):
+        Partitioner(target, **options)

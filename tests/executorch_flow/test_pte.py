@@ -1,0 +1,128 @@
+"""No Ethos-U runtime runs on a PC, so these tests read the files, as the firmware would."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("executorch")
+
+import torch
+from executorch.exir import to_edge_transform_and_lower
+from torch import nn
+
+import tosac
+from executorch_flow.flow import Pte, lower
+from pt2e.helpers import IMAGE, U55, Wired, draw, quantize, small_cnn, sqnr
+from tosac.executorch import Partitioner, on_host
+from tosac.executorch.pte import build_pte
+from tosac_serializer.ethos_u import read_payload
+from tosac_serializer.tosa import read_tosa
+
+NCHW, NHWC = [0, 1, 2, 3], [0, 2, 3, 1]
+BYTES = {"CHAR": 1, "SHORT": 2, "INT": 4}
+
+
+def check_as_the_runtime_does(pte):
+    for payload, arguments in zip(pte.payloads, pte.arguments, strict=True):
+        raw = read_payload(payload)
+        for port, (dtype, sizes, _) in zip(raw.inputs + raw.outputs, arguments, strict=True):
+            assert (port.element_size, math.prod(port.shape)) == (BYTES[dtype], math.prod(sizes))
+            assert port.offset + port.element_size * math.prod(sizes) <= raw.scratch_bytes
+
+
+def test_channels_last_ports_need_no_transpose():
+    model = nn.Conv2d(4, 6, 3)
+    samples = [(x.contiguous(memory_format=torch.channels_last),) for (x,) in draw(IMAGE)]
+    partitioner = Partitioner(U55)
+    lowered = to_edge_transform_and_lower(quantize(model, samples), partitioner=[partitioner])
+    assert "TRANSPOSE" not in partitioner.report.partitions[0].operators
+    assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 30
+    pte = Pte(lowered.to_executorch().buffer)
+    assert pte.arguments == [[("CHAR", [1, 4, 8, 8], NHWC), ("CHAR", [1, 6, 6, 6], NHWC)]]
+    assert read_payload(pte.payloads[0]).inputs[0].shape[-3:] == (8, 8, 4)
+    check_as_the_runtime_does(pte)
+
+
+@pytest.mark.parametrize("target", [U55, "tosa-1.0+int"])
+def test_an_argument_that_is_not_read_keeps_its_place(target):
+    model, samples = Wired(lambda a, b: torch.cat([a, b.tanh()])[3:]), draw((3,), (5,))
+    lowered = lower(quantize(model, samples), target)
+    assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 30
+    pte = Pte(lowered.to_executorch().buffer)
+    assert len(pte.arguments[0]) == 3
+    if target == U55:
+        check_as_the_runtime_does(pte)
+    else:
+        assert [list(v.shape) for v in read_tosa(pte.payloads[0]).inputs] == [each[1] for each in pte.arguments[0][:2]]
+
+
+ARM = """
+import sys, torch
+try:
+    from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+    from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
+except ImportError as error:
+    sys.exit(f"skip: {error}")
+from executorch.exir import to_edge_transform_and_lower
+from pt2e.helpers import IMAGE, U55, draw, quantize, small_cnn
+
+torch.manual_seed(0)
+spec = EthosUCompileSpec(U55)
+quantizer = EthosUQuantizer(spec).set_global(get_symmetric_quantization_config(is_per_channel=True))
+program = quantize(small_cnn(), draw(IMAGE), quantizer)
+torch.export.save(program, "arm.pt2")
+with open("arm.pte", "wb") as file:
+    to_edge_transform_and_lower(program, partitioner=[EthosUPartitioner(spec)]).to_executorch().write_to_file(file)
+"""
+
+
+def test_the_file_has_the_structure_of_arms(tmp_path):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    child = subprocess.run([sys.executable, "-c", ARM], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    if child.returncode and child.stderr.splitlines()[-1].startswith("skip"):
+        pytest.skip(f"Arm's backend needs executorch[ethos-u] ({child.stderr.splitlines()[-1]})")
+    assert child.returncode == 0, child.stderr
+    model, samples = small_cnn().eval(), draw(IMAGE)
+    lowered = lower(torch.export.load(tmp_path / "arm.pt2"))
+    assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 25
+    ours, theirs = Pte(lowered.to_executorch().buffer), Pte((tmp_path / "arm.pte").read_bytes())
+    for field in ("operators", "backends", "ports", "arguments"):
+        assert getattr(ours, field) == getattr(theirs, field)
+    for pte in (ours, theirs):
+        check_as_the_runtime_does(pte)
+    raws = [read_payload(pte.payloads[0]) for pte in (ours, theirs)]
+    assert len({(raw.command_stream[:4], *(port.region for port in raw.inputs + raw.outputs)) for raw in raws}) == 1
+
+
+def bundle_of(model, target=U55, **options):
+    samples = draw(IMAGE)
+    return tosac.compile(model.eval(), samples[0], target=target, calibration=samples, **options)._bundle
+
+
+def test_a_bundle_with_integer_ports_is_its_own_command_stream_and_nothing_else():
+    bundle = bundle_of(small_cnn())
+    pte = Pte(build_pte(bundle, "int8"))
+    assert (pte.backends, pte.operators) == (["EthosUBackend"], [])
+    assert pte.payloads == [bundle.files[bundle.manifest.partitions[0].files["ethos_u"]]]
+    assert pte.ports == [("CHAR", [1, 8, 8, 4], NCHW), ("CHAR", [1, 10], [0, 1])]
+    check_as_the_runtime_does(pte)
+
+
+def test_a_bundle_with_float_ports_converts_and_keeps_its_host_operators():
+    bundle = bundle_of(Wired(lambda a, b, x: b(a(x).topk(3)[0]), nn.Conv2d(4, 5, 1), nn.Conv2d(5, 2, 1)))
+    pte = Pte(build_pte(bundle, "float"))
+    assert pte.backends == ["EthosUBackend"] * 2
+    assert {"quantized_decomposed::quantize_per_tensor", "aten::topk"} <= set(pte.operators)
+    assert pte.ports == [("FLOAT", [1, 4, 8, 8], NCHW), ("FLOAT", [1, 2, 8, 3], NCHW)]
+    assert all(order == NCHW for arguments in pte.arguments for _, _, order in arguments)
+    check_as_the_runtime_does(pte)
+    with pytest.raises(tosac.TosacError, match="pte_ports"):
+        build_pte(bundle, "int8")
+
+
+def test_a_bundle_without_a_command_stream_is_refused():
+    with pytest.raises(tosac.TosacError, match="NPU's own compiler"):
+        build_pte(bundle_of(nn.Tanh(), npu_compiler=False), "int8")

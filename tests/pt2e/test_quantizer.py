@@ -1,0 +1,119 @@
+import pytest
+
+pytest.importorskip("torchao")
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torchao.quantization.pt2e import move_exported_model_to_eval
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
+
+import tosac
+from pt2e.helpers import IMAGE, TOKENS, U55, U85, Wired, draw, norm, quantize, small_cnn, sqnr
+from tosac.pt2e import Quantizer
+
+
+def write_through_view(x):
+    y = x * 2
+    y[:, :2] += 3
+    return y.sigmoid()
+
+
+def masked_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, torch.ones(6, 6, dtype=torch.bool).tril())
+
+
+def conv():
+    return nn.Conv2d(4, 4, 1)
+
+
+MODELS = {
+    "cnn": (small_cnn, IMAGE),
+    "second reader before a norm": (lambda: Wired(lambda c, n, x: n(y := c(x)) + y, conv(), norm()), IMAGE),
+    "one conv, two norms": (lambda: Wired(lambda c, a, b, x: b(c(a(c(x)))), conv(), norm(), norm()), IMAGE),
+    "shared linear": (lambda: Wired(lambda f, n, x: f(n(f(x))), nn.Linear(4, 4), norm(nn.BatchNorm1d)), (8, 4)),
+    "unbatched conv": (lambda: nn.Sequential(nn.Conv1d(4, 4, 1), norm(nn.BatchNorm1d)), (4, 4)),
+    "grouped deconv": (lambda: nn.Sequential(nn.ConvTranspose2d(4, 4, 2, 2, groups=2), norm()), IMAGE),
+    "write through a view": (lambda: Wired(write_through_view), IMAGE),
+    "chain": (lambda: Wired(lambda x: torch.where(x > 0, x, x.exp() - 1)), IMAGE),
+    "concatenation": (lambda: Wired(lambda c, x: torch.cat([c(x).relu(), x, x], 1), conv()), IMAGE),
+    "layer norm": (lambda: nn.Sequential(norm(nn.LayerNorm, 16), nn.Linear(16, 8)), TOKENS),
+    "prelu": (lambda: nn.Sequential(conv(), norm(nn.PReLU)), IMAGE),
+    "variance": (lambda: Wired(lambda x: x.var(-1)), TOKENS),
+    "log softmax": (lambda: nn.LogSoftmax(-1), TOKENS),
+    "causal attention": (lambda: Wired(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True)), *[TOKENS] * 3),
+    "masked attention": (lambda: Wired(masked_attention), *[TOKENS] * 3),
+    "lstm": (lambda: nn.LSTM(16, 8, bidirectional=True), (2, 1, 16)),
+    "gru": (lambda: nn.GRU(16, 8, 2, bias=False, batch_first=True), (1, 2, 16)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_is_annotated_compiles_whole_and_matches_pytorch(name):
+    build, *shapes = MODELS[name]
+    model, samples = build(), draw(*shapes)
+    compiled = tosac.compile(quantize(model, samples), target=U55, npu_compiler=False)
+    assert (len(compiled.report.partitions), compiled.report.host_ops) == (1, ())
+    assert sqnr(model(*samples[0]), compiled(*samples[0])) > 25
+
+
+def grids(program):
+    return [node for node in program.graph.nodes if ".quantize_per_tensor" in str(node.target)]
+
+
+def test_no_grid_splits_what_the_npu_fuses():
+    model = Wired(lambda c, x: (y := c(x).relu()) * (1.7 * y).sigmoid(), conv())
+    assert [node.args[0].name for node in grids(quantize(model, draw(IMAGE)))][1:] == ["relu", "mul_1"]
+
+
+def test_a_rejected_operator_is_not_annotated():
+    model, samples = Wired(lambda a, b, x: b(a(x).sort(-1)[0].erfinv().nan_to_num()), conv(), conv()), draw(IMAGE)
+    erfinv = next(node for node in quantize(model, samples).graph.nodes if node.name == "erfinv")
+    assert "quantize" not in str(erfinv.args[0].target)
+
+
+@pytest.mark.parametrize("key", ["layers.1", nn.Linear])
+def test_an_override_leaves_a_module_in_float(key):
+    model, samples = Wired(lambda c, f, x: f(c(x)), conv(), nn.Linear(8, 3)), draw(IMAGE)
+    program = quantize(model, samples, Quantizer(U55, overrides={key: "float"}))
+    compiled = tosac.compile(program, target=U55, npu_compiler=False)
+    assert [each.module for each in compiled.report.host_ops] == ["layers.1"]
+    assert sqnr(model(*samples[0]), compiled(*samples[0])) > 30
+
+
+def test_an_override_widens_a_module():
+    model, samples = Wired(lambda a, b, x: b(a(x)), conv(), nn.Tanh()), draw(IMAGE)
+    program = quantize(model, samples, Quantizer(U85, overrides={nn.Tanh: "int16"}))
+    compiled = tosac.compile(program, target=U85, npu_compiler=False)
+    (partition,) = compiled.report.partitions
+    assert (partition.inputs[0].dtype, partition.outputs[0].dtype) == ("int8", "int16")
+    assert sqnr(model(*samples[0]), compiled(*samples[0])) > 30
+
+
+def test_mistakes_are_explained():
+    with pytest.raises(tosac.TosacError, match="computes in integers"):
+        Quantizer("tosa-1.0+fp")
+    with pytest.raises(tosac.TosacError, match="matches no module"):
+        quantize(small_cnn(), draw(IMAGE), Quantizer(U55, overrides={"head": "float"}))
+    with pytest.raises(tosac.TosacError, match="real inputs"):
+        convert_pt2e(prepare_pt2e(torch.export.export(conv(), draw(IMAGE)[0]).module(), Quantizer(U55)))
+
+
+def test_training_with_a_dynamic_batch_reaches_every_weight():
+    layers = [nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU(), nn.Dropout(0.1), nn.Linear(16, 4)]
+    model, x = nn.Sequential(*layers), torch.randn(32, 16)
+    exported = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    prepared = prepare_qat_pt2e(exported.module(), Quantizer(U55))
+    optimizer, losses = torch.optim.Adam(prepared.parameters(), 0.02), []
+    for _ in range(30):
+        optimizer.zero_grad()
+        (loss := F.mse_loss(prepared(x[:20]), x[:20, :4])).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 3
+    assert all(parameter.grad.any() for parameter in prepared.parameters())
+    assert len(prepared(x).unique()) < x[:, :4].numel()  # the results are on a grid
+    converted = move_exported_model_to_eval(convert_pt2e(prepared))
+    compiled = tosac.compile(converted, (x[:4],), target=U55, npu_compiler=False)
+    assert not compiled.report.host_ops
+    assert sqnr(converted(x[:4]), compiled(x[:4])) > 30
