@@ -102,7 +102,7 @@ def _lower_partition(graph: Graph, target: Target, options: Options, ties: Seque
     laid_out = in_one_order(choose_layouts(graph, _ports(options, Ports.FREE)), ties)
     as_tried = LaidOut(graph, *(tuple(tuple(range(v.rank)) for v in ports) for ports in (graph.inputs, graph.outputs)))
     # Layouts and rewrites only save time, so one that the target rejects is given up and the partition is not.
-    for candidate in (laid_out._replace(graph=target.rewrite(laid_out.graph)), laid_out):
+    for candidate in (laid_out._replace(graph=target.rewrite(laid_out.graph, options)), laid_out):
         try:
             return Part(graph, candidate, target.lower(candidate.graph))
         except Unsupported:

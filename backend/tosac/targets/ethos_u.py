@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tosac.rewrites import rewrite_for_ethos_u
-from tosac.targets.base import Built
+from tosac.targets.base import Built, Lowered
 from tosac.targets.budget import fit_sram
 from tosac.targets.ethos_u_limits import check_u55, check_u85
 from tosac.targets.tosa import TosaTarget
-from tosac.targets.vela import VelaResult, resolve_system, run_vela
-from tosac_schemas.graph import Graph
+from tosac.targets.vela import VelaOptions, VelaResult, resolve_system, run_vela
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Graph, TensorType, Value
 from tosac_serializer.ethos_u import write_payload
+from tosac_serializer.tflite import with_ports
 from tosac_serializer.tosa import tensor_names
 
 if TYPE_CHECKING:
     from tosac.options import Options
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _GraphWithScales(Graph):
+    """TOSA tensors have no scales, but the ports of a .tflite file need them."""
+
+    port_types: tuple[TensorType, ...]
 
 
 class EthosUTarget(TosaTarget):
@@ -27,23 +36,45 @@ class EthosUTarget(TosaTarget):
 
     def check_options(self, options: Options) -> None:
         resolve_system(self.name, options.vela)
+        if "tflite" in options.formats and not options.npu_compiler:
+            raise TosacError(f"Vela writes the .tflite file for {self.name}, so it needs npu_compiler=True.")
 
-    def rewrite(self, graph: Graph) -> Graph:
-        return rewrite_for_ethos_u(graph, self)
+    def rewrite(self, graph: Graph, options: Options | None = None) -> Graph:
+        return rewrite_for_ethos_u(graph, self.name, options)
+
+    def lower(self, graph: Graph) -> Lowered:
+        tosa, values = super().lower(graph)
+        types = tuple(value.type for value in (*graph.inputs, *graph.outputs))
+        return Lowered(_GraphWithScales(tosa.inputs, tosa.ops, tosa.outputs, types), values)
 
     def build(self, graph: Graph, options: Options) -> Built:
         built = super().build(graph, options)
         if not options.npu_compiler:
             return built
 
+        tried: list[tuple[VelaResult, VelaOptions]] = []
+
         def run(flags: tuple[str, ...]) -> VelaResult:
-            return run_vela(
-                built.files["tosa"], ".tosa", self.name, replace(options.vela, flags=options.vela.flags + flags)
-            )
+            vela = replace(options.vela, flags=options.vela.flags + flags)
+            tried.append((run_vela(built.files["tosa"], ".tosa", self.name, vela), vela))
+            return tried[-1][0]
 
         result = fit_sram(run, options.sram_budget) if options.sram_budget else run(())
         assert result.raw
-        return Built({**built.files, "ethos_u": write_payload(result.raw)}, {"estimate": _estimate(result, graph)})
+        files = {**built.files, "ethos_u": write_payload(result.raw)}
+        if "tflite" in options.formats:  # the same schedule again, in the other container
+            vela = next(vela for each, vela in tried if each is result)
+            files["vela_tflite"] = _with_scales(run_vela(files["tosa"], ".tosa", self.name, vela, "tflite"), graph)
+        return Built(files, {"estimate": _estimate(result, graph)})
+
+
+def _with_scales(result: VelaResult, graph: Graph) -> bytes:
+    assert result.tflite and isinstance(graph, _GraphWithScales)
+    ports = [Value(type, v.name) for type, v in zip(graph.port_types, (*graph.inputs, *graph.outputs), strict=True)]
+    try:
+        return with_ports(result.tflite, ports[: len(graph.inputs)], ports[len(graph.inputs) :])
+    except TosacError as error:
+        raise TosacError(f"Vela's .tflite file does not fit the model: {error}. Leave out that format.") from None
 
 
 def _estimate(result: VelaResult, graph: Graph) -> dict[str, Any]:
