@@ -28,7 +28,7 @@ class Tie(NamedTuple):
 
 def find_ties(imported: Imported, signature: InputSignature, wanted: Mapping[str, str]) -> list[Tie]:
     """Those that the user names, then the buffers that the model writes."""
-    graph, ties = imported.graph, []
+    graph, ties = imported.graph, list[Tie]()
     inputs, outputs = [tensor.name for tensor in signature.tensors], list(output_names(imported.output_structure))
     for entering, leaving in wanted.items():
         if entering not in inputs or leaving not in outputs:

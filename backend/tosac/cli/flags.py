@@ -63,6 +63,7 @@ class Flags:
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `tosac.compile`, checked."""
         flags = asdict(self)
+        flags["vela_flags"] = tuple(self.vela_flags or ())
         vela = {name.removeprefix("vela_"): flags.pop(name) for name in list(flags) if name.startswith("vela_")}
         options = {name: value for name, value in flags.items() if name != "calibration" and not name.startswith("no_")}
         options |= {
@@ -75,7 +76,7 @@ class Flags:
             "check": not self.no_check,
             "fallback": "error" if self.no_fallback else "host",
             "npu_compiler": not self.no_npu_compiler,
-            "vela": VelaOptions(**vela | {"flags": tuple(self.vela_flags or ())}),
+            "vela": VelaOptions(**vela),
         }
         with as_usage():
             Options.parse(options)

@@ -59,7 +59,7 @@ def pack_tensors(tensors: "Mapping[str, torch.Tensor]") -> bytes:
                 key = f"{_RAW}{str(tensor.dtype).removeprefix('torch.')}.{key}"
                 tensor = tensor.unsqueeze(-1).view(torch.uint8)
             with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, tensor.numpy(), allow_pickle=False)
+                np.save(member, tensor.numpy(), allow_pickle=False)
     return buffer.getvalue()
 
 

@@ -33,5 +33,5 @@ def decode(array: Array, port: Port) -> torch.Tensor:
         raise TosacError(f"The port {port.name} holds {list(port.shape)}, but its file gives {list(array.shape)}.")
     array = array.reshape(port.shape).transpose(np.argsort(port.dim_order))
     if port.scale is not None:
-        array = (array.astype(np.float32) - port.zero_point) * port.scale
+        array = (array.astype(np.float32) - (port.zero_point or 0)) * port.scale
     return torch.from_numpy(np.array(array, np.float32 if port.dtype is DType.BF16 else None, order="C"))
