@@ -9,7 +9,7 @@ import torch
 
 from tosac.firmware import memory
 from tosac.firmware.sources import with_c_sources
-from tosac.firmware.spelling import unique
+from tosac.firmware.spelling import prefix, unique
 from tosac.inputs.signature import InputSignature
 from tosac.inputs.structure import output_names
 from tosac.options import Options
@@ -18,6 +18,7 @@ from tosac.planning import host_ops
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.targets.base import Target
+from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, Op, Shape, Value
 from tosac_schemas.manifest import Manifest, Partition, Port, Program, State, Step
 
@@ -59,8 +60,22 @@ def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part]
         files=tuple(files),
         notes=tuple(notes),
     )
-    bundle = Bundle(manifest, files)
-    return with_c_sources(bundle, options.name, next(iter(analysis.samples), ())) if "c" in options.formats else bundle
+    return _with_formats(Bundle(manifest, files), analysis) if partitions else Bundle(manifest, files)
+
+
+def _with_formats(bundle: Bundle, analysis: Analysis) -> Bundle:
+    """Adds the formats that are made from a whole bundle. The target has written the others, if it has them."""
+    options, kinds = analysis.options, bundle.manifest.partitions[0].files
+    for wanted in options.formats:
+        if wanted == "c":
+            bundle = with_c_sources(bundle, options.name, next(iter(analysis.samples), ()))
+        elif wanted == "pte":
+            from tosac.executorch.pte import build_pte
+
+            bundle = bundle.with_files({f"{prefix(options.name)}.pte": build_pte(bundle, options.pte_ports)})
+        elif not any(kind.endswith(wanted) for kind in kinds):
+            raise TosacError(f"{bundle.manifest.target} has no {wanted} format. Leave it out, or change the target.")
+    return bundle
 
 
 def _wire(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> tuple[Program, dict[str, torch.Tensor]]:

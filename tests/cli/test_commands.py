@@ -163,6 +163,7 @@ def test_a_terminal_gets_a_progress_bar(cli, monkeypatch):
         (f"{CNN} -t {U55} --vela-memory-mode Tape", 2, "Choose one of"),
         (f"{CNN} -t {U55} --flash-budget 1K", 1, "does not fit"),
         (f"{CNN} -t {U55} --calibration nowhere", 1, "no file or folder"),
+        (f"{CNN} -t tosa-1.0+int --format tflite", 1, "has no tflite format"),
         (f"absent.pt2 -t {U55}", 1, "no file"),
         (f"models.py:bare -t {U55}", 1, "--calibration"),
         ("models.py:training -t tosa-1.0+fp", 1, "eval"),

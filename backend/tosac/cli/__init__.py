@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         with warnings.catch_warnings(action="ignore"):  # our own are in the report
             app(arguments, prog_name="tosac")
-    except (TosacError, OSError) as error:
+    except (TosacError, OSError, ModuleNotFoundError) as error:  # the last names an extra to install
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except MemoryError:

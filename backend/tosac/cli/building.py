@@ -100,7 +100,8 @@ def _print_comparison(reports: Sequence[Report]) -> None:
         ]
 
     print_table([["Target", "Latency", "Cycles", "SRAM", "Flash", "SQNR"], *map(row, reports)], numbers=True)
-    print("\nSQNR is that of the worst output against the float model, on calibration data. A dash means not known.")
+    print("\nA dash means not known. SQNR is the worst output's, against the float model on calibration data.")
+    print("The scales obey the rules of all these targets at once, so one alone can be more accurate.")
     for report in reports:
         if system := report.system:
             external = report.memory and report.memory.external_bytes

@@ -51,7 +51,7 @@ class Flags:
     no_fallback: Annotated[bool, _device("--no-fallback", "", "Fail if an operator stays on the host.")] = False
     no_npu_compiler: Annotated[bool, _device("--no-npu-compiler", "", "Stop at the .tosa or .tflite file.")] = False
     formats: Annotated[Many, _device("--format", "formats", "Write this too. Repeatable.")] = None
-    name: Annotated[str, _device("--name", "NAME", "The prefix of the C files and identifiers.")] = Options.name
+    name: Annotated[str, _device("--name", "NAME", "Names the C sources and the .pte file.")] = Options.name
     pte_ports: Annotated[str, _device("--pte-ports", "pte_ports", "What a .pte takes and gives.")] = Options.pte_ports
 
     vela_system_config: Annotated[Text, _vela("--vela-system-config", "NAME", "A system in the .ini file.")] = None

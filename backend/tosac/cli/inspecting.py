@@ -64,7 +64,7 @@ def _describe_graph(graph: Graph, as_json: bool) -> None:
     if as_json:
         ports = {"inputs": list(map(port, graph.inputs)), "outputs": list(map(port, graph.outputs))}
         return print_json({**ports, "operators": operators, "constant_bytes": constant_bytes})
-    print(f"{len(graph.ops)} operators, {constant_bytes:,} bytes of constants")
+    print(f"{len(graph.ops)} operator{'s' * (len(graph.ops) != 1)}, {constant_bytes:,} bytes of constants")
     for side, values in (("in ", graph.inputs), ("out", graph.outputs)):
         for value in values:
             grid = f", scale {q.scale}, zero point {q.zero_point}" if (q := value.type.quant) else ""

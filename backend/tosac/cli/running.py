@@ -5,19 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 import typer
 
 import tosac
 from tosac.cli.building import MODEL_HELP, build
 from tosac.cli.flags import Flags, numbers, with_flags
 from tosac.cli.terminal import AsJson, UsageError, print_json, stdout_reserved
-from tosac.runtime.bundle import Bundle
+from tosac.firmware.spelling import unique
+from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Array
 from tosac_schemas.manifest import MANIFEST, Program
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from tosac.inputs.samples import Sample
 
 _DATA_HELP = "Arrays or images: a file or a folder."
@@ -49,42 +50,44 @@ def run(
         raise UsageError(f"The outputs are saved as an .npz file, so name it {output.stem}.npz.")
     loaded = Bundle.load(bundle)
     with stdout_reserved():
-        results = list(_results(loaded, "reference" if reference else "default", data, mean, std))
+        compiled, program = tosac.Compiled(loaded, "reference" if reference else "default"), loaded.manifest.program
+        results = [_run(compiled, program, sample) for sample in _samples(data, program, mean, std)]
     if output:
-        stacked: dict[str, Any] = {name: _stacked(name, [each[name] for each in results]) for name in results[0]}
-        np.savez(output.expanduser(), **stacked)
+        output.expanduser().write_bytes(pack_tensors({name: _stacked(name, results) for name in results[0]}))
     if as_json:
-        print_json([{name: array.tolist() for name, array in result.items()} for result in results])
+        print_json([{name: tensor.tolist() for name, tensor in result.items()} for result in results])
         return
     for index, result in enumerate(results):
-        print(*(f"sample {index}  {name}: {_summary(array)}" for name, array in result.items()), sep="\n")
+        print(*(f"sample {index}  {name}: {_summary(tensor)}" for name, tensor in result.items()), sep="\n")
 
 
-def _results(bundle: Bundle, runtime: str, data: Path, mean: str | None, std: str | None) -> Iterator[dict[str, Array]]:
+def _run(compiled: "tosac.Compiled", program: Program, sample: "Sample") -> "dict[str, Tensor]":
     import torch
     from torch.utils._pytree import tree_leaves
 
     from tosac.inputs.structure import assemble, output_names
 
-    compiled, program = tosac.Compiled(bundle, runtime), bundle.manifest.program
-    for sample in _samples(data, program, mean, std):
-        args, kwargs = assemble(program.signature["structure"], sample)
-        tensors = [leaf for leaf in tree_leaves(compiled(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
-        arrays = ((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy() for tensor in tensors)
-        yield dict(zip(output_names(program.output_structure), arrays, strict=True))
+    args, kwargs = assemble(program.signature["structure"], sample)
+    tensors = [leaf for leaf in tree_leaves(compiled(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+    plain = (
+        torch.view_as_real(x) if x.is_complex() else x.float() if x.dtype is torch.bfloat16 else x for x in tensors
+    )
+    return dict(zip(unique(output_names(program.output_structure)), plain, strict=True))
 
 
-def _stacked(name: str, arrays: list[Array]) -> Array:
-    if len({array.shape for array in arrays}) > 1:
+def _stacked(name: str, results: "list[dict[str, Tensor]]") -> "Tensor":
+    import torch
+
+    if len({result[name].shape for result in results}) > 1:
         raise TosacError(f"The shape of {name} differs between samples. Run one sample at a time, or use --json.")
-    return np.stack(arrays)
+    return torch.stack([result[name] for result in results])
 
 
-def _summary(array: Array) -> str:
-    head = f"{array.dtype}{list(array.shape)}"
-    if array.size <= 4:
-        return f"{head} = {', '.join(f'{value:.4g}' for value in array.ravel().tolist())}"
-    return f"{head} from {array.min():.4g} to {array.max():.4g}, largest at {array.argmax()}"
+def _summary(tensor: "Tensor") -> str:
+    head, values = f"{tensor.numpy().dtype}{list(tensor.shape)}", tensor.double().flatten()
+    if len(values) <= 4:
+        return f"{head} = {', '.join(f'{value:g}' for value in values.tolist())}"
+    return f"{head} from {values.min():.4g} to {values.max():.4g}, largest at {values.argmax()}"
 
 
 @with_flags
