@@ -109,7 +109,6 @@ def main() -> int:
     parser.add_argument("--target", default="tosa-1.0+fp")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth model")
     arguments = parser.parse_args()
-    logging.disable(logging.WARNING)
     counts: Counter[str] = Counter()
     for name, model, inputs in itertools.islice(suite(arguments.names), 0, None, arguments.every):
         try:
@@ -124,4 +123,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     sys.exit(main())

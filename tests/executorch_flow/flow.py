@@ -17,7 +17,7 @@ def calls(lowered, method="forward"):
     return [
         getattr(module, node.args[0].target).backend_id
         if "call_delegate" in node.target.__name__
-        else node.target.__name__.split(".")[1]
+        else node.target.__name__.split(".")[:2][-1]
         for node in nodes
     ]
 

@@ -58,7 +58,8 @@ def test_xnnpack_takes_what_is_left_in_float():
     model, samples = Wired(lambda c, f, x: f(c(x)), conv(), nn.Linear(8, 3)), draw(IMAGE)
     program = quantize(model, samples, Quantizer(U55, overrides={nn.Linear: "float"}))
     lowered = to_edge_transform_and_lower(program, partitioner=[Partitioner(U55), XnnpackPartitioner()])
-    assert [name for name in calls(lowered) if "Backend" in name] == ["EthosUBackend", "XnnpackBackend"]
+    assert calls(lowered).count("EthosUBackend") == 1
+    assert "XnnpackBackend" in calls(lowered) and "addmm" not in calls(lowered)
     assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 25
 
 
@@ -137,7 +138,7 @@ def test_another_class_with_the_runtime_id_is_never_called():
     ("target", "options", "message"),
     [
         (U55, {"layout": "npu"}, "no effect"),
-        (U55, {"npu_compiler": False}, "NPU's compiler"),
+        ("tflite-micro", {}, "no backend"),
         ("ethos-u99", {}, "no target"),
     ],
 )

@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,7 @@ from executorch_flow.flow import Pte, lower
 from pt2e.helpers import IMAGE, U55, Wired, draw, quantize, small_cnn, sqnr
 from tosac.executorch import Partitioner, on_host
 from tosac.executorch.pte import build_pte
+from tosac.pt2e import Quantizer
 from tosac_serializer.ethos_u import read_payload
 from tosac_serializer.tosa import read_tosa
 
@@ -126,3 +128,21 @@ def test_a_bundle_with_float_ports_converts_and_keeps_its_host_operators():
 def test_a_bundle_without_a_command_stream_is_refused():
     with pytest.raises(tosac.TosacError, match="NPU's own compiler"):
         build_pte(bundle_of(nn.Tanh(), npu_compiler=False), "int8")
+
+
+@pytest.mark.parametrize(("sdk", "version"), [("", 0), ("profiling", 1)])
+def test_the_neutron_payload_maps_the_npus_ports_to_the_arguments(sdk, version, monkeypatch):
+    pytest.importorskip("ai_edge_litert")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "tflite/stand_in_sdk")  # it reverses the ports
+    monkeypatch.setenv("STAND_IN_SDK", sdk)
+    model, target = Wired(lambda c, image, row: (c(image), row.tanh()), nn.Conv2d(4, 6, 3)), "neutron-imxrt700"
+    samples = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in draw(IMAGE, (1, 5))]
+    lowered = lower(quantize(model, samples, Quantizer(target)), target)
+    assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 30
+    pte = Pte(lowered.to_executorch().buffer)
+    (payload,), (arguments,) = pte.payloads, pte.arguments
+    flags = [order == NHWC for _, _, order in arguments]
+    assert (pte.backends, sum(flags)) == (["NeutronBackend"], 2)
+    assert list(payload[:16]) == [2, 2, 2, flags[1], flags[0], flags[3], flags[2], 1, 0, 1, 0, version, 0, 0, 0, 0]
+    assert int.from_bytes(payload[16:20], "little") == 0x64434D6E
+    assert len(payload) % 16 == 0

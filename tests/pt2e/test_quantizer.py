@@ -63,7 +63,7 @@ def grids(program):
 
 def test_no_grid_splits_what_the_npu_fuses():
     model = Wired(lambda c, x: (y := c(x).relu()) * (1.7 * y).sigmoid(), conv())
-    assert [node.args[0].name for node in grids(quantize(model, draw(IMAGE)))][1:] == ["relu", "mul_1"]
+    assert [node.args[0].name for node in grids(quantize(model, draw(IMAGE)))] == ["inputs_0", "mul_1"]
 
 
 def test_a_rejected_operator_is_not_annotated():

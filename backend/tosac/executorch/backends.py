@@ -5,8 +5,9 @@ write the names of Arm's and NXP's classes, but two classes of one name are conf
 their own, which a lowered module translates when it is asked for its backend's id.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import executorch.kernels.quantized  # noqa: F401 (to_executorch needs the out variants of quantize and dequantize)
 import torch
@@ -19,6 +20,7 @@ from torch.fx import Node
 
 from tosac.api import finish
 from tosac.executorch import payloads
+from tosac.executorch.tagging import disguised
 from tosac.options import Options
 from tosac.pipeline import analyze
 from tosac.runtime.bundle import Bundle
@@ -57,7 +59,7 @@ def dim_order(example: torch.Tensor) -> tuple[int, ...]:
     return tuple(range(len(order))) if longer == sorted(longer) else order
 
 
-def _with_ports_as_stored(program: ExportedProgram) -> None:
+def _with_ports_as_stored(program: ExportedProgram, inputs: list[Node]) -> None:
     """Gives each channels-last port the shape that its bytes have."""
     graph, output = program.graph, program.graph.output_node()
 
@@ -66,7 +68,6 @@ def _with_ports_as_stored(program: ExportedProgram) -> None:
         node.meta["val"] = example
         return node
 
-    inputs = [node for node in graph.nodes if node.name in program.graph_signature.user_inputs]
     for node in inputs:
         example, users = node.meta["val"], list(node.users)
         if (order := dim_order(example)) != tuple(sorted(order)):
@@ -81,49 +82,46 @@ def _with_ports_as_stored(program: ExportedProgram) -> None:
                 output.replace_input_with(node, permute(node, order, node.meta["val"].permute(order)))
 
 
-def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> Bundle:
+def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Delegate:
     if (job := Job.of(specs)) is None:
         raise TosacError("This backend lowers only what tosac.executorch.Partitioner has tagged.")
-    _with_ports_as_stored(program)
-    analysis = analyze(program, [job.target], None, job.options)
+    inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    arguments, results = (
+        [node.meta["val"] for node in nodes] for nodes in (inputs, program.graph.output_node().args[0])
+    )
+    _with_ports_as_stored(program, inputs)
+    with disguised(program):
+        analysis = analyze(program, [job.target], None, job.options)
     job.bundle = finish(analysis, analysis.quantize(), job.target)._bundle
-    if len(job.bundle.manifest.program.steps) != 1 or not job.bundle.manifest.partitions:
-        causes = "\n".join(map(describe_host_op, job.bundle.manifest.host_ops))
-        raise TosacError(
-            f"ExecuTorch hides the weights while it partitions, and with them these are refused:\n{causes}"
-        )
-    return job.bundle
+    manifest = job.bundle.manifest
+    if len(manifest.program.steps) != 1 or not manifest.partitions:
+        causes = "\n".join(map(describe_host_op, manifest.host_ops))
+        raise TosacError(f"ExecuTorch hides the weights while it partitions, and with them these fail:\n{causes}")
+    return payloads.Delegate(job.bundle, manifest.partitions[0], arguments, results, manifest.program.steps[0].inputs)
 
 
-def _preprocess(pack: payloads.Packer) -> Any:
-    def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        bundle = _compile(edge_program, compile_specs)
-        arguments = [
-            n.meta["val"] for n in edge_program.graph.nodes if n.name in edge_program.graph_signature.user_inputs
-        ]
-        reads = bundle.manifest.program.steps[0].inputs
-        return PreprocessResult(pack(bundle, bundle.manifest.partitions[0], arguments, reads))
+class _Backend:
+    """Not a `BackendDetails` itself, because ExecuTorch forbids deriving one backend from another."""
 
-    return staticmethod(preprocess)
+    runtime_id: ClassVar[str]
+    port_dtypes: ClassVar[frozenset[torch.dtype]]
+    pack: ClassVar[Callable[[payloads.Delegate], bytes]]
 
-
-class TosacEthosUBackend(BackendDetails):  # type: ignore[misc]
-    runtime_id, port_dtypes, needs_npu_compiler = "EthosUBackend", _INTEGERS, True
-    pack = staticmethod(payloads.for_ethos_u)
-    preprocess = _preprocess(payloads.for_ethos_u)
+    @classmethod
+    def preprocess(cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
+        return PreprocessResult(cls.pack(_compile(edge_program, compile_specs)))
 
 
-class TosacNeutronBackend(BackendDetails):  # type: ignore[misc]
-    runtime_id, port_dtypes, needs_npu_compiler = "NeutronBackend", frozenset({torch.int8}), True
-    pack = staticmethod(payloads.for_neutron)
-    preprocess = _preprocess(payloads.for_neutron)
+class TosacEthosUBackend(_Backend, BackendDetails):  # type: ignore[misc]
+    runtime_id, port_dtypes, pack = "EthosUBackend", _INTEGERS, payloads.for_ethos_u
 
 
-class TosacTosaBackend(BackendDetails):  # type: ignore[misc]
-    runtime_id, needs_npu_compiler = "TOSABackend", False
-    port_dtypes = _INTEGERS | {torch.float16, torch.float32}
-    pack = staticmethod(payloads.for_tosa)
-    preprocess = _preprocess(payloads.for_tosa)
+class TosacNeutronBackend(_Backend, BackendDetails):  # type: ignore[misc]
+    runtime_id, port_dtypes, pack = "NeutronBackend", frozenset({torch.int8}), payloads.for_neutron
+
+
+class TosacTosaBackend(_Backend, BackendDetails):  # type: ignore[misc]
+    runtime_id, port_dtypes, pack = "TOSABackend", _INTEGERS | {torch.float16, torch.float32}, payloads.for_tosa
 
 
 _BACKENDS = {"ethos": TosacEthosUBackend, "neutron": TosacNeutronBackend, "tosa": TosacTosaBackend}

@@ -29,7 +29,7 @@ _BETTER_WHOLE = (
     aten.upsample_bilinear2d.vec,
     aten.upsample_nearest2d.vec,
 )
-_OPTIONS = ("vela", "sram_budget", "flash_budget", "npu_compiler", "fallback", "weights", "overrides")
+_OPTIONS = ("vela", "sram_budget", "flash_budget", "fallback", "weights", "overrides")
 
 
 class Partitioner(executorch.Partitioner):  # type: ignore[misc]
@@ -47,8 +47,6 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
         if idle := sorted(options.keys() - set(_OPTIONS)):
             raise TosacError(f"{idle[0]}= has no effect under ExecuTorch. The options are: {', '.join(_OPTIONS)}.")
         self._backend = backend_for(self._target.name)
-        if not self._options.npu_compiler and self._backend.needs_npu_compiler:
-            raise TosacError(f"Firmware for {self._target.name} runs only what the NPU's compiler makes.")
         self._target.check_options(self._options)
         self._jobs: list[Job] = []
         self._host_ops: list[HostOp] = []

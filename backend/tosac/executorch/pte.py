@@ -11,6 +11,7 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from torch import Tensor, nn
 
 from tosac.executorch.backends import backend_for
+from tosac.executorch.payloads import Delegate
 from tosac.inputs.isolation import quiet_tracing
 from tosac.inputs.signature import InputSignature
 from tosac.runtime.bundle import Bundle
@@ -71,7 +72,7 @@ def _lowered(bundle: Bundle, partition: Partition) -> nn.Module:
     for port in (*partition.inputs, *partition.outputs):
         if _dtype(port) not in backend.port_dtypes:
             raise TosacError(f"{port.name} is {port.dtype}, and ExecuTorch's {backend.runtime_id} has no such port.")
-    payload = backend.pack(bundle, partition, arguments, range(len(arguments)))
+    payload = backend.pack(Delegate(bundle, partition, arguments, _zeros(partition.outputs), range(len(arguments))))
     with quiet_tracing():
         types = torch.export.export(_Types(partition.outputs), tuple(arguments))
     specs = [CompileSpec("target", bundle.manifest.target.encode())]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
@@ -36,7 +36,7 @@ def tag(program: ExportedProgram, target: Target, options: Options, dtypes: froz
     """`dtypes` are those that the delegate's ports can have."""
     numbers = numbers_of(program, [target], calibrated=False)
     planner = Planner([target], numbers, resolve_precisions(program, options, [target]), Ports.FIXED)
-    with _disguised(program) as foreign:
+    with disguised(program) as foreign:
         planned = planner.plan(program, foreign | dict.fromkeys(_unreturned(program)))
     if numbers is not Numbers.FLOAT:
         dtypes = frozenset(dtype for dtype in dtypes if not dtype.is_floating_point)
@@ -88,21 +88,35 @@ def _unreturned(program: ExportedProgram) -> list[str]:
     return [node.name for node in calls if node not in live and node.meta.get("val") is not None]
 
 
+def _only_restrides(node: Node) -> bool:
+    """As the `as_strided` does that PyTorch puts after the global average of a channels-last image."""
+    x, (_, sizes, strides, *offset) = node.all_input_nodes[0].meta["val"], node.args
+    if len(node.all_input_nodes) > 1 or any(offset) or node.kwargs or sizes != list(x.shape):
+        return False
+    return all(size == 1 or old == new for size, old, new in zip(x.shape, x.stride(), strides, strict=True))  # type: ignore[arg-type]
+
+
 @contextlib.contextmanager
-def _disguised(program: ExportedProgram) -> Iterator[dict[str, Unsupported | None]]:
-    """ExecuTorch's host runs nodes that a bundle's cannot, and the importer would refuse the whole program for them."""
-    reasons: dict[Node, Unsupported | None] = {}
+def disguised(program: ExportedProgram) -> Iterator[dict[str, Unsupported | None]]:
+    """ExecuTorch's host runs nodes that a bundle's cannot, and the importer would refuse the whole program for them.
+
+    They pass for copies meanwhile. This yields the reasons of those that are not.
+    """
+    reasons: dict[str, Unsupported | None] = {}
+    targets = {}
     for node in program.graph.nodes:
         op = operator_of(node)
-        if isinstance(op, torch._ops.HigherOrderOperator):
-            reasons[node] = None if "delegate" in op.name() else Unsupported("it is control flow", "use torch.where")
-        elif isinstance(op, OpOverload) and "as_strided" in op._opname:
-            reasons[node] = Unsupported("it reads memory by address", "use slices or unfold")
-    targets = {node: node.target for node in reasons}
-    for node in targets:
-        node.target = torch.ops.aten.clone.default
+        if isinstance(op, HigherOrderOperator):
+            reasons[node.name] = (
+                None if "delegate" in op.name() else Unsupported("it is control flow", "use torch.where")
+            )
+        elif not isinstance(op, OpOverload) or "as_strided" not in op._opname:
+            continue
+        elif "scatter" in op._opname or not _only_restrides(node):
+            reasons[node.name] = Unsupported("it reads memory by address", "use slices or unfold")
+        targets[node], node.target = node.target, torch.ops.aten.clone.default
     try:
-        yield {node.name: reason for node, reason in reasons.items()}
+        yield reasons
     finally:
         for node, target in targets.items():
             node.target = target

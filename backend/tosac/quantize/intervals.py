@@ -96,7 +96,7 @@ def _worst_case(op: Op, operands: list[Range]) -> Range | None:
     return None
 
 
-def unquantized_nodes(graph: Graph) -> dict[str, Unsupported]:
+def unquantized_nodes(graph: Graph) -> dict[str, Unsupported | None]:
     readers, known = graph.readers(), bounds(graph)
     after_grid: set[Value] = set()
     for op in graph.ops:
@@ -106,7 +106,7 @@ def unquantized_nodes(graph: Graph) -> dict[str, Unsupported]:
 
     before_grid: set[Value] = set()  # every path from it ends in a grid, or in integers
     gets_grid: set[Value] = set()  # and passes only copies on the way
-    rejections = {}
+    rejections: dict[str, Unsupported | None] = {}
     for op in reversed([op for op in graph.ops if op.kind not in (HOST, "requantize", "dequantize")]):
         later = [each for each in readers[op.output] if each is None or each.kind != "requantize"]
         if not op.output.dtype.is_float or all(each and each.outputs[0] in before_grid for each in later):
@@ -121,7 +121,9 @@ def unquantized_nodes(graph: Graph) -> dict[str, Unsupported]:
             fits = (
                 op.output in after_grid and op.output in before_grid and (op.output in gets_grid or op.output in known)
             )
-        if not fits:
+        if not fits and op.kind == "view" and op.inputs[0] not in graph.inputs:
+            rejections.setdefault(op.origin.nodes[0], None)  # a knock-on effect
+        elif not fits:
             advice = "pass calibration data, or annotate it in the quantizer"
             rejections[op.origin.nodes[0]] = Unsupported(
                 "it is not quantized, and the target computes in integers", advice
