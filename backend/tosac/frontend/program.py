@@ -49,7 +49,7 @@ def _may_alias(op: Any) -> bool:
     return any(result.alias_info for result in op._schema.returns) or bool(_UNDECLARED_ALIASES.search(op._opname))
 
 
-def _writes_are_private(program: ExportedProgram) -> bool:
+def writes_are_private(program: ExportedProgram) -> bool:
     """Whether each in-place operator can be read as its out-of-place twin, as nothing else sees the write."""
     user_inputs = set(program.graph_signature.user_inputs)
     order = {node: index for index, node in enumerate(program.graph.nodes)}
@@ -74,7 +74,7 @@ def _writes_are_private(program: ExportedProgram) -> bool:
 
 def functional(program: ExportedProgram) -> ExportedProgram:
     """`program`, retraced only if it writes through views or to buffers, or has regions such as `no_grad`."""
-    if _writes_are_private(program):
+    if writes_are_private(program):
         return program
     try:
         with quiet_tracing():

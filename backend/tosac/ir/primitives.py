@@ -192,7 +192,9 @@ _reduction("argmax", lambda x, axes, keepdim: x.argmax(axes[0], keepdim), dtype=
 # Operators over the last axis.
 
 
-def _normalize(x: Tensor, center: bool, eps: float) -> Tensor:
+def _normalize(x: Tensor, center: bool, eps: float, gains: Shape | None = None) -> Tensor:
+    """`gains` are small whole numbers that multiply the channels first."""
+    x = x if gains is None else x * torch.tensor(gains)
     return (F.layer_norm if center else F.rms_norm)(x, [x.shape[-1]], eps=eps)
 
 

@@ -42,7 +42,9 @@ def split(graph: Graph) -> list[Op | Graph]:
         graph.ops,
         lambda op: (producers[value] for value in op.inputs if value in producers),
         lambda op: op.kind == HOST,
-        lambda op: op.kind in _MOVES_DATA or (op.kind in ("requantize", "dequantize") and op.inputs[0] not in producers),
+        lambda op: (
+            op.kind in _MOVES_DATA or (op.kind in ("requantize", "dequantize") and op.inputs[0] not in producers)
+        ),
     )
     if not any(op.kind == HOST for op in graph.ops):
         used = {*graph.outputs, *(value for op in graph.ops for value in op.inputs)}

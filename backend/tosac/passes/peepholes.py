@@ -1,11 +1,12 @@
 """Small local simplifications."""
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import replace
 
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import is_scalar
-from tosac.ir.expr import Expr
+from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import HOST, PRIMITIVES
 from tosac.passes.affine import keeps_channels
 from tosac_schemas.graph import Graph, Op, Shape, Value
@@ -33,7 +34,7 @@ def apply_peepholes(graph: Graph) -> Graph:
         if op.kind == HOST:
             return None
         if PRIMITIVES[op.kind].elementwise:
-            return _broadcast_in_place(new, op)
+            return _broadcast_in_place(new, op) or (_add_to_parts(new, op) if len(readers[op.inputs[0]]) == 1 else None)
         source, axes = _behind_unit_axes(new, new[op.inputs[0]].value)
         if source and op.kind == "conv" and source.kind == "pad":
             return _pad_in_conv(new, op, source, axes)
@@ -72,6 +73,26 @@ def _broadcast_in_place(new: Rebuilder, op: Op) -> Expr | None:
                 operands[index] = Expr(new, tile.inputs[0])
                 return new.emit(op.kind, *operands, **op.attrs)
     return None
+
+
+def _add_to_parts(new: Rebuilder, op: Op) -> Expr | None:
+    """concat(constant, x) + constant  ->  concat(constant, x + constant), so the constant part is rounded only once."""
+    source = new.producers.get(new[op.inputs[0]].value)
+    if op.kind != "add" or not source or source.kind != "concat" or not any(v.is_constant for v in source.inputs):
+        return None
+    addend, axis = new[op.inputs[1]], source.attrs["axis"]
+    if (
+        not addend.is_constant
+        or addend.shape[axis] != source.output.shape[axis]
+        or source.output.shape != op.output.shape
+    ):
+        return None
+    ends = itertools.accumulate(part.shape[axis] for part in source.inputs)
+    sums = [
+        Expr(new, v) + addend.narrow(axis, end - v.shape[axis], v.shape[axis])
+        for v, end in zip(source.inputs, ends, strict=True)
+    ]
+    return concat(sums, axis)
 
 
 def _pad_in_conv(new: Rebuilder, op: Op, pad: Op, axes: dict[int, int]) -> Expr | None:

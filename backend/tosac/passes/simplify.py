@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tosac.passes import affine
 from tosac.passes.chains import merge_chains
 from tosac.passes.peepholes import apply_peepholes, merge_attention, share_duplicates
+from tosac.passes.slices import hoist_slices
 from tosac_schemas.graph import Graph
 
 
@@ -12,6 +13,6 @@ def simplify(graph: Graph, quantized: bool, worth_a_table: Callable[[Graph], boo
     graph = apply_peepholes(share_duplicates(graph))
     graph = affine.fold_into_producers(affine.merge_affines(graph))
     if not quantized:
-        return affine.fold_into_readers(graph)
+        return hoist_slices(affine.fold_into_readers(graph))
     graph = affine.fold_into_readers(merge_chains(graph, worth_a_table))
-    return merge_attention(affine.affines_as_layers(graph))
+    return affine.affines_as_layers(hoist_slices(merge_attention(graph)))

@@ -1,10 +1,98 @@
-"""Evening out the ranges of a tensor's channels."""
+"""Scaling outlier channels down, so that they do not set the scale for all the others.
 
+Multiplying a channel by f where layers make it and by 1 / f where layers read it changes nothing, across any ReLU,
+pool or residual sum. A normalization can undo the factor too, in the step that takes its input to 32 bits.
+"""
+
+import math
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
+import numpy as np
+
+from tosac.passes.affine import keeps_channels
+from tosac.passes.groups import Groups
 from tosac.quantize.observe import Statistics
-from tosac_schemas.graph import Graph, Value
+from tosac_schemas.graph import Array, Graph, Op, Value
+
+_WEIGHTED = ("conv", "linear")
+# Channels within this factor of the median are left alone: one that a few samples barely woke needs its headroom.
+_ORDINARY = 3.0
+_MOST_SHRINKING = 31
 
 
 def equalize(graph: Graph, statistics: Mapping[Value, Statistics]) -> Graph:
-    return graph
+    """Updates `statistics` to match. Every tensor keeps its identity."""
+    groups: Groups[Value] = Groups()
+    for op in filter(_commutes_with_scaling, graph.ops):
+        for value in op.inputs:
+            if not value.is_constant:
+                groups.join(op.output, value)
+    members: defaultdict[Value, list[Value]] = defaultdict(list)
+    producers, readers = graph.producers(), graph.readers()
+    for value in (*graph.inputs, *producers):
+        members[groups.find(value)].append(value)
+
+    factors: dict[Value, Array] = {}
+    for values in members.values():
+        makers = [op for op in map(producers.get, values) if not _commutes_with_scaling(op)]
+        users = [op for value in values for op in readers[value] if not _commutes_with_scaling(op)]
+        if all(op and op.kind in _WEIGHTED for op in makers) and all(
+            op and op.kind in (*_WEIGHTED, "normalize") for op in users
+        ):
+            seen = list({statistics[value]: None for value in values if value in statistics})
+            if users and (found := _factors(seen, [op for op in users if op])) is not None:
+                factors |= dict.fromkeys(values, found)
+                for each in seen:
+                    each.scale(found)
+    return replace(graph, ops=tuple(_rescaled(op, factors) for op in graph.ops))
+
+
+def _commutes_with_scaling(op: Op | None) -> bool:
+    if op is None or not op.outputs[0].dtype.is_float or not op.outputs[0].rank:
+        return False
+    match op.kind:
+        case "clamp":
+            return {op.attrs["low"], op.attrs["high"]} <= {0, -math.inf, math.inf}
+        case "mean" | "amax":
+            return op.output.rank - 1 not in op.attrs["axes"]
+        case "concat":
+            return bool(op.attrs["axis"] != op.output.rank - 1)
+        case "pad" if op.attrs["value"] != 0:
+            return False
+        case "add" | "slice" | "pad":
+            return all(value.shape[-1] == op.output.shape[-1] for value in op.inputs)
+    return op.kind in ("max_pool", "avg_pool", "resize", "leaky_relu") or keeps_channels(op)
+
+
+def _factors(seen: list[Statistics], users: list[Op]) -> Array | None:
+    peaks = np.concatenate([each.peaks for each in seen]).max(0)
+    ordinary = _ORDINARY * np.median(peaks[peaks > 0]) if (peaks > 0).sum() > 1 else math.inf
+    if max(each.count for each in seen) < 64 or peaks.max() < 2 * ordinary:  # too few rows cannot tell channels apart
+        return None
+    excess = np.maximum(peaks / ordinary, 1)
+    if any(op.kind in _WEIGHTED and op.inputs[1].shape[-1] > 1 for op in users):
+        excess = np.sqrt(excess)  # such a layer pays in the precision of its other weights, so the two meet halfway
+    return np.asarray(1 / np.minimum(np.rint(excess), _MOST_SHRINKING), np.float32)
+
+
+def _rescaled(op: Op, factors: Mapping[Value, Array]) -> Op:
+    entering, leaving = (factors.get(values[0]) if values else None for values in (op.inputs, op.outputs))
+    if op.kind == "normalize" and entering is not None:
+        return replace(op, attrs={**op.attrs, "gains": tuple(np.rint(1 / entering).astype(int).tolist())})
+    if op.kind not in _WEIGHTED:
+        scaled = (
+            Value(v.type, data=v.data * leaving) if v.is_constant and leaving is not None else v for v in op.inputs
+        )
+        return op if leaving is None else replace(op, inputs=tuple(scaled))
+    if entering is None and leaving is None:
+        return op
+    x, weight, bias = op.inputs
+    groups, outputs = op.attrs.get("groups", 1), weight.shape[0]
+    data = weight.data.reshape(groups, outputs // groups, -1, weight.shape[-1])
+    if entering is not None:
+        data = data / entering.reshape(groups, 1, 1, -1)
+    if leaving is not None:
+        data, bias = data * leaving.reshape(groups, -1, 1, 1), Value(bias.type, data=bias.data * leaving)
+    return replace(op, inputs=(x, Value(weight.type, data=data.reshape(weight.shape)), bias))

@@ -1,6 +1,7 @@
 """Calibration: running the float graph on samples, one at a time, and keeping a small summary of each tensor."""
 
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,36 +13,34 @@ from tosac.passes.affine import MASK_BELOW
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Op, Value
 
-_KEPT_EXTREMES = 32
 _KEPT_VALUES = 1 << 19
+_RECURRENT = re.compile(r"(lstm|gru|rnn_tanh|rnn_relu)(_\d+)?$")  # FX names a node after its operator
 
 
 class Statistics:
-    """Per channel, which is the last axis: the extremes of each sample, the mean and, on request, some whole rows."""
+    """A tensor by channel, which is its last axis. Arrays of shape [2, channels] hold -minimum, then maximum."""
 
     def __init__(self, may_hold_mask: bool = False, keep_rows: bool = False) -> None:
         self.may_hold_mask, self.is_masked = may_hold_mask, False
-        self.count = 0  # of rows
-        self._lows: list[Array] = []
-        self._highs: list[Array] = []
-        self._total: Array = np.zeros((), np.float64)
+        self.samples = self.count = 0  # the second counts rows
+        self.peaks: Array = np.full((), -np.inf)
+        self._peak_sums: Array = np.zeros(())
+        self._peak_squares: Array = np.zeros(())
+        self._total: Array = np.zeros(())
         self._rows: list[Array] | None = [] if keep_rows else None
         self._row_step = 1
 
     def add(self, tensor: Tensor, with_mean: bool = False) -> None:
         rows = tensor.reshape(-1, *tensor.shape[-1:] or (1,))
-        low, high = rows.amin(0).numpy(), rows.amax(0).numpy()
-        if not np.isfinite(low.min() + high.max()) or (self.may_hold_mask and low.min() < MASK_BELOW):
+        peaks = _peaks(rows)
+        if not np.isfinite(peaks).all() or (self.may_hold_mask and -peaks[0].max() < MASK_BELOW):
             rows = self._without_masks(rows)
-            low, high = rows.amin(0).numpy(), rows.amax(0).numpy()
-        self._lows.append(low)
-        self._highs.append(high)
-        self.count += len(rows)
+            peaks = _peaks(rows)
+        self.samples, self.count = self.samples + 1, self.count + len(rows)
+        self.peaks = np.maximum(self.peaks, peaks)
+        self._peak_sums, self._peak_squares = self._peak_sums + peaks, self._peak_squares + peaks * peaks
         if with_mean:
-            self._total = self._total + rows.sum(0).numpy()
-        if len(self._lows) == 2 * _KEPT_EXTREMES:
-            self._lows = list(np.sort(self._lows, 0)[:_KEPT_EXTREMES])
-            self._highs = list(np.sort(self._highs, 0)[_KEPT_EXTREMES:])
+            self._total = self._total + rows.sum(0).numpy().astype(np.float64)
         if self._rows is not None:
             self._rows.append(rows[:: self._row_step].numpy().copy())
             while sum(kept.size for kept in self._rows) > max(_KEPT_VALUES, 2 * rows.shape[1]):
@@ -55,15 +54,14 @@ class Statistics:
             sunk = ordinary & (rows < MASK_BELOW)
             if sunk.any() and -rows[sunk].max() > 10 * rows.where(ordinary & ~sunk, 0).abs().max():
                 ordinary, self.is_masked = ordinary & ~sunk, True
-        return rows.where(ordinary, rows[ordinary].max() if ordinary.any() else 0)
+        return rows.where(ordinary, rows[ordinary].median() if ordinary.any() else 0)
 
     @property
-    def lows(self) -> Array:
-        return np.array(self._lows)
-
-    @property
-    def highs(self) -> Array:
-        return np.array(self._highs)
+    def typical_peaks(self) -> tuple[Array, Array]:
+        """The mean and the deviation, from sample to sample, of each channel's extremes."""
+        mean = self._peak_sums / self.samples
+        spread = np.maximum(self._peak_squares - self._peak_sums * mean, 0) / max(self.samples - 1, 1)
+        return mean, np.sqrt(spread)
 
     @property
     def mean(self) -> Array | None:
@@ -76,9 +74,14 @@ class Statistics:
 
     def scale(self, factors: Array) -> None:
         """What would have been seen had each channel been multiplied by a positive factor."""
-        self._lows, self._highs = list(self.lows * factors), list(self.highs * factors)
+        self.peaks, self._peak_sums = self.peaks * factors, self._peak_sums * factors
+        self._peak_squares = self._peak_squares * factors * factors
         self._total = self._total * factors if self._total.ndim else self._total
         self._rows = self._rows and [self.rows * factors]
+
+
+def _peaks(rows: Tensor) -> Array:
+    return np.array([-rows.amin(0).numpy(), rows.amax(0).numpy()], np.float64)
 
 
 def only_copies(op: Op | None) -> bool:
@@ -101,14 +104,33 @@ def may_hold_masks(graph: Graph) -> set[Value]:
     return found
 
 
+def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | None]) -> Hashable:
+    """The steps of a recurrent layer repeat the same few tensors, and together they make a far larger sample."""
+    op = producers.get(value)
+    if op is None or not op.origin.nodes or not _RECURRENT.match(op.origin.nodes[0]):
+        return value
+    sources = (producers[v].kind if v in producers else None for v in op.inputs)
+    weights = (each.inputs[1] for each in (op, *readers) if each and each.kind == "linear")
+    return (
+        op.origin.nodes[0],
+        op.kind,
+        value.type,
+        *sources,
+        *(each and each.kind for each in readers),
+        *(w.data.ctypes.data for w in weights),
+    )
+
+
 def observe(
     graph: Graph, samples: Iterable[Sequence[Tensor]], initial_states: Sequence[Tensor], keep_rows: bool
 ) -> dict[Value, Statistics]:
     """The samples are a sequence: each run starts from the states that the last one left."""
     readers, maskable = graph.readers(), may_hold_masks(graph)
     joined = {value for op in graph.ops if only_copies(op) and len(op.inputs) > 1 for value in op.inputs}
+    producers = graph.producers()
+    pooled: dict[Hashable, Statistics] = {}
     statistics = {
-        value: Statistics(value in maskable, keep_rows)
+        value: pooled.setdefault(_role(value, producers, ops), Statistics(value in maskable, keep_rows))
         for value, ops in readers.items()
         if value.dtype.is_float and value.type.size and not value.is_constant
         if value in joined or not all(map(only_copies, ops))

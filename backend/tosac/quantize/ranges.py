@@ -1,8 +1,11 @@
 """Choosing the range that each observed tensor needs."""
 
+import math
 from collections.abc import Callable, Mapping
+from statistics import NormalDist
 
 import numpy as np
+import torch
 
 from tosac.ir.evaluate import scalar_function
 from tosac.quantize.grids import Range
@@ -10,10 +13,13 @@ from tosac.quantize.observe import Statistics
 from tosac_schemas.graph import Array, DType, Op
 
 _PERCENTILE = 99.99
+_CHANNELS_THAT_COUNT = 48  # the others' tails are too far in to clip
+_STRETCHES = np.geomspace(0.7, 1.6, 49)  # of the observed extreme
+_CLIPPING_WEIGHT = 2.0  # a clipped value is usually one that matters
 
 
 def _min_max(seen: Statistics, _: DType) -> Range:
-    return Range(float(seen.lows.min()), float(seen.highs.max()))
+    return Range(-float(seen.peaks[0].max()), float(seen.peaks[1].max()))
 
 
 def _percentile(seen: Statistics, _: DType) -> Range:
@@ -23,27 +29,34 @@ def _percentile(seen: Statistics, _: DType) -> Range:
 def _least_error(seen: Statistics, dtype: DType) -> Range:
     """Weighs rounding against clipping on data not yet seen, so a range can shrink or grow.
 
-    Each end's tail is taken to fall off exponentially from its largest few values.
+    Each channel is taken to be normal, with the mean and deviation that explain how its extremes vary between samples.
     """
-    observed = _min_max(seen, dtype)
-    count, steps = seen.count * seen.highs.shape[1], 2.0**dtype.bits
+    observed, rows = seen.peaks.max(1), seen.count // seen.samples
+    if seen.samples < 2:
+        return _min_max(seen, dtype)
+    # The mean and the deviation of the greatest of `rows` standard normal values, nearly.
+    lead = NormalDist().inv_cdf((rows - 0.375) / (rows + 0.25))
+    wobble = 1 / (1 + 0.6 * lead)
 
-    def end(extremes: Array, other: float) -> float:
-        top = np.sort(extremes, None)[-max(2, min(TAIL, extremes.size // 4)) :].astype(np.float64)
-        decay = float((top[1:] - top[0]).mean()) if len(top) > 1 else 0.0
-        if top[-1] <= 0 or decay <= 0 or top[-1] == top[-2]:  # a bound that is reached twice is a real one
-            return float(top[-1])
-        ends = top[-1] * np.geomspace(SHRINK, 2, 96)
-        known = np.square(np.maximum(top[:, None] - ends, 0)).sum(0)
-        unseen = 2 * decay**2 * np.exp(np.minimum(top[-1] - ends, 0) / decay) + 2 * decay * np.maximum(
-            top[-1] - ends, 0
+    def end(peaks: Array, typical: Array, spread: Array, other: float) -> float:
+        top = np.argsort(typical + 3 * spread)[-_CHANNELS_THAT_COUNT:, None]
+        peak = float(peaks.max())
+        if peak <= 0 or (peaks == peak).sum() > 1:  # an extreme that two channels reach is a real bound
+            return peak
+        ends = peak * _STRETCHES
+        deviation = np.maximum(spread[top] / wobble, 1e-6 * peak)
+        z = torch.from_numpy((ends - typical[top]) / deviation + lead)
+        beyond = (1 + z * z) * torch.special.ndtr(-z) - z * torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+        expected = np.maximum(
+            rows * deviation**2 * beyond.numpy(), np.maximum(peaks[top] - ends, 0) ** 2 / seen.samples
         )
-        return float(ends[np.argmin(WEIGHT * (known + unseen) / count + np.square((ends + other) / steps) / 12)])
+        clipping = _CLIPPING_WEIGHT * expected.sum(0) / (rows * len(peaks))
+        return float(ends[np.argmin(clipping + ((ends + max(other, 0)) / 2.0**dtype.bits) ** 2 / 12)])
 
-    return Range(-end(-seen.lows, max(observed.high, 0)), end(seen.highs, max(-observed.low, 0)))
+    low, high = map(end, seen.peaks, *seen.typical_peaks, observed[::-1])
+    return Range(-low, high)
 
 
-TAIL, SHRINK, WEIGHT = 32, 0.5, 2.0
 METHODS: Mapping[str, Callable[[Statistics, DType], Range]] = {
     "minmax": _min_max,
     "percentile": _percentile,

@@ -93,6 +93,8 @@ class Quantizer:
         width = self.precisions.of(op).activations
         if op.kind in ("requantize", "dequantize"):
             self.fixed[op.output] = op.attrs.get("storage", op.inputs[0].dtype), op.attrs["quant"]
+        elif op.kind == "cast" and op.inputs[0].dtype is DType.UINT8 and op.output.dtype.is_float:
+            self.fixed[op.output] = DType.INT8, Quant(1.0, -128)  # every byte, whichever ones calibration saw
         elif (op.kind, width) in self.rules.fixed_outputs:
             self.fixed[op.output] = width, self.rules.fixed_outputs[op.kind, width]
         elif op.output.dtype.is_float and self._shares(op):

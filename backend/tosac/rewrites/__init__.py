@@ -1,8 +1,18 @@
-"""Exact rewrites that make a quantized partition cheaper on an Ethos-U."""
+"""Exact rewrites that make a quantized partition cheaper on an Ethos-U. Each is chosen by shapes and the target."""
 
-from tosac.targets.base import Target
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tosac.rewrites.convolutions import tune_convolutions
+from tosac.rewrites.cost import Npu
+from tosac.rewrites.movement import avoid_copies, lift_to_rank_4, simplify_windows_and_views
 from tosac_schemas.graph import Graph
 
+if TYPE_CHECKING:
+    from tosac.options import Options
 
-def rewrite_for_ethos_u(graph: Graph, target: Target) -> Graph:
-    return graph
+
+def rewrite_for_ethos_u(graph: Graph, accelerator: str, options: Options | None = None) -> Graph:
+    npu = Npu.named(getattr(accelerator, "name", accelerator), options)
+    return avoid_copies(simplify_windows_and_views(tune_convolutions(lift_to_rank_4(graph), npu), npu))

@@ -19,7 +19,9 @@ class TosaBuilder:
         self.ops: list[Op] = []
         self.origin = Origin()
         self._scalars: dict[tuple[str, DType, int], Value] = {}
+        self._were_unsigned: set[Value] = set()
         self._reshaped: dict[Value, Value] = {}
+        self._reshapes: dict[tuple[Value, tuple[int, ...]], Value] = {}
         self._transposed: dict[tuple[Value, tuple[int, ...], tuple[int, ...]], Value] = {}
 
     def emit(self, kind: str, *inputs: Value, **attrs: Any) -> Value:
@@ -28,6 +30,17 @@ class TosaBuilder:
             self.limits(op)
         self.ops.append(op)
         return op.output
+
+    def signed(self, x: Value) -> Value:
+        """Unsigned bytes, less 128. Vela fuses this into a layer, if neither has another zero point."""
+        unit = self.scalar(1 << 30, DType.INT32), self.scalar(30, DType.INT8)
+        zeros = self.scalar(-128, DType.INT8), self.scalar(0, DType.INT8)  # the first is read as unsigned: 128
+        result = self.emit("RESCALE", x, *unit, *zeros, out_dtype=DType.INT8, input_unsigned=True)
+        self._were_unsigned.add(result)
+        return result
+
+    def was_unsigned(self, x: Value) -> bool:
+        return self._reshaped.get(x, x) in self._were_unsigned
 
     def first_of(self, *attempts: Callable[[], Value]) -> Value:
         """The first way that the target accepts. What a failed one emitted is dead, and is pruned later."""
@@ -64,9 +77,10 @@ class TosaBuilder:
             return self.lazy(shape, x.dtype, lambda: x.data)
         if shape == x.shape:
             return x
-        result = self.emit("RESHAPE", x, shape=shape)
-        self._reshaped[result] = x
-        return result
+        if (x, shape) not in self._reshapes:  # Vela copies a tensor that has a reshape and any other reader
+            self._reshapes[x, shape] = self.emit("RESHAPE", x, shape=shape)
+            self._reshaped[self._reshapes[x, shape]] = x
+        return self._reshapes[x, shape]
 
     def transpose(self, x: Value, shape: Sequence[int], perms: Sequence[int]) -> Value:
         """Of `x` reshaped to `shape`."""

@@ -88,17 +88,11 @@ def _from_unsigned(b: TosaBuilder, op: Op, x: Value) -> Value:
     if op.output.dtype is DType.UINT8:
         raise Unsupported("TOSA has no unsigned tensors", "return int8, int32 or float instead")
     if b.spec.support_integer():
-        return b.cast(b.binary("ADD", b.cast(_signed(b, x), DType.INT32), 128), op.output.dtype)
+        return b.cast(b.binary("ADD", b.cast(b.signed(x), DType.INT32), 128), op.output.dtype)
     signed = b.cast(x, DType.FP32)
     return b.cast(
         b.emit("SELECT", b.binary("GREATER_EQUAL", signed, 0), signed, b.binary("ADD", signed, 256)), op.output.dtype
     )
-
-
-def _signed(b: TosaBuilder, x: Value) -> Value:
-    """Unsigned bytes, less 128."""
-    operands = b.scalar(1 << 30, DType.INT32), b.scalar(30, DType.INT8), b.scalar(0, x.dtype), b.scalar(-128, x.dtype)
-    return b.emit("RESCALE", x, *operands, out_dtype=DType.INT8, input_unsigned=True)
 
 
 @lowers("clamp")
@@ -156,7 +150,7 @@ def _cast_quantized(b: TosaBuilder, op: Op, x: Value) -> Value:
         whole = TensorType(x.shape, x.dtype, Quant(1.0))
         return b.cast(tabulate(b, x, source, whole, lambda reals: np.trunc(reals * (1 + 1e-6))), result.dtype)
     if source.dtype is DType.UINT8:
-        return convert(b, _signed(b, x), TensorType(x.shape, DType.INT8, Quant(1.0, -128)), result)
+        return convert(b, b.signed(x), TensorType(x.shape, DType.INT8, Quant(1.0, -128)), result)
     x = b.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
     return convert(b, x, TensorType(x.shape, x.dtype, Quant(1.0)), result)
 

@@ -10,7 +10,7 @@ from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import DType, Op, Shape, Value
+from tosac_schemas.graph import Array, DType, Op, Shape, Value
 
 _ACCUMULATORS = {DType.INT8: DType.INT32, DType.INT16: DType.INT48}
 
@@ -23,14 +23,15 @@ def _fit(
     b: TosaBuilder, x: Value, counts: Shape, spans: Shape, stride: Shape, pad: Shape
 ) -> tuple[Value, Shape, Shape]:
     """TOSA wants the windows to end exactly at the edge. What PyTorch leaves over comes off the pad, then the image."""
-    pads, strides = list(pad), list(stride)
+    pads, strides, size = list(pad), list(stride), list(x.shape)
     for axis in (0, 1):
         reach = (counts[axis] - 1) * stride[axis] + spans[axis] - pad[2 * axis]
         if reach < 1:
             raise Unsupported("its windows see nothing but padding")
         pads[2 * axis + 1] = max(reach - x.shape[1 + axis], 0)
-        x = b.narrow(x, 1 + axis, 0, min(reach, x.shape[1 + axis]))
+        size[1 + axis] = min(reach, x.shape[1 + axis])
         strides[axis] = stride[axis] if counts[axis] > 1 else 1
+    x = x if tuple(size) == x.shape else b.emit("SLICE", x, start=(0, 0, 0, 0), size=tuple(size))
     return x, tuple(strides), tuple(pads)
 
 
@@ -73,10 +74,17 @@ def _layer(
     b: TosaBuilder, op: Op, kind: str, x: Value, weight: Value, bias: Value, channels: slice, geometry: dict[str, Shape]
 ) -> Value:
     source, weights, accumulator = op.inputs[0].type, op.inputs[1].type, accumulator_of(x)
-    zeros = b.scalar(zero_of(source), x.dtype), b.scalar(0, weight.dtype)
+    # Without padding the zero point can go into the bias, and then Vela reads a camera's bytes as they are.
+    folded = zero_of(source) if b.was_unsigned(x) and not any(geometry["pad"]) else 0
+    zeros = b.scalar(zero_of(source) - folded, x.dtype), b.scalar(0, weight.dtype)
     if weights.quant is None:
         return b.emit(kind, x, weight, bias, *zeros, acc_type=accumulator, **geometry)
-    bias = b.lazy(bias.shape, accumulator, lambda: integer_bias(source, weights, op.inputs[2].data)[channels])
+
+    def biases() -> Array:
+        totals = op.inputs[1].data.reshape(weights.shape[0], -1).sum(1, np.int64) if folded else 0
+        return (integer_bias(source, weights, op.inputs[2].data) - folded * totals)[channels]
+
+    bias = b.lazy(bias.shape, accumulator, biases)
     sums = b.emit(kind, x, weight, bias, *zeros, acc_type=accumulator, **geometry)
     scales = weights.quant.scale if weights.quant.axis is None else np.asarray(weights.quant.scale)[channels]
     return settle(b, sums, scale_of(source) * np.asarray(scales), op.output.type)

@@ -10,7 +10,7 @@ from tosac.tosa.elementwise import settle, widen
 from tosac.tosa.layers import POINTWISE, accumulator_of, as_image
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import DType, Op, Shape, TensorType, Value
+from tosac_schemas.graph import Array, DType, Op, Shape, TensorType, Value
 
 _NAMES = {"amax": "MAX", "amin": "MIN", "prod": "PRODUCT", "mean": "SUM"}
 _LONGEST_ROW = 1 << 15
@@ -60,17 +60,17 @@ def _argmax(b: TosaBuilder, op: Op, x: Value) -> Value:
     return b.first_of(lambda: b.reshape(over_last_axis(), op.output.shape), in_float_profile)
 
 
-def _sum_by_convolution(b: TosaBuilder, x: Value, zero: int, kind: str, shape: Shape, weight: int) -> Value:
+def _sum_by_convolution(b: TosaBuilder, x: Value, zero: int, kind: str, shape: Shape, weight: int | Array) -> Value:
     accumulator = accumulator_of(x)
     weights = b.lazy(shape, DType.INT8, lambda: np.full(shape, weight))
     operands = b.scalar(0, accumulator), b.scalar(zero, x.dtype), b.scalar(0, DType.INT8)
     return b.emit(kind, x, weights, *operands, acc_type=accumulator, **POINTWISE)
 
 
-def row_sums(b: TosaBuilder, x: Value, zero: int = 0, weight: int = 1) -> Value:
+def row_sums(b: TosaBuilder, x: Value, zero: int = 0, weight: int | Array = 1) -> Value:
     """Accumulators that hold `weight * (x - zero)` summed over the last axis, which is kept."""
     size, shape = x.shape[-1], (*x.shape[:-1], 1)
-    if size > _LONGEST_ROW:
+    if size > _LONGEST_ROW and np.size(weight) == 1:
         count = math.ceil(size / _LONGEST_ROW)
         padding = (*[0] * (2 * x.rank - 1), -size % count)
         x = b.emit("PAD", x, b.scalar(zero, x.dtype), padding=padding) if any(padding) else x
@@ -99,12 +99,16 @@ def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
             raise Unsupported("the axes are not adjacent")
         before, _, after = _around(x, axes)
         if after == 1:
-            return row_sums(b, b.reshape(x, (before, count)), zero_of(source))
+            return row_sums(b, x if count == x.shape[-1] else b.reshape(x, (before, count)), zero_of(source))
         height = x.shape[axes[0]] if before == 1 and len(axes) > 1 else 1
-        image = b.reshape(x, (1, before * height, count // height, after))
-        return _sum_by_convolution(
-            b, image, zero_of(source), "DEPTHWISE_CONV2D", (height, count // height, after, 1), 1
-        )
+        image, weight = b.reshape(x, (1, before * height, count // height, after)), 1
+        if 1 < height <= 127 and count >= 16:
+            # One window keeps few multipliers busy. Averaging the columns first rounds, but the errors average out.
+            zero, window = b.scalar(zero_of(source), x.dtype), {"kernel": (height, 1), "stride": (1, 1)}
+            image = b.emit("AVG_POOL2D", image, zero, zero, acc_type=DType.INT32, pad=(0, 0, 0, 0), **window)
+            height, weight = 1, height
+        kernel = (height, image.shape[2], after, 1)
+        return _sum_by_convolution(b, image, zero_of(source), "DEPTHWISE_CONV2D", kernel, weight)
 
     sums = b.first_of(by_convolution, lambda: _each_axis(b, "REDUCE_SUM", widen(b, x, source), axes))
     step = scale_of(source) / (count if op.kind == "mean" else 1)

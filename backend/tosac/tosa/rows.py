@@ -17,6 +17,7 @@ from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value
 
 _INT32 = DType.INT32
+_FEW_TERMS = 16
 
 
 def _divide(b: TosaBuilder, x: Value, totals: Value, power: float, factor: float, result: TensorType) -> Value:
@@ -54,12 +55,21 @@ def _divide(b: TosaBuilder, x: Value, totals: Value, power: float, factor: float
     return b.rescale(product, 1, result.dtype, 0, zero_of(result))
 
 
+def _row_maxima(b: TosaBuilder, x: Value) -> Value:
+    """An NPU reduces the last axis one element at a time, but compares two halves of it many at a time."""
+    last = x.rank - 1
+    while x.shape[last] > 2 and x.type.size > 256:
+        half = (x.shape[last] + 1) // 2
+        halves = (b.rescale(b.narrow(x, last, start, half), 1, _INT32) for start in (0, x.shape[last] - half))
+        x = b.rescale(b.emit("MAXIMUM", *halves), 1, x.dtype)
+    return b.emit("REDUCE_MAX", x, axis=last)
+
+
 def _below_peak(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, TensorType]:
     """Each row less its maximum. In int16 the grid changes to span only what an exponential can tell from zero."""
     if x.shape[-1] > 65535:
         raise Unsupported(f"a softmax over {x.shape[-1]} values could overflow 32 bits", "use at most 65535")
-    peak = b.emit("REDUCE_MAX", x, axis=x.rank - 1)
-    difference = b.emit("SUB", widen(b, x, type), widen(b, peak, type))
+    difference = b.emit("SUB", widen(b, x, type), widen(b, _row_maxima(b, x), type))
     grid = Quant(scale_of(type), 127) if x.dtype is DType.INT8 else Quant(min(2 * scale_of(type), 12 / 32768))
     below = TensorType(x.shape, x.dtype, grid)
     return b.rescale(difference, scale_of(type) / scale_of(below), x.dtype, 0, grid.zero_point), below
@@ -75,8 +85,8 @@ def _exponentials(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Te
 @lowers("softmax", quantized=True)
 def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
     source = op.inputs[0].type
-    if x.dtype is DType.INT16:
-        weights = widen(b, *_exponentials(b, x, source))
+    if x.dtype is DType.INT16 or x.shape[-1] <= _FEW_TERMS:
+        weights = widen(b, *_exponentials(b, x, source), 128 if x.dtype is DType.INT8 else 1)
     else:  # eight bits would drop a long tail of small terms, so a second table holds seven more
         below, _ = _below_peak(b, x, source)
         exact = np.rint(np.exp(np.arange(-255, 1) * scale_of(source)) * 32767)
@@ -97,19 +107,27 @@ def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
         return _divide(b, b.rescale(sums, 1 / spare, _INT32), row_sums(b, weights), 1, factor * spare, op.output.type)
     if scores.shape[-1] * 255 * 255 >= 2**31:
         raise Unsupported(f"attention over {scores.shape[-1]} positions could overflow 32 bits")
-    return _divide(b, sums, row_sums(b, weights, zero_of(type), 127), 1, factor * 127, op.output.type)
+    totals = b.emit("REDUCE_SUM", widen(b, weights, type), axis=2)
+    return _divide(b, sums, b.binary("MUL", totals, 128), 1, factor * 128, op.output.type)
 
 
 @lowers("normalize", quantized=True)
 def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, count = op.inputs[0].type, x.shape[-1]
-    check_sum_fits(count, source)
-    gain = 128 if x.dtype is DType.INT8 else 1  # room for the mean's fraction
-    deviations = widen(b, x, source, gain)
+    gains = np.array(op.attrs.get("gains", (1,)))
+    check_sum_fits(count * int(gains.max()), source)
+    # The product is the fastest way to 32 bits. In int8 it also makes room for the fraction of the mean.
+    boost = 127 // int(gains.max()) if x.dtype is DType.INT8 else 1
+    multipliers = b.lazy((*[1] * (x.rank - 1), len(gains)), x.dtype, lambda: gains * boost)
+    deviations = b.binary("MUL", widen(b, x, source), b.rescale(multipliers, 1, _INT32))
     if op.attrs["center"]:
-        deviations = b.emit("SUB", deviations, b.rescale(row_sums(b, x, zero_of(source)), gain / count, _INT32))
-    eps = op.attrs["eps"] * count * (gain / scale_of(source)) ** 2
-    shift = max(math.ceil(math.log2(max(count, eps / 2**29))), 2)
+        deviations = b.emit("SUB", deviations, b.rescale(row_sums(b, x, zero_of(source), gains), boost / count, _INT32))
+    # No sum of squares may pass 2^30, whatever the input.
+    greatest = float(
+        np.square(np.broadcast_to(gains, count) * boost * (255.0 if x.dtype is DType.INT8 else 32768.0)).sum()
+    )
+    eps = op.attrs["eps"] * count * (boost / scale_of(source)) ** 2
+    shift = max(math.ceil(math.log2(max(greatest, 2 * eps) / 2**30)), 2)
     squares = row_sums(b, b.binary("MUL", deviations, deviations, shift))
     totals = b.binary("ADD", squares, max(round(eps / 2**shift), 1))
     return _divide(b, deviations, totals, 0.5, math.sqrt(count / 2**shift), op.output.type)

@@ -16,6 +16,7 @@ from tosac_schemas.graph import Shape, TensorType
 
 Window = tuple[int, int, int, int, int]  # kernel, stride, pad before, pad after, dilation
 _NO_WINDOW = (1, 1, 0, 0, 1)
+_FEW_CELLS = 9  # the mean of more than this is much smaller than its terms, and is worth a scale of its own
 
 
 def _names(pattern: str) -> str:
@@ -64,7 +65,7 @@ def _max(x: Expr, kernel: Shape, stride: Shape, pad: Shape, dilation: Shape) -> 
 
 
 def _average(x: Expr, kernel: Shape, stride: Shape, pad: Shape, _: Shape) -> Expr:
-    if kernel == x.shape[1:3] and not any(pad):
+    if kernel == x.shape[1:3] and not any(pad) and math.prod(kernel) > _FEW_CELLS:
         return x.reduce("mean", (1, 2))
     return x.op("avg_pool", kernel=kernel, stride=stride, pad=pad)
 
@@ -104,7 +105,7 @@ def _avg_pool(
 @rule(_names("adaptive_avg_pool{0} _adaptive_avg_pool{0} adaptive_max_pool{0}"))
 def _adaptive_pool(x: Expr, _: Ints, *, like: TensorType, op: OpOverload) -> list[Expr]:
     axes, averages = range(x.rank - _axis_count(op), x.rank), "avg" in op._opname
-    if all(like.shape[axis] == 1 for axis in axes):
+    if all(like.shape[axis] == 1 for axis in axes) and math.prod(x.shape[axes[0] :]) > _FEW_CELLS:
         return [x.reduce("mean" if averages else "amax", axes)]
     steps = [1 if x.shape[axis] % like.shape[axis] else x.shape[axis] // like.shape[axis] for axis in axes]
     if max(steps) > 1:

@@ -62,6 +62,8 @@ def _unroll(
     """One direction of one layer over [time, batch, features]."""
     input_weight, hidden_weight, input_bias, hidden_bias = map(_gates_first, weights) if kind == "lstm" else weights
     assert input_weight is not None and hidden_weight is not None
+    if kind != "gru" and input_bias is not None and hidden_bias is not None:  # a GRU gates its hidden bias
+        input_bias, hidden_bias = input_bias + hidden_bias, None
     steps, outputs = linear(x, input_weight, input_bias).split(0, x.shape[0]), []
     for step in steps[:: -1 if backward else 1]:
         state = _CELLS[kind](step, linear(state[0], hidden_weight, hidden_bias), state)
