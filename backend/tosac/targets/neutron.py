@@ -18,7 +18,7 @@ from tosac.targets.neutron_limits import PARTS
 from tosac.targets.tflite import MicroTarget, TfliteTarget
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, Value
-from tosac_serializer.tflite import read_tflite
+from tosac_serializer.tflite import read_tflite, write_tflite
 
 if TYPE_CHECKING:
     from tosac.options import Options
@@ -45,14 +45,13 @@ class NeutronTarget(MicroTarget):
         self.rules = TfliteTarget.rules | PARTS[self.part].rules
 
     def build(self, graph: Graph, options: Options) -> Built:
-        built = super().build(graph, options)
+        model = write_tflite(graph)
         if not options.npu_compiler:
-            return built
+            return Built({"tflite": model})
         if has_sdk():
-            converted = convert(built.files["tflite"], self.part).tflite
-            return Built({**built.files, "neutron_tflite": converted}, built.details)
+            return Built({"tflite": model, "neutron_tflite": convert(model, self.part).tflite})
         command = f"neutron-converter --input {{tflite}} --output neutron_{{tflite}} --target {self.part}"
-        return Built(built.files, built.details, (f"NXP's eiq_neutron_sdk is not installed. Next, run: {command}",))
+        return Built({"tflite": model}, notes=(f"NXP's eiq_neutron_sdk is not installed. Next, run: {command}",))
 
 
 def has_sdk() -> bool:

@@ -42,8 +42,8 @@ class NeutronPart:
 
     def check(self, op: Op) -> None:
         x, y = op.inputs[0], op.output
-        if op.kind not in self.operators or x.dtype is not DType.INT8 or y.dtype is not DType.INT8:
-            raise Unsupported(f"Neutron has no {op.kind} of {x.dtype} tensors")
+        if op.kind not in self.operators:
+            raise Unsupported(f"Neutron has no {op.kind}")
         _at_most(max(x.rank, y.rank), self.highest_rank, "the rank")
         if op.kind in _WINDOWS:
             self._check_window(op)
@@ -62,6 +62,8 @@ class NeutronPart:
             for size, count in zip(x.shape[1:3], y.shape[1:3], strict=True):
                 if size == ends or (count - ends) / (size - ends) not in self.resize_factors:
                     raise Unsupported(f"Neutron resizes by one of {self.resize_factors}, not from {size} to {count}")
+        if x.dtype is not DType.INT8 or y.dtype is not DType.INT8:
+            raise Unsupported(f"Neutron has no {op.kind} from {x.dtype} to {y.dtype}")
 
     def _check_window(self, op: Op) -> None:
         for name, number in op.attrs.items():

@@ -77,6 +77,7 @@ FIXED_OUTPUTS = {
     ("SOFTMAX", DType.INT8): Quant(1 / 256, -128),
     ("TANH", DType.INT8): Quant(1 / 128),
 } | {(kind, DType.INT16): Quant(1 / 32768) for kind in ("LOGISTIC", "SOFTMAX", "TANH")}
+FINE_SOFTMAX = Quant(1 / 65536, -32768)  # of int8, in int16
 _ONE_GRID = {"AVERAGE_POOL_2D", "MAX_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "REDUCE_MAX", "REDUCE_MIN"}
 _ONE_GRID |= {"CONCATENATION", "GATHER", "MAXIMUM", "MINIMUM", "PAD", "PADV2", "SELECT_V2", "SLICE", "TRANSPOSE"}
 _HIGHEST_RANK = {"TRANSPOSE": 5, "RESHAPE": 8, "CAST": 6, "QUANTIZE": 6}  # and 4 for the rest
@@ -105,7 +106,8 @@ def check_kernel(op: Op, micro: bool) -> None:
     for name, number in op.attrs.items():
         if number > _LARGEST_OPTION and name != "alpha":
             raise Unsupported(f"{op.kind} takes a {name} of up to {_LARGEST_OPTION}, not {number}")
-    if y.type.quant != FIXED_OUTPUTS.get((op.kind, y.dtype), y.type.quant):
+    widens = (op.kind, x.dtype, y.dtype) == ("SOFTMAX", DType.INT8, DType.INT16)
+    if y.type.quant != (FINE_SOFTMAX if widens else FIXED_OUTPUTS.get((op.kind, y.dtype), y.type.quant)):
         raise Unsupported(f"{op.kind} cannot write {y.dtype} with {y.type.quant}")
     if op.kind in _ONE_GRID and any(v.dtype is y.dtype and v.type.quant != y.type.quant for v in op.inputs):
         raise Unsupported(f"{op.kind} needs one scale for its operands and its result")
@@ -119,6 +121,8 @@ def version_of(op: Op) -> int:
     match op.kind:
         case "CONV_2D" if x.shape[3] != op.inputs[1].shape[3]:
             needed = 6
+        case "CAST" if op.output.dtype is DType.INT8:
+            needed = 3
         case "DEPTHWISE_CONV_2D" if max(options["dilation_h_factor"], options["dilation_w_factor"]) > 1:
             needed = 2
         case "GATHER" if options.get("batch_dims"):

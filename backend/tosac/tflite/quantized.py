@@ -15,7 +15,6 @@ import numpy as np
 from tosac.ir.evaluate import scalar_function
 from tosac.quantize.grids import range_of, scale_of, to_integers, to_reals, zero_of
 from tosac.tflite.builder import TfliteBuilder, lazy
-from tosac.tflite.kernels import FIXED_OUTPUTS
 from tosac.tflite.lowering import TABLE, lowers, signed
 from tosac.tflite.plain import binary, builtin_for, widen
 from tosac_schemas.errors import Unsupported
@@ -33,7 +32,7 @@ def _no_finer(type: TensorType, finest: float) -> TensorType:
     return type if scale_of(type) >= finest else _with_scale(type, finest)
 
 
-def _exactly(number: float, like: Value) -> Value:
+def exactly(number: float, like: Value) -> Value:
     """A scalar on a grid of its own, which holds it without error."""
     top = like.dtype.limits[1]
     scale = float(np.float32(abs(number) / top))
@@ -49,7 +48,7 @@ def convert(b: TfliteBuilder, x: Value, result: TensorType) -> Value:
     if x.type == result:
         return x
     step = _no_finer(result, scale_of(x.type) / _LARGEST_GAIN)
-    y = b.first_of(lambda: b.elementwise("QUANTIZE", step, x), lambda: b.elementwise("MUL", step, x, _exactly(1, x)))
+    y = b.first_of(lambda: b.elementwise("QUANTIZE", step, x), lambda: b.elementwise("MUL", step, x, exactly(1, x)))
     return convert(b, y, result)
 
 
@@ -60,7 +59,7 @@ def _relabel(b: TfliteBuilder, x: Value, type: TensorType) -> Value:
     return lazy(type, lambda: x.data) if x.is_constant else b.emit("CAST", type, x)
 
 
-def _arithmetic(b: TfliteBuilder, kind: str, result: TensorType, x: Value, y: Value) -> Value:
+def arithmetic(b: TfliteBuilder, kind: str, result: TensorType, x: Value, y: Value) -> Value:
     first, second, wide = scale_of(x.type), scale_of(y.type), x.dtype is DType.INT16
     if kind == "MUL":
         finest = first * second * (1 if wide else 2.0**-14)
@@ -69,16 +68,16 @@ def _arithmetic(b: TfliteBuilder, kind: str, result: TensorType, x: Value, y: Va
     return convert(b, b.elementwise(kind, _no_finer(result, finest), x, y), result)
 
 
-def with_fixed_output(b: TfliteBuilder, kind: str, result: TensorType, x: Value, **options: Any) -> Value:
-    x = convert(b, x, _no_finer(x.type, _FINEST_INPUT))
-    return convert(b, b.elementwise(kind, replace(x.type, quant=FIXED_OUTPUTS[kind, x.dtype]), x, **options), result)
+def exponential(b: TfliteBuilder, kind: str, result: TensorType, x: Value, **options: Any) -> Value:
+    """LOGISTIC, TANH or SOFTMAX, whose results have fixed grids."""
+    return b.elementwise(kind, result, convert(b, x, _no_finer(x.type, _FINEST_INPUT)), **options)
 
 
 @lowers("add sub mul", quantized=True)
 def _add_or_multiply(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     tensor = next(x for x in operands if x.type.quant)
-    x, y = (each if each.type.quant else _exactly(each.data.item(), tensor) for each in operands)
-    return _arithmetic(b, op.kind.upper(), op.output.type, x, y)
+    x, y = (each if each.type.quant else exactly(each.data.item(), tensor) for each in operands)
+    return arithmetic(b, op.kind.upper(), op.output.type, x, y)
 
 
 @lowers("maximum minimum", quantized=True)
@@ -88,7 +87,7 @@ def _extreme(b: TfliteBuilder, op: Op, x: Value, y: Value) -> Value:
 
 @lowers("neg", quantized=True)
 def _negate(b: TfliteBuilder, op: Op, x: Value) -> Value:
-    return _arithmetic(b, "MUL", op.output.type, x, _exactly(-1, x))
+    return arithmetic(b, "MUL", op.output.type, x, exactly(-1, x))
 
 
 @lowers("affine", quantized=True)
@@ -97,22 +96,24 @@ def _affine(b: TfliteBuilder, op: Op, x: Value, scale: Value, shift: Value) -> V
         raise Unsupported("TFLite cannot scale and shift by tensors in one step")
     factor, offset, result = scale.data.item(), shift.data.item(), op.output.type
     if not offset:
-        return _arithmetic(b, "MUL", result, x, _exactly(factor, x))
+        return arithmetic(b, "MUL", result, x, exactly(factor, x))
     if abs(factor) != 1:  # the product's grid grows with the factor, so its integers stay as they are
         stretched = _with_scale(x.type, max(scale_of(x.type) * abs(factor), 1e-30))
-        x = _arithmetic(b, "MUL", stretched, x, _exactly(abs(factor), x))
-    pair = (x, _exactly(offset, x))
-    return _arithmetic(b, "ADD", result, *pair) if factor >= 0 else _arithmetic(b, "SUB", result, *pair[::-1])
+        x = arithmetic(b, "MUL", stretched, x, exactly(abs(factor), x))
+    pair = (x, exactly(offset, x))
+    return arithmetic(b, "ADD", result, *pair) if factor >= 0 else arithmetic(b, "SUB", result, *pair[::-1])
 
 
 @lowers("sigmoid tanh", quantized=True)
 def _squash(b: TfliteBuilder, op: Op, x: Value) -> Value:
-    return with_fixed_output(b, builtin_for(op)[0], op.output.type, x)
+    return exponential(b, builtin_for(op)[0], op.output.type, x)
 
 
 @lowers("abs exp log rsqrt gelu hardswish leaky_relu", quantized=True)
 def _function(b: TfliteBuilder, op: Op, x: Value) -> Value:
     (kind, options), result = builtin_for(op), op.output.type
+    if kind in ("RSQRT", "LOG") and x.dtype is DType.INT16 and not b.micro:
+        raise Unsupported(f"LiteRT's int16 {kind} interpolates too coarsely near zero")
     if kind in ("RSQRT", "LOG") and zero_of(x.type) > x.dtype.limits[0]:
         x = binary(b, "MAXIMUM", x, 0)  # rounding can leave a value just below zero, which would stop the runtime
     gain = {"HARD_SWISH": 64, "ABS": _LARGEST_GAIN, "LEAKY_RELU": _LARGEST_GAIN}.get(kind, math.inf)

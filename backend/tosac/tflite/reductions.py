@@ -1,4 +1,4 @@
-"""Reductions and softmax."""
+"""Reductions."""
 
 import itertools
 import math
@@ -6,13 +6,11 @@ import math
 from tosac.tflite.builder import TfliteBuilder, around
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import widen
-from tosac.tflite.quantized import with_fixed_output
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, TensorType, Value
 from tosac_serializer.tflite_format import TYPES
 
 _NAMES = {"amax": "REDUCE_MAX", "amin": "REDUCE_MIN", "sum": "SUM", "mean": "MEAN"}
-_LONGEST_SOFTMAX = 4095  # the int8 kernel's sum has 12 whole bits
 
 
 def check_sum_fits(count: int, x: Value) -> None:
@@ -45,13 +43,3 @@ def _argmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     x = widen(b, x) if x.dtype is DType.INT16 else x
     result = op.output.type.with_shape((*x.shape[:axis], *x.shape[axis + 1 :]))
     return b.reshape(b.emit("ARG_MAX", result, x, b.ints([axis]), output_type=TYPES[DType.INT32]), op.output.shape)
-
-
-@lowers("softmax")
-def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
-    rows = x if x.rank <= 4 else b.reshape(x, (-1, x.shape[-1]))
-    if not x.type.quant:
-        return b.reshape(b.emit("SOFTMAX", rows.type, rows, beta=1.0), x.shape)
-    if x.shape[-1] > _LONGEST_SOFTMAX:
-        raise Unsupported(f"a quantized SOFTMAX takes up to {_LONGEST_SOFTMAX} values, not {x.shape[-1]}")
-    return b.reshape(with_fixed_output(b, "SOFTMAX", op.output.type, rows, beta=1.0), x.shape)

@@ -1,0 +1,118 @@
+"""Softmax, attention and normalization. Squares and small probabilities need more than eight bits, so they get 16."""
+
+import math
+
+import numpy as np
+
+from tosac.quantize.grids import range_of, scale_of
+from tosac.tflite.builder import TfliteBuilder, lazy
+from tosac.tflite.kernels import FINE_SOFTMAX
+from tosac.tflite.lowering import lowers
+from tosac.tflite.plain import binary, widen
+from tosac.tflite.quantized import arithmetic, convert, exactly, exponential
+from tosac.tflite.reductions import check_sum_fits
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
+
+# The int8 kernel's sum has 12 whole bits. The int16 one gives no value less than exp(-10), which adds up.
+_LONGEST_SOFTMAX = {DType.INT8: 4095, DType.INT16: 256}
+_LONGEST_INT8_RESULT = 511  # a longer row that is nearly flat aborts the kernel
+_SLACK = 1.1
+_SHORT_ROW = 64  # up to here, steps of 1/256 resolve an average probability well enough
+
+
+def _int16(like: TensorType, step: float) -> TensorType:
+    return TensorType(like.shape, DType.INT16, Quant(float(np.float32(step))))
+
+
+def _finer(type: TensorType) -> TensorType:
+    """The int16 grid that holds every value of an int8 one, and the difference of any two."""
+    return _int16(type, scale_of(type) / 128)
+
+
+def _check_length(x: Value, longest: int) -> None:
+    if x.shape[-1] > longest:
+        raise Unsupported(f"an {x.dtype} SOFTMAX takes up to {longest} values, not {x.shape[-1]}")
+
+
+def _fine_softmax(b: TfliteBuilder, x: Value) -> Value:
+    """From int8 to int16."""
+    return exponential(b, "SOFTMAX", TensorType(x.shape, DType.INT16, FINE_SOFTMAX), x, beta=1.0)
+
+
+@lowers("softmax")
+def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    rows, result = x if x.rank <= 4 else b.reshape(x, (-1, x.shape[-1])), op.output.type
+    if not result.quant:
+        return b.reshape(b.emit("SOFTMAX", rows.type, rows, beta=1.0), x.shape)
+    _check_length(x, _LONGEST_SOFTMAX[x.dtype])
+    attempts = [lambda: exponential(b, "SOFTMAX", result, rows, beta=1.0)]
+    if x.shape[-1] > _LONGEST_INT8_RESULT:
+        attempts.insert(0, lambda: _fine_softmax(b, rows))
+    return b.reshape(convert(b, b.first_of(*attempts), result), x.shape)
+
+
+@lowers("attend", quantized=True)
+def _attend(b: TfliteBuilder, op: Op, scores: Value, values: Value) -> Value:
+    if scores.dtype is not DType.INT8 or scores.shape[-1] <= _SHORT_ROW:
+        raise Unsupported("a softmax and a matrix product do as well")
+    _check_length(scores, _LONGEST_SOFTMAX[DType.INT8])
+    # The product takes no zero point, and LiteRT does not requantize one away within int16.
+    halves = binary(b, "DIV", widen(b, _fine_softmax(b, scores), 32768), 2)
+    weights = b.emit("CAST", _int16(scores.type, 1 / 32768), halves)
+    product = b.emit("BATCH_MATMUL", _finer(op.output.type), weights, convert(b, values, _finer(values.type)))
+    return convert(b, product, op.output.type)
+
+
+def _spanning(like: Value, reach: float) -> TensorType:
+    return _int16(like.type, reach / 32767)
+
+
+def _mean(b: TfliteBuilder, x: Value, result: TensorType) -> Value:
+    return b.emit("MEAN", result.with_shape((x.shape[0], 1)), x, b.ints([1]), keep_dims=True)
+
+
+def _inverse_rms(b: TfliteBuilder, x: Value, reach: float, top: float, eps: Value | None, least: int) -> Value:
+    """1 / sqrt(mean(x * x) + eps) for each row. |x| is within `reach`, and the sum from `least` steps up to `top`."""
+    squares = _mean(b, arithmetic(b, "MUL", _spanning(x, reach**2), x, x), _spanning(x, top))
+    if eps is not None:
+        squares = arithmetic(b, "ADD", squares.type, squares, eps)
+    floor = least * scale_of(squares.type)
+    result = _spanning(squares, 1 / math.sqrt(floor))
+    if b.micro:
+        return b.emit("RSQRT", result, binary(b, "MAXIMUM", squares, floor))
+    # LiteRT's kernel interpolates, far too coarsely near zero. Scales cancel out, so all norms share this table.
+    table = lazy(result.with_shape([32768]), lambda: np.rint(32767 * np.sqrt(least / np.arange(32768).clip(least))))
+    return b.emit("GATHER", result, table, widen(b, squares))
+
+
+@lowers("normalize", quantized=True)
+def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    """The inner grids span all that the operand's grid allows, so they need no calibration."""
+    assert x.type.quant
+    (low, high), count, result = range_of(x.type.quant, x.dtype), x.shape[-1], op.output.type
+    centered, eps, gains = op.attrs["center"], op.attrs["eps"], np.array(op.attrs.get("gains", (1,)))
+    reach = (high - low if centered else max(-low, high)) * int(gains.max())
+    rows = b.reshape(x, (-1, count))
+    d = convert(b, rows, _finer(x.type)) if x.dtype is DType.INT8 else rows
+    check_sum_fits(count, d)
+    if gains.max() > 1:
+        d = arithmetic(b, "MUL", _spanning(d, reach), d, constant(gains[None] * 256, DType.INT16, Quant(1 / 256)))
+    if centered:
+        d = arithmetic(b, "SUB", _spanning(d, reach), d, _mean(b, d, d.type))
+
+    step = reach**2 / 32767  # of the squares
+    if x.dtype is DType.INT8 and gains.max() == 1:  # which then add less error than the operand's own rounding
+        top = reach**2 / (4 if centered else 1) + eps
+        inverse = _inverse_rms(b, d, reach, top, exactly(eps, d) if eps > step / 8 else None, 1)
+    else:  # a first estimate, never too large, brings each row near 1, and a second is exact
+        rough = _inverse_rms(b, d, reach, reach**2 + eps + step, exactly(eps + step, d), 1)
+        reach = _SLACK * math.sqrt(count)
+        d = arithmetic(b, "MUL", _spanning(d, reach), d, rough)
+        scaled_eps = None
+        if eps > step / 32767:
+            once = arithmetic(b, "MUL", _int16(rough.type, scale_of(rough.type) * eps), rough, exactly(eps, rough))
+            scaled_eps = arithmetic(b, "MUL", _spanning(rough, _SLACK), once, rough)
+        inverse = _inverse_rms(b, d, reach, _SLACK, scaled_eps, 256)
+    product = arithmetic(b, "MUL", _finer(result) if result.dtype is DType.INT8 else result, d, inverse)
+    return b.reshape(convert(b, product, result), x.shape)
