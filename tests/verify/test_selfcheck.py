@@ -45,6 +45,7 @@ def test_unlike_ranges_in_one_scale(rows):
 
     with pytest.warns(tosac.TosacWarning, match="cat .* very unlike range"):
         build(Detector().eval(), rows)
+    assert not build(Detector().eval(), rows, INT16, activations="int16").report.warnings
 
 
 @pytest.mark.parametrize("error", [Unpredictable("ADD has an unpredictable result"), MemoryError("no room")])

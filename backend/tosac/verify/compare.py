@@ -30,7 +30,7 @@ _SAMPLES_BY_LAYER = 4
 def poor_db(manifest: Manifest) -> float:
     """Under this figure a result is probably useless."""
     ports = [port for partition in manifest.partitions for port in (*partition.inputs, *partition.outputs)]
-    if any(port.scale is not None for port in ports) or any(port.dtype is DType.UINT8 for port in ports):
+    if any(port.scale is not None for port in ports) or not any(port.dtype.is_float for port in ports):
         return 15.0
     return 25.0 if any(port.dtype in (DType.FP16, DType.BF16) for port in ports) else 60.0
 

@@ -16,7 +16,7 @@ from tosac.quantize.grids import scale_of
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.runners import Runner, make_runner
 from tosac.verify.blueprint import Emitted
-from tosac.verify.loss import clipped, meaning, reals, rounded
+from tosac.verify.loss import clipped, is_copy, meaning, reals, rounded
 from tosac.verify.noise import Noise
 from tosac_schemas.graph import Array, DType, Op, Value
 from tosac_serializer.tflite import read_tflite, write_tflite
@@ -41,7 +41,7 @@ def _least_db(op: Op) -> float:
     is_interpolated = op.output.dtype is DType.INT16 and op.kind != "requantize" and scalar_function(op)
     is_decision = not op.output.type.quant and not op.output.dtype.is_float  # which a tie can turn either way
     if any(type.quant for type in types) and (op.kind in _APPROXIMATED or is_interpolated or is_decision):
-        return 18.0
+        return 25.0
     return 50.0
 
 
@@ -58,18 +58,22 @@ class Audit:
     def add(self, arrays: Sequence[Array]) -> None:
         held = dict(zip(self._tapped, self._run(arrays) if self._tapped else (), strict=True))
         tensors = {value: reals(array, value.type) for value, array in zip(self._graph.inputs, arrays, strict=True)}
-        fused: dict[Value, Op] = {}  # tensors that the file lacks, by the operator that would have made them
+        # A tensor that the file has fused away is judged through its readers, as part of the operator that made it.
+        fused: dict[Value, Op] = {}
         for op in self._graph.ops:
             type = op.output.type
             expected = clipped(meaning(op, tensors)[0], type)
+            hidden = [fused[value] for value in op.inputs if value in fused]
+            computing = [each for each in (op, *hidden) if not is_copy(each)]
+            blamed = min(computing or [op], key=_least_db)
             if op.output not in self._makers:
-                tensors[op.output], fused[op.output] = rounded(expected, type), op
+                tensors[op.output], fused[op.output] = rounded(expected, type), blamed
                 continue
             array = held[self._makers[op.output]].reshape(type.shape)
             actual = tensors[op.output] = reals(array.view(np.uint8) if type.dtype is DType.UINT8 else array, type)
             if type.quant:
                 actual = actual - (actual - expected).clamp(-_rounding(op), _rounding(op))
-            self._unexplained[fused.get(op.inputs[0], op) if op.kind == "clamp" else op].add(expected, actual)
+            self._unexplained[blamed].add(expected, actual)
 
     def faults(self) -> list[tuple[Op, float]]:
         return [(op, noise.db) for op, noise in self._unexplained.items() if noise.db < _least_db(op)]

@@ -119,7 +119,7 @@ class Loss:
             type, tensor = counterparts[value].type, exact[value]
             if (
                 op
-                and shares_grid(op)
+                and is_copy(op)
                 and all(_grid(counterparts.get(v, v)) == _grid(counterparts[value]) for v in varying(op))
             ):
                 continue
@@ -132,7 +132,7 @@ class Loss:
             yield value, Harm(energy(gradient * (rounded(tensor, type) - tensor)), moved)
 
 
-def shares_grid(op: Op) -> bool:
+def is_copy(op: Op) -> bool:
     return op.kind != HOST and PRIMITIVES[op.kind].role is Role.COPIES
 
 

@@ -169,8 +169,10 @@ def _layers(
     rows = {layer.node: row for row, layer in enumerate(layers)}
     places = ["host" if layer.on_host else "input" if layer.op == "input" else "npu" for layer in layers]
 
+    device = "TFLite" if manifest.target.startswith("tflite") else "NPU"
+
     def line(layer: Layer, place: str) -> _Markup:
-        cells = [_tag("td", "NPU" if place == "npu" else place, class_=place)]
+        cells = [_tag("td", device if place == "npu" else place, class_=place)]
         cells += [_tag("td", text, title=text) for text in (layer.name, layer.op)]
         cells.append(_tag("td", Path(layer.source).name, title=layer.source, class_="faint"))
         for figures, form, largest in columns.values():

@@ -20,7 +20,7 @@ from tosac.verify.compare import poor_db
 from tosac.verify.loss import Loss
 from tosac.verify.noise import Noise
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Array, Graph, Op, Value
+from tosac_schemas.graph import Array, DType, Graph, Op, Value
 
 
 def sample_at_hand(analysis: Analysis) -> Sample | None:
@@ -107,7 +107,8 @@ def _cause(blueprint: Blueprint, sample: Sample, output: int, actual_db: float, 
 
 
 def _crowded(blueprint: Blueprint) -> Iterator[str]:
-    joins = blueprint.quantized.crowded
+    quantized = blueprint.quantized
+    joins = [join for join in quantized.crowded if quantized.values[join[0].output].dtype is DType.INT8]
     if joins:
         op, factor = max(joins, key=lambda join: join[1])
         others = f", as do {len(joins) - 1} more" * (len(joins) > 1)

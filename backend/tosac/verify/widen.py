@@ -23,7 +23,7 @@ from tosac.runtime.report import Report
 from tosac.simulator import Unpredictable
 from tosac.targets.base import Target
 from tosac.verify.blueprint import Blueprint, node_of
-from tosac.verify.loss import Loss, shares_grid, varying
+from tosac.verify.loss import Loss, is_copy, varying
 from tosac.verify.noise import EXACT_DB
 from tosac.verify.selfcheck import measure
 from tosac_schemas.errors import TosacError, Unsupported
@@ -136,7 +136,7 @@ def _ranked(analysis: Analysis, blueprint: Blueprint, outputs: int) -> list[str]
     for sample in analysis.samples:
         loss.add(sample, range(outputs))
     groups: Groups[Value] = Groups()
-    for op in filter(shares_grid, graph.ops):
+    for op in filter(is_copy, graph.ops):
         for value in varying(op):
             groups.join(op.output, value)
     noise, readers = defaultdict[Value, float](float), defaultdict[Value, set[Op]](set)
