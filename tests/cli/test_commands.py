@@ -1,9 +1,11 @@
 import dataclasses
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from tosac.cli import main
 from tosac.cli.flags import Flags
 from tosac.examples import small_cnn
 from tosac.options import Options
+from tosac.survey import CALLS
 
 CNN, U55 = "tosac.examples:small_cnn", "ethos-u55-128"
 MODELS = """
@@ -139,6 +142,11 @@ def test_ops(cli):
     assert list(reasons) == ["x.sort()"] and "aten.sort" in reasons["x.sort()"][U55]
     assert "| `nn.Embedding(10, 8)(ids)` | no (1) | yes |" in cli(f"ops embed -t {U55},ethos-u85-256 --markdown").out
     assert "delegated" in cli("ops relu6 -t tosa-1.0+fp").out.splitlines()[1]
+
+
+def test_the_operators_page_has_every_call():
+    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
+    assert tuple(re.findall(r"^\| `(.*?)` ", page, re.MULTILINE)) == CALLS
 
 
 def test_json_is_alone_on_stdout(cli):

@@ -59,7 +59,8 @@ def test_state_starts_from_the_models_value_and_is_calibrated_as_a_sequence(thro
     compiled = tosac.compile(model, frames[0], target="tosa-1.0+int", calibration=frames)
     assert len(compiled.report.partitions) == partitions
     wanted, got = stream(model, frames), stream(compiled, frames)
-    assert sqnr_db(wanted[0], got[0]) > 25 and sqnr_db(wanted, got) > 25
+    torch.testing.assert_close(got[0], wanted[0], rtol=0, atol=0.5)  # two steps; starting from zero is off by 5.4
+    assert sqnr_db(wanted, got) > 25
 
 
 class Crossed(nn.Module):

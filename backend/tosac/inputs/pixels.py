@@ -43,6 +43,7 @@ def with_pixel_input(program: ExportedProgram, mean: PerChannel, std: PerChannel
     def call(op: Any, *args: Any, **kwargs: Any) -> Node:
         node = graph.create_node("call_function", op, args, kwargs, "pixel_input")
         node.meta["val"] = op(*map_arg(args, lambda source: source.meta["val"]), **kwargs)
+        node.meta["nn_module_stack"] = {"pixel_input": ("pixel_input", "pixel_input")}  # what reports call it
         return node
 
     def per_channel(values: Any) -> Node:
