@@ -15,7 +15,7 @@ from torch import Tensor
 from tosac.inputs.samples import Sample
 from tosac.ir.evaluate import Evaluator, apply, as_mid
 from tosac.ir.primitives import HOST, PRIMITIVES, Role
-from tosac.quantize.grids import range_of, scale_of, to_reals
+from tosac.quantize.grids import range_of, scale_of
 from tosac.verify.blueprint import Blueprint, node_of
 from tosac.verify.noise import Noise, energy
 from tosac_schemas.graph import Array, Graph, Op, TensorType, Value
@@ -25,8 +25,11 @@ Tensors = Mapping[Value, Tensor]
 
 def reals(array: Array, type: TensorType) -> Tensor:
     """What a stored tensor stands for."""
-    array = to_reals(array, type) if type.quant else array
-    return torch.from_numpy(np.array(array, np.float32 if type.quant or type.dtype.is_float else None))
+    tensor = torch.from_numpy(np.array(array, np.float32 if type.quant or type.dtype.is_float else None))
+    if type.quant is None:
+        return tensor
+    shape = [-1 if axis == type.quant.axis else 1 for axis in range(tensor.ndim)]
+    return tensor.sub_(type.quant.zero_point).mul_(torch.tensor(type.quant.scale, dtype=torch.float32).reshape(shape))
 
 
 def clipped(tensor: Tensor, type: TensorType) -> Tensor:
@@ -39,6 +42,9 @@ def rounded(tensor: Tensor, type: TensorType) -> Tensor:
 
 def meaning(op: Op, tensors: Tensors) -> list[Tensor]:
     """Of a quantized operator on real operands, before its result is rounded."""
+    if op.kind == "gather" and (table := op.inputs[0]).is_constant:  # an embedding is too large to convert whole
+        rows = PRIMITIVES[op.kind].meaning(torch.from_numpy(table.data), tensors[op.inputs[1]])
+        return [reals(rows.numpy(), table.type)]
     operands = [reals(value.data, value.type) if value.is_constant else tensors[value] for value in op.inputs]
     if op.kind == HOST:
         results = op.attrs["call"](operands)
