@@ -66,7 +66,9 @@ CASES = {
     "linear": case(lambda: nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 1)), ROWS),
     "grouped": case(lambda: nn.Sequential(nn.Conv2d(4, 6, 3, groups=2), nn.Conv2d(6, 12, 2, groups=6)), IMAGE),
     "transposed": case(lambda: nn.ConvTranspose2d(4, 3, 3, 2, 1), IMAGE),
-    "norms": case(lambda x: (F.layer_norm(x, [16]), F.rms_norm(x, [16]), F.layer_norm(x, [16], eps=0.5)), ROWS),
+    "norms": case(
+        lambda x: (F.layer_norm(x, [16]), F.rms_norm(x, [16]), F.layer_norm(x, [16], eps=0.5)), ROWS, but="neutron"
+    ),
     "attention": case(F.scaled_dot_product_attention, (1, 2, 4, 8), (1, 2, 6, 8), (1, 2, 6, 8)),
     "ports": case(lambda x: (x, y := x + 1, y, torch.ones(3)), ROWS),
 }

@@ -129,15 +129,20 @@ def test_what_a_runtime_would_get_wrong_cannot_be_built(kind, scales, reason):
 
 def test_neutrons_quantization_rules(subject, model):
     ops = {op.kind: op for op in read_tflite(model).ops}
-    assert ops["MEAN"].inputs[0].type.quant == ops["MEAN"].output.type.quant
     assert [np.size(ops[kind].inputs[1].type.quant.scale) for kind in ("CONV_2D", "FULLY_CONNECTED")] == [16, 1]
+    (mean,) = subject(lambda x: x.mean(1, keepdim=True), torch.rand(4, 8)).check("neutron").ops
+    assert mean.inputs[0].type.quant == mean.output.type.quant
     product = subject(lambda a, b: a.softmax(-1) @ b.relu(), (2, 4, 4), (2, 4, 3)).check("neutron").ops[-1]
     assert [value.type.quant.zero_point for value in product.inputs] == [0, 0]
 
 
 @pytest.mark.parametrize(
     ("function", "shape", "reason"),
-    [(lambda x: x.softmax(-1), (1, 2041), "2041, and Neutron takes up to 2040"), (F.gelu, (4,), "no GELU")],
+    [
+        (lambda x: x.softmax(-1), (1, 2041), "2041, and Neutron takes up to 2040"),
+        (F.gelu, (4,), "no GELU"),
+        (lambda x: F.layer_norm(x, [8]), (2, 8), "too coarse"),
+    ],
 )
 def test_what_neutron_lacks_has_a_reason(subject, function, shape, reason):
     with pytest.raises(TosacError, match=reason):

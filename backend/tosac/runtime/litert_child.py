@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import sys
 from typing import Any
 
 
@@ -42,11 +41,11 @@ def _load(engine: str, data: bytes, arena_bytes: int, outputs: int) -> _LiteRT |
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    answers = os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # native code prints, and that must not reach the pipe
     model = None
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        name, *arguments = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        name, *arguments = pickle.load(requests)
         try:
             model = _load(*arguments) if name == "load" else model
             answer = True, None if name == "load" else getattr(model, name)(*arguments)

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tosac.runtime.litert import child_environment, last_words
-from tosac.targets.base import Built
+from tosac.targets.base import Built, Lowered
 from tosac.targets.neutron_limits import PARTS
 from tosac.targets.tflite import MicroTarget, TfliteTarget
-from tosac_schemas.errors import TosacError
+from tosac.tflite.rows import SHORT_ROW
+from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Graph, Value
 from tosac_serializer.tflite import read_tflite, write_tflite
 
@@ -36,6 +37,10 @@ class NeutronResult(NamedTuple):
     extra_outputs: int  # 1 for scratch, or 3 for scratch, profile and debug
 
 
+class _NeedsWiderTypes(Unsupported):
+    expandable = False
+
+
 class NeutronTarget(MicroTarget):
     activation_types = (DType.INT8,)
 
@@ -43,6 +48,14 @@ class NeutronTarget(MicroTarget):
         self.name, self.part = name, name.removeprefix("neutron-")
         self.limits = PARTS[self.part].check
         self.rules = TfliteTarget.rules | PARTS[self.part].rules
+
+    def lower(self, graph: Graph) -> Lowered:
+        for op in graph.ops:
+            if op.kind == "normalize":
+                raise _NeedsWiderTypes("Neutron has no such norm, and int8 is too coarse for the squares in it")
+            if op.kind == "attend" and (count := op.inputs[0].shape[-1]) > SHORT_ROW:
+                raise _NeedsWiderTypes(f"Neutron's int8 is too coarse for attention over {count} positions")
+        return super().lower(graph)
 
     def build(self, graph: Graph, options: Options) -> Built:
         model = write_tflite(graph)

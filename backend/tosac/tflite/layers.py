@@ -20,12 +20,11 @@ _LARGEST_DRIFT = 1 / 128  # of a pixel
 
 def _window(b: TfliteBuilder, op: Op, x: Value, spans: Shape, fill: float | None) -> tuple[Value, dict[str, Any]]:
     """VALID or SAME where that puts every window in its place, and otherwise an explicit pad of `fill` and VALID."""
-    pads, strides, is_same = [], [], True
-    geometry = x.shape[1:3], op.output.shape[1:3], spans, op.attrs["stride"], op.attrs["pad"][::2]
+    pads, strides, is_same = [], op.attrs["stride"], True
+    geometry = x.shape[1:3], op.output.shape[1:3], spans, strides, op.attrs["pad"][::2]
     for size, count, span, stride, before in zip(*geometry, strict=True):
         reach = (count - 1) * stride + span
         pads.append((before, max(reach - before - size, 0)))
-        strides.append(stride)
         is_same &= count == math.ceil(size / stride) and before == max(reach - size, 0) // 2
     options = {"stride_h": strides[0], "stride_w": strides[1]}
     if any(map(any, pads)) and is_same and max(spans) < 2**16:

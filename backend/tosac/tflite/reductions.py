@@ -3,19 +3,27 @@
 import itertools
 import math
 
+from tosac.quantize.grids import scale_of
 from tosac.tflite.builder import TfliteBuilder, around
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import widen
+from tosac.tflite.quantized import convert
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, TensorType, Value
-from tosac_serializer.tflite_format import TYPES
+from tosac_serializer.tflite_format import TYPES, VALID
 
 _NAMES = {"amax": "REDUCE_MAX", "amin": "REDUCE_MIN", "sum": "SUM", "mean": "MEAN"}
+_LARGEST_POOL = 256  # Ethos-U takes no taller one
 
 
 def check_sum_fits(count: int, x: Value) -> None:
     if x.type.quant and count << x.dtype.bits - (x.dtype is DType.INT16) >= 2**31:
         raise Unsupported(f"a sum of {count} {x.dtype} values could overflow 32 bits", "reduce in two steps")
+
+
+def _pools_well(x: Value, result: TensorType) -> bool:
+    """Devices run a pool faster than a MEAN, but it rounds to the operand's grid. That may cost two bits at most."""
+    return x.dtype is DType.INT8 and max(x.shape[1:3]) <= _LARGEST_POOL and scale_of(x.type) <= 4 * scale_of(result)
 
 
 @lowers("sum mean amax amin")
@@ -26,6 +34,11 @@ def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
         x, result = widen(b, x), TensorType(result.shape, DType.INT32)
     if op.kind in ("sum", "mean"):
         check_sum_fits(x.type.size // result.size, x)
+    if op.kind == "mean" and x.rank == 4 and axes == (1, 2) and _pools_well(x, result):
+        window = {"filter_height": x.shape[1], "filter_width": x.shape[2], "stride_h": 1, "stride_w": 1}
+        return convert(
+            b, b.emit("AVERAGE_POOL_2D", x.type.with_shape(result.shape), x, padding=VALID, **window), result
+        )
     if x.rank > 4:
         long = [axis for axis, size in enumerate(x.shape) if size > 1]
         runs = [(gone, math.prod(x.shape[i] for i in run)) for gone, run in itertools.groupby(long, axes.__contains__)]

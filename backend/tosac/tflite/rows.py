@@ -18,7 +18,7 @@ from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
 _LONGEST_SOFTMAX = {DType.INT8: 4095, DType.INT16: 256}
 _LONGEST_INT8_RESULT = 511  # a longer row that is nearly flat aborts the kernel
 _SLACK = 1.1
-_SHORT_ROW = 64  # up to here, steps of 1/256 resolve an average probability well enough
+SHORT_ROW = 64  # up to here, steps of 1/256 resolve an average probability well enough
 
 
 def _int16(like: TensorType, step: float) -> TensorType:
@@ -54,7 +54,7 @@ def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
 
 @lowers("attend", quantized=True)
 def _attend(b: TfliteBuilder, op: Op, scores: Value, values: Value) -> Value:
-    if scores.dtype is not DType.INT8 or scores.shape[-1] <= _SHORT_ROW:
+    if scores.dtype is not DType.INT8 or scores.shape[-1] <= SHORT_ROW:
         raise Unsupported("a softmax and a matrix product do as well")
     _check_length(scores, _LONGEST_SOFTMAX[DType.INT8])
     # The product takes no zero point, and LiteRT does not requantize one away within int16.
