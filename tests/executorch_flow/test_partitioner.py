@@ -82,6 +82,13 @@ def test_several_methods():
         on_host(lowered)
 
 
+def test_executorchs_decompositions_leave_no_tensor_without_a_range():
+    model, samples = nn.Sequential(nn.RMSNorm(16), nn.Linear(16, 8), nn.Hardsigmoid()), draw(TOKENS)
+    lowered = lower(quantize(model, samples))
+    assert calls(lowered) == WHOLE
+    assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 30
+
+
 def test_indices_cross_the_boundary_as_int32():
     model = Wired(lambda table, ids: table(ids).argmax(-1), nn.Embedding.from_pretrained(torch.eye(9).roll(2, 1)))
     ids = torch.randint(9, (1, 5))

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 pytest.importorskip("torchao")
@@ -36,6 +38,7 @@ MODELS = {
     "grouped deconv": (lambda: nn.Sequential(nn.ConvTranspose2d(4, 4, 2, 2, groups=2), norm()), IMAGE),
     "write through a view": (lambda: Wired(write_through_view), IMAGE),
     "chain": (lambda: Wired(lambda x: torch.where(x > 0, x, x.exp() - 1)), IMAGE),
+    "hard sigmoid by hand": (lambda: Wired(lambda c, x: F.relu6(c(x) + 3) / 6, conv()), IMAGE),
     "concatenation": (lambda: Wired(lambda c, x: torch.cat([c(x).relu(), x, x], 1), conv()), IMAGE),
     "layer norm": (lambda: nn.Sequential(norm(nn.LayerNorm, 16), nn.Linear(16, 8)), TOKENS),
     "prelu": (lambda: nn.Sequential(conv(), norm(nn.PReLU)), IMAGE),
@@ -62,8 +65,9 @@ def grids(program):
 
 
 def test_no_grid_splits_what_the_npu_fuses():
-    model = Wired(lambda c, x: (y := c(x).relu()) * (1.7 * y).sigmoid(), conv())
-    assert [node.args[0].name for node in grids(quantize(model, draw(IMAGE)))] == ["inputs_0", "mul_1"]
+    model = Wired(lambda a, b, x: (y := b(a(x).relu())) * (1.7 * y).sigmoid(), conv(), conv())
+    quantized = [node.args[0].name for node in grids(quantize(model, draw(IMAGE)))]
+    assert quantized == ["inputs_0", "relu", "conv2d_1", "mul_1"]
 
 
 def test_a_rejected_operator_is_not_annotated():
@@ -117,3 +121,15 @@ def test_training_with_a_dynamic_batch_reaches_every_weight():
     compiled = tosac.compile(converted, (x[:4],), target=U55, npu_compiler=False)
     assert not compiled.report.host_ops
     assert sqnr(converted(x[:4]), compiled(x[:4])) > 30
+
+
+def test_training_with_batch_norms_folds_only_what_is_sound():
+    model = Wired(lambda a, m, b, n, x: n(y := b(m(a(x)).relu())) + y, conv(), norm(), conv(), norm(eps=0.5))
+    x = torch.randn(16, *IMAGE[1:])
+    prepared = prepare_qat_pt2e(torch.export.export(copy.deepcopy(model), (x,)).module(), Quantizer(U55))
+    for _ in range(60):  # the running statistics settle
+        prepared(x), model(x)
+    converted = move_exported_model_to_eval(convert_pt2e(prepared))
+    compiled = tosac.compile(converted, (x,), target=U55, npu_compiler=False)
+    assert (compiled.report.host_ops, compiled.report.partitions[0].operators["CONV2D"]) == ((), 2)
+    assert sqnr(model.eval()(x), compiled(x)) > 25

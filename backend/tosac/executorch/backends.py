@@ -64,7 +64,7 @@ def _with_ports_as_stored(program: ExportedProgram, inputs: list[Node]) -> None:
     graph, output = program.graph, program.graph.output_node()
 
     def permute(source: Node, order: Any, example: torch.Tensor) -> Node:
-        node = graph.call_function(torch.ops.aten.permute.default, (source, list(order)))
+        node: Node = graph.call_function(torch.ops.aten.permute.default, (source, list(order)))
         node.meta["val"] = example
         return node
 
@@ -113,7 +113,7 @@ class _Backend:
 
 
 class TosacEthosUBackend(_Backend, BackendDetails):  # type: ignore[misc]
-    runtime_id, port_dtypes, pack = "EthosUBackend", _INTEGERS, payloads.for_ethos_u
+    runtime_id, port_dtypes, pack = "EthosUBackend", _INTEGERS | {torch.uint8}, payloads.for_ethos_u
 
 
 class TosacNeutronBackend(_Backend, BackendDetails):  # type: ignore[misc]

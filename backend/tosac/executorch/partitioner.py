@@ -29,7 +29,7 @@ _BETTER_WHOLE = (
     aten.upsample_bilinear2d.vec,
     aten.upsample_nearest2d.vec,
 )
-_OPTIONS = ("vela", "sram_budget", "flash_budget", "fallback", "weights", "overrides")
+_OPTIONS = ("vela", "sram_budget", "flash_budget", "fallback", "weights")
 
 
 class Partitioner(executorch.Partitioner):  # type: ignore[misc]

@@ -28,6 +28,7 @@ def build_pte(bundle: Bundle, ports: str) -> bytes:
     With "float" it takes and returns what the model does, and converts on the CPU. Any state is then kept inside.
     """
     manifest = bundle.manifest
+    module: nn.Module
     if ports == "float":
         signature = InputSignature.from_json(manifest.program.signature)
         module, examples = _Model(bundle), [torch.zeros(each.shape, dtype=each.dtype) for each in signature.tensors]

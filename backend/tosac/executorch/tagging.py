@@ -6,6 +6,7 @@ boundary may cut only a tensor whose dtype the NPU has, which leaves the outermo
 
 import contextlib
 import operator
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ from tosac.quantize.overrides import resolve_precisions
 from tosac.targets.base import Target
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.manifest import HostOp
+
+_SHARED_CONSTANT = Unsupported("it reads a constant that is computed for other stages too", "store that as a buffer")
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,12 @@ def tag(program: ExportedProgram, target: Target, options: Options, dtypes: froz
         tags = delegation_tags(program, on_host, planned.constant_nodes)
         before = len(on_host)
         for source, reader in _cuts(program, tags):
-            is_weight = source.op == "call_function" and source.name in planned.constant_nodes
-            if is_weight or getattr(source.meta.get("val"), "dtype", None) not in dtypes:
+            is_shared = source.op == "call_function" and source.name in planned.constant_nodes
+            if is_shared or getattr(source.meta.get("val"), "dtype", None) not in dtypes:
                 for node in (each for each in (source, reader) if each in tags and each.name not in on_host):
                     on_host.add(node.name)
-                    causes += (
-                        _cause(node, source, reader) if source.op == "placeholder" or reader.op == "output" else []
-                    )
+                    if why := _SHARED_CONSTANT if is_shared else _wrong_port(node, source, reader):
+                        causes.append(_host_op(node, why))
         if len(on_host) == before:
             return Tagging(tags, causes)
 
@@ -67,20 +69,25 @@ def _cuts(program: ExportedProgram, tags: dict[Node, str]) -> Iterator[tuple[Nod
                 yield source, reader
 
 
-def _cause(node: Node, source: Node, reader: Node) -> list[HostOp]:
-    example = source.meta.get("val")
-    if not isinstance(example, torch.Tensor) or "quantize_per" in str(node.target) or "copy" in str(node.target):
-        return []  # converting and moving data at the model's ports is expected of the host
-    side, origin = "returns" if reader.op == "output" else "takes", origin_of(node)
-    reason = f"the model {side} {example.dtype} here, and the delegate has no such port"
+def _wrong_port(node: Node, source: Node, reader: Node) -> Unsupported | None:
+    """Inside the model such a cut is a knock-on effect. At its ports, converting and copying are the host's job."""
+    example, at_a_port = source.meta.get("val"), source.op == "placeholder" or reader.op == "output"
+    if not at_a_port or not isinstance(example, torch.Tensor) or re.search("quantize_per|copy", str(operator_of(node))):
+        return None
+    side = "returns" if reader.op == "output" else "takes"
     advice = "quantize this layer" if example.is_floating_point() else "use a narrower integer type"
+    return Unsupported(f"the model {side} {example.dtype} here, and the delegate has no such port", advice)
+
+
+def _host_op(node: Node, why: Unsupported) -> HostOp:
+    origin = origin_of(node)
     where = {"source": origin.source, "module": origin.module, "node": node.name}
-    return [HostOp(op=str(operator_of(node)), reason=reason, advice=advice, **where)]
+    return HostOp(op=str(operator_of(node)), reason=why.reason, advice=why.advice, **where)
 
 
 def _unreturned(program: ExportedProgram) -> list[str]:
     """The importer never tries a node that only updates one of the caller's tensors."""
-    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     live = {node for spec, node in results if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION)}
     for node in reversed(program.graph.nodes):
         live.update(node.all_input_nodes if node in live else ())

@@ -76,7 +76,8 @@ def _recurrent(cell: Callable[..., list[Tensor]]) -> Callable[..., Any]:
         for layer in range(layers):
             x, outputs = F.dropout(x, dropout) if layer and dropout and train else x, []
             for index in range(layer * directions, (layer + 1) * directions):
-                own, order = [*parameters[index * each : (index + 1) * each], None, None], 1 - 2 * (index % directions)
+                own: list[Any] = [*parameters[index * each : (index + 1) * each], None, None]
+                order = -1 if index % directions else 1
                 state, hidden = [part[index] for part in pytree.tree_leaves(initial)], []
                 for step in F.linear(x, own[0], own[2]).unbind(time)[::order]:
                     state = cell(step, F.linear(state[0], own[1], own[3]), *state)
@@ -149,7 +150,7 @@ def replace_node(model: GraphModule, node: Node, function: Callable[..., Any], s
         return
     traced.graph.eliminate_dead_code()
     mode = pytree.tree_leaves(node.meta["val"])[0].fake_mode
-    place = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta}
+    place: dict[str, Any] = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta}
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), sources, strict=True))
     with model.graph.inserting_before(node):
         for inner in traced.graph.nodes:
@@ -164,9 +165,9 @@ def replace_node(model: GraphModule, node: Node, function: Callable[..., Any], s
                 args, kwargs = map_arg(arguments, lambda source: source.meta["val"])
                 with mode:
                     copies[inner].meta = {**place, "val": inner.target(*args, **kwargs)}
-    results = [copies[result] for result in traced.graph.output_node().args[0]]  # type: ignore[union-attr, index]
+    results = [copies[result] for result in traced.graph.output_node().args[0]]  # type: ignore[union-attr]
     for item in [user for user in node.users if user.target is operator.getitem]:
-        item.replace_all_uses_with(results[item.args[1]])  # type: ignore[index]
+        item.replace_all_uses_with(results[item.args[1]])
         model.graph.erase_node(item)
     node.replace_all_uses_with(results[0])
     model.graph.erase_node(node)

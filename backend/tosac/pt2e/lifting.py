@@ -88,7 +88,7 @@ def lift(model: GraphModule, only: Sequence[Node] = ()) -> ExportedProgram:
 class _Unverified(ExportedProgram):
     """PyTorch's verifier wants fake tensors of one mode, and the importer reads only their types."""
 
-    def validate(self) -> None:  # type: ignore[misc]
+    def validate(self) -> None:
         pass
 
 
@@ -110,12 +110,12 @@ def _switch_to_eval(node: Node) -> None:
 
 def without_in_place_writes(model: GraphModule) -> GraphModule:
     """A quantize node makes a copy, so a write through a view would no longer reach the tensor behind it."""
-    from tosac.frontend.program import _writes_are_private
+    from tosac.frontend.program import writes_are_private
 
-    if not _writes_are_private(lift(model)):
+    if not writes_are_private(lift(model)):
         examples = [concrete(node.meta["val"]) for node in model.graph.find_nodes(op="placeholder")]
         flat = [torch.zeros_like(each, device="cpu") if torch.is_tensor(each) else each for each in examples]
-        args, kwargs = model._in_spec.unflatten(flat)  # type: ignore[union-attr, operator]
+        args, kwargs = model._in_spec.unflatten(flat)
         model = functional(torch.export.export(model, args, kwargs)).module(check_guards=False)
     for node in model.graph.nodes:
         if _writes_to(node) and not _is_write_back(node) and not _is_counter(node):

@@ -15,7 +15,7 @@ from tosac.ir.primitives import PRIMITIVES, Role
 from tosac.options import Options
 from tosac.passes.affine import MASK_BELOW
 from tosac.passes.groups import Groups
-from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms
+from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms, standardize_epsilons
 from tosac.pt2e.decompositions import WRITTEN_OUT, replace_node, write_out
 from tosac.pt2e.lifting import is_real, lift, without_in_place_writes
 from tosac.pt2e.observers import activation_spec, weight_spec
@@ -61,7 +61,8 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
         self._training = not is_post_training(model)
         model = without_in_place_writes(model)
         if self._training:
-            shield_batch_norms(model, training=True)
+            standardize_epsilons(model)
+            shield_batch_norms(model)
         survey = self._survey(model)
         if known := [node for node in model.graph.nodes if node.target in WRITTEN_OUT and survey.is_delegated(node)]:
             for node in known:
@@ -85,7 +86,7 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
                 continue
             spec = activation_spec(survey.precision(node).activations, self._options.calibration_method, self._training)
             operators = survey.operators(node)
-            inputs = {}
+            inputs: dict[Node, Any] = {}
             for source in filter(is_real, node.all_input_nodes):
                 if not survey.is_constant(source):
                     inputs |= {} if source in absorbed else {source: spec}
@@ -143,7 +144,8 @@ def _channel_axis(node: Node, weight: Node) -> int | None:
 
 
 def _replace_with_mid_operators(model: GraphModule, node: Node, survey: Survey) -> None:
-    sizes = [size for each in pytree.tree_leaves(node.meta["val"]) for size in each.shape]
+    examples = pytree.tree_leaves([source.meta["val"] for source in node.all_input_nodes])
+    sizes = [size for each in examples for size in getattr(each, "shape", [each])]
     if not all(isinstance(size, int) for size in sizes):
         raise TosacError(f"{node.target} can be quantized only with static shapes. Export without dynamic_shapes.")
     needed, pending = {node}, [node]

@@ -80,12 +80,12 @@ class Survey:
         if not operators:  # it only reshapes
             source = node.all_input_nodes[0]
             return self.is_delegated(source) and self.is_absorbed(source)
-        if any(map(computes, operators)) and [op.kind for each in readers for op in self.operators(each)] == ["clamp"]:
-            return True
+        later = [self._planned[reader.name] for reader in readers]
+        if any(map(computes, operators)) and [[op.kind for op in ops] for ops in later] == [["clamp"]]:
+            return [op.kind for op in self.operators(readers[0])] == ["clamp"]
         # A layer may also take in what precedes it, but that would move its weights off their grid.
-        fused = [op.origin.nodes for op in self._planned[node.name]]
-        together = {name for names in fused if self._order[names[0]] <= self._order[node.name] for name in names}
-        return all(reader.name in together for reader in readers)
+        fused = {op for op in self._planned[node.name] if self._order[op.origin.nodes[0]] <= self._order[node.name]}
+        return all(ops and fused.issuperset(ops) for ops in later)
 
     def _readers(self, node: Node) -> list[Node]:
         """Looking through reshapes."""

@@ -13,7 +13,7 @@ _STORAGE = {torch.int8: DType.INT8, torch.int16: DType.INT16}
 _MOVES = ("view", "slice", "tile", "reverse", "pad", "max_pool")
 
 
-def _grid(scale: Expr | float, zero_point: Expr | int, dtype: torch.dtype) -> tuple[Quant, DType]:
+def _grid(scale: Any, zero_point: Any, dtype: torch.dtype) -> tuple[Quant, DType]:
     if any(isinstance(each, Expr) and not each.is_constant for each in (scale, zero_point)):
         raise Unsupported("its scale is chosen at run time", "use static quantization")
     scale, zero_point = (each.data.item() if isinstance(each, Expr) else each for each in (scale, zero_point))
