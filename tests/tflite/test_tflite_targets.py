@@ -98,6 +98,21 @@ def test_targets_compiled_together_share_scales_and_weights(net):
         np.testing.assert_allclose(np.ldexp(multiplier, -shift), ratio, rtol=1e-6)
 
 
+@pytest.mark.parametrize("target", ["tflite-micro", "neutron-imxrt700"])
+def test_a_quantized_program_keeps_its_grids(subject, target):
+    pytest.importorskip("tflite_micro")
+    pytest.importorskip("torch.ao.quantization.fx._decomposed")  # it defines the operators
+    ops, rest = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+    model = subject(
+        lambda x: ops.quantize_per_tensor(ops.dequantize_per_tensor(x, 0.125, 3, *rest).relu(), 0.0625, -9, *rest),
+        torch.arange(-100, 100, dtype=torch.int8),
+    )
+    compiled = tosac.compile(model.program, target=target, fallback="error", npu_compiler=False)
+    graph = read_tflite(model.files(compiled)["partition0.tflite"])
+    assert [value.type.quant for value in (*graph.inputs, *graph.outputs)] == [Quant(0.125, 3), Quant(0.0625, -9)]
+    assert torch.equal(compiled(*model.inputs), model.model(*model.inputs))
+
+
 def test_velas_tflite_has_the_ports_scales(net):
     compiled = net.compile("ethos-u55-128", npu_compiler=True, formats=["tflite"])
     partition = partition_of(compiled)

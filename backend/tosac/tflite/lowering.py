@@ -18,7 +18,7 @@ from tosac_serializer.tflite_format import ACTIVATIONS, OPTIONS
 Rule = Callable[..., Value]
 _RULES: Registry[tuple[str, bool], Rule] = Registry("TFLite lowering")
 TABLE = "table"  # stands for any element-wise function of one quantized tensor
-_TAKE_UNSIGNED = ("cast", "view", "slice", "quantize", "dequantize")
+_TAKE_UNSIGNED = ("cast", "view", "slice")
 
 
 def lowers(kinds: str, *, quantized: bool | None = None) -> Callable[[Rule], Rule]:
@@ -33,16 +33,14 @@ def lowers(kinds: str, *, quantized: bool | None = None) -> Callable[[Rule], Rul
 
 
 def signed(type: TensorType) -> TensorType:
-    if type.dtype is not DType.UINT8:
-        return type
-    quant = type.quant or Quant(1.0)
-    return TensorType(type.shape, DType.INT8, Quant(quant.scale, quant.zero_point - 128))
+    return TensorType(type.shape, DType.INT8, Quant(1.0, -128)) if type.dtype is DType.UINT8 else type
 
 
 def _lower(b: TfliteBuilder, op: Op, operands: list[Value]) -> Value:
     """A kernel of its own comes first, because NPUs run those. A table is the last resort."""
     quantized = any(value.type.quant for value in (*op.inputs, op.output))
-    if op.kind not in _TAKE_UNSIGNED and any(v.dtype is DType.UINT8 for v in (*op.inputs, op.output)):
+    unsigned = [value for value in (*op.inputs, op.output) if value.dtype is DType.UINT8]
+    if unsigned and (op.kind not in _TAKE_UNSIGNED or any(value.type.quant for value in unsigned)):
         raise Unsupported("TFLite has no unsigned arithmetic", "cast the tensor to float or int32 first")
     try:
         if (op.kind, quantized) not in _RULES:
@@ -78,9 +76,8 @@ def lower_graph(graph: Graph, b: TfliteBuilder) -> tuple[Graph, dict[Value, Valu
     outputs: list[Value] = []
     for mid in graph.outputs:
         y = values.get(mid, mid)
-        if mid.dtype is DType.UINT8 and y.type.quant:
-            grid = Quant(y.type.quant.scale, y.type.quant.zero_point + 128)
-            y = b.emit("QUANTIZE", TensorType(y.shape, DType.UINT8, grid), y)
+        if mid.dtype is DType.UINT8 and not mid.is_constant:
+            y = b.emit("QUANTIZE", TensorType(y.shape, DType.UINT8, Quant(1.0)), y)
         outputs.append(b.copy(y, y.type) if y.is_constant or y in inputs or y in outputs else y)
     lowered = _fuse_activations(Graph(tuple(inputs), tuple(b.ops), tuple(outputs)).pruned())
     held = {*inputs, *lowered.producers()}
@@ -96,7 +93,7 @@ def _inputs(graph: Graph) -> list[Value]:
         elif op.kind in ("view", "slice") and op.output in grids:
             grids[op.inputs[0]] = grids[op.output]
     return [
-        Value(replace(x.type, quant=grids.get(x, Quant(1.0) if x.dtype is DType.UINT8 else x.type.quant)), x.name)
+        Value(replace(x.type, quant=Quant(1.0) if x.dtype is DType.UINT8 else grids.get(x, x.type.quant)), x.name)
         for x in graph.inputs
     ]
 

@@ -145,7 +145,7 @@ def _requantize(b: TfliteBuilder, op: Op, x: Value) -> Value:
 
 @lowers("quantize dequantize", quantized=True)
 def _reinterpret(b: TfliteBuilder, op: Op, x: Value) -> Value:
-    source, result = (signed(replace(v.type, quant=v.type.quant or op.attrs["quant"])) for v in (*op.inputs, op.output))
+    source, result = (replace(v.type, quant=v.type.quant or op.attrs["quant"]) for v in (*op.inputs, op.output))
     if DType.INT32 in (source.dtype, result.dtype):
         raise Unsupported("TFLite has no quantized int32 activations")
     return convert(b, _relabel(b, x, source), result)

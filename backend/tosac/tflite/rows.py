@@ -17,6 +17,7 @@ from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
 # The int8 kernel's sum has 12 whole bits. The int16 one gives no value less than exp(-10), which adds up.
 _LONGEST_SOFTMAX = {DType.INT8: 4095, DType.INT16: 256}
 _LONGEST_INT8_RESULT = 511  # a longer row that is nearly flat aborts the kernel
+_LONGEST_INT16_NORM = 2048  # one square can be as large as this many times their mean
 _SLACK = 1.1
 SHORT_ROW = 64  # up to here, steps of 1/256 resolve an average probability well enough
 
@@ -93,6 +94,8 @@ def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
     (low, high), count, result = range_of(x.type.quant, x.dtype), x.shape[-1], op.output.type
     centered, eps, gains = op.attrs["center"], op.attrs["eps"], np.array(op.attrs.get("gains", (1,)))
     reach = (high - low if centered else max(-low, high)) * int(gains.max())
+    if x.dtype is DType.INT16 and count > _LONGEST_INT16_NORM:
+        raise Unsupported(f"the squares of {count} int16 values need a calibrated range")
     rows = b.reshape(x, (-1, count))
     d = convert(b, rows, _finer(x.type)) if x.dtype is DType.INT8 else rows
     check_sum_fits(count, d)
