@@ -8,6 +8,8 @@ class TosacError(Exception):
 class Unsupported(TosacError):
     """An operator that the target cannot take. The partitioner catches this, and only this."""
 
+    expandable = True  # False if simpler operators would run, but give a poor result
+
     def __init__(self, reason: str, advice: str = "") -> None:
         super().__init__(reason)
         self.reason, self.advice = reason, advice

@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,9 +24,10 @@ from tosac_schemas.graph import DType, TensorType
 # What a node stands for: a constant tensor, an `Expr`, a Python value or a list of those.
 Meaning = Any
 
-_DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType if hasattr(torch, dtype.value)}
+_DTYPES = {
+    getattr(torch, dtype.value): dtype for dtype in DType if dtype not in (DType.INT4, DType.INT48, DType.OPAQUE)
+}
 _DTYPES[torch.int64] = DType.INT32
-del _DTYPES[torch.int4]
 _NO_EFFECT = {"memory_format", "layout", "device", "pin_memory", "non_blocking", "dim_order", "implicit", "sparse_grad"}
 _READS_ONLY_THE_TYPE = re.compile(r"(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full)|zero$|sym_(size|numel)")
 _RANDOM_ONLY_IN_TRAINING = re.compile(r"dropout|attention|lstm|gru|rnn_|rrelu")
@@ -38,6 +40,10 @@ def type_of(example: Any) -> TensorType:
     if plain and all(isinstance(size, int) for size in example.shape):
         return TensorType(tuple(example.shape), _DTYPES[example.dtype])
     return TensorType((), DType.OPAQUE)
+
+
+def arguments_of(node: Node, substitute: Callable[[Node], Any]) -> Any:
+    return map_arg((node.args, node.kwargs), substitute)
 
 
 def leaves_of(arguments: Any) -> list[Any]:
@@ -58,11 +64,9 @@ class OpaqueInput(Unsupported):
 
 
 def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], depth: int = 0) -> Meaning:
-    args, kwargs = map_arg((node.args, node.kwargs), meanings.__getitem__)
+    args, kwargs = arguments_of(node, meanings.__getitem__)
     op, example = operator_of(node), node.meta.get("val")
     if op is operator.getitem:
-        if args[0][args[1]] is None and node.users:
-            raise Unsupported(f"its result number {args[1]} cannot be computed on the NPU", "leave that result unused")
         return args[0][args[1]]
     variables = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Expr)]
     if any(x.dtype is DType.OPAQUE for x in variables):
@@ -85,7 +89,12 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], dep
         return map_aggregate(example, lambda each: torch.zeros(each.shape, dtype=each.dtype))
     if any(not x.type.size for x in variables) and "cat" not in op._opname:
         raise Unsupported("an input is empty, and an NPU has no empty tensors")
-    found = _compute(builder, node, op, (args, kwargs), depth)
+    try:
+        found = _compute(builder, node, op, (args, kwargs), depth)
+    except Unsupported:
+        if not _is_a_function_of_one_tensor(op, args, kwargs, example):
+            raise
+        found = args[0].op("function", name=str(op), call=lambda x: op(x, *args[1:], **kwargs))
     if not isinstance(example, list | tuple):
         return _conform(found[0] if isinstance(found, list | tuple) else found, example, op)
     found = [*found, *[None] * (len(example) - len(found))]
@@ -95,6 +104,14 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], dep
     return [_conform(each, like, op) for each, like in zip(found, example, strict=True)]
 
 
+def _is_a_function_of_one_tensor(op: OpOverload, args: Any, kwargs: Any, example: Any) -> bool:
+    """An integer target can tabulate such a function without knowing what it is."""
+    others = leaves_of((args[1:], kwargs))
+    if torch.Tag.pointwise not in op.tags or any(isinstance(each, Expr | torch.Tensor) for each in others):
+        return False
+    return isinstance(args[0], Expr) and args[0].dtype.is_float and type_of(example) == args[0].type
+
+
 def _no_type(example: Any) -> Unsupported:
     if isinstance(example, torch.Tensor) and example.dtype not in _DTYPES:
         return Unsupported(f"its result is {example.dtype}, which no NPU has", "compute in float32")
@@ -102,7 +119,11 @@ def _no_type(example: Any) -> Unsupported:
 
 
 def _fold(op: OpOverload, args: Any, kwargs: Any, example: Any) -> Meaning:
-    result = op(*args, **kwargs)
+    try:
+        # A constant's strides need not be those that the program saw.
+        result = (torch.reshape if op is torch.ops.aten.view.default else op)(*args, **kwargs)
+    except (RuntimeError, IndexError) as error:
+        raise Unsupported(f"PyTorch cannot compute it ahead of time: {str(error).partition(chr(10))[0]}") from error
     if not isinstance(result, torch.Tensor):
         return result
     if "empty" in op._opname:  # whatever memory held would make the output differ from run to run
@@ -128,9 +149,7 @@ def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, depth
         if "op" in entry.signature.parameters:
             kwargs["op"] = op
         if _accepts(entry, len(args), tuple(kwargs)):
-            args, kwargs = map_aggregate(
-                (args, kwargs), lambda each: as_expr(builder, each) if isinstance(each, torch.Tensor) else each
-            )
+            args, kwargs = pytree.tree_map_only(torch.Tensor, functools.partial(as_expr, builder), (args, kwargs))
             return entry.function(*args, **kwargs)
         entry = None
     function = entry.function if entry else pytorch_decomposition(op)
@@ -138,7 +157,7 @@ def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, depth
         raise Unsupported(f"{op} has no lowering and no decomposition", _WRITE_ONE)
     leaves = pytree.tree_leaves(arguments)
     traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Expr | torch.Tensor)]
-    examples = pytree.tree_leaves(map_arg((node.args, node.kwargs), lambda source: source.meta["val"]))
+    examples = pytree.tree_leaves(arguments_of(node, lambda source: source.meta["val"]))
     try:
         module = trace(function, arguments, traced, [examples[index] for index in traced])
     except Exception as error:

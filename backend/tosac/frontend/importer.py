@@ -1,5 +1,6 @@
 """One sweep over an FX graph that builds the mid graph. A node that cannot be imported becomes a host operator."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
-from tosac.frontend.calls import Meaning, OpaqueInput, import_call, leaves_of, type_of
+from tosac.frontend.calls import Meaning, OpaqueInput, as_expr, import_call, leaves_of, type_of
 from tosac.frontend.program import operator_of, origin_of, out_of_place, stored_tensors
 from tosac.inputs.structure import Structure, describe
 from tosac.ir.builder import Builder
@@ -100,7 +101,11 @@ class _Importer:
         self.builder.origin = origin_of(node)
         if getattr(node.target, "__name__", "").startswith(("_assert", "sym_constrain_range")):
             return None
-        if node.name not in self.rejections:
+        if "as_strided" in str(node.target) and not _owns_its_memory(node.all_input_nodes[0].meta["val"]):
+            raise TosacError(
+                f"{node.target} reads the memory behind a view, which a compiled model lacks. Call contiguous() first."
+            )
+        if node.name not in self.rejections or node.target is operator.getitem:
             try:
                 meaning = import_call(self.builder, node, self.meanings)
             except OpaqueInput as reason:
@@ -138,8 +143,6 @@ class _Importer:
 
         op = operator_of(node)
         op = (out_of_place(op) or op) if isinstance(op, torch._ops.OpOverload) else op
-        if "as_strided" in str(op):
-            raise TosacError(f"{op} reads memory by address, which a compiled model lacks. Use slices or unfold.")
         call = HostCall(name_of(op), *map_arg((node.args, node.kwargs), argument))
         examples, spec = pytree.tree_flatten(node.meta.get("val"))
         outputs = tuple(Value(type_of(example), node.name) for example in examples)
@@ -147,22 +150,29 @@ class _Importer:
         return pytree.tree_unflatten([Expr(self.builder, value) for value in outputs], spec)
 
     def output(self, node: Node) -> Value:
-        meaning = self.meanings[node]
-        if isinstance(meaning, Expr):
+        """What no port can carry is returned by a host operator."""
+        meaning, type = self.meanings[node], type_of(node.meta["val"])
+        fits_a_port = type.dtype is not DType.OPAQUE and type.size
+        if isinstance(meaning, Expr) and (fits_a_port or meaning.value in self.builder.producers):
             return meaning.value
-        value = Value(type_of(meaning), node.name)
-        if value.dtype is not DType.OPAQUE and meaning.numel() and meaning.dtype != torch.int64:
-            data = (meaning.float() if value.dtype.is_float else meaning).numpy()
-            return self.builder.constant(data, value.dtype).value
-        self.rejections[node.name] = Unsupported(f"a constant output of {meaning.dtype}{list(meaning.shape)}")
-        call = HostCall("aten.clone.default", [meaning], {})
+        if fits_a_port and (type.dtype.is_float or meaning.long().abs().max() < 2**31):
+            return as_expr(self.builder, meaning).value
+        example = node.meta["val"]
+        reason = f"the result is {example.dtype}{list(example.shape)}, which no NPU port can carry"
+        self.rejections[node.name] = Unsupported(reason, "leave it out of the model's results")
+        operands = (meaning.value,) if isinstance(meaning, Expr) else ()
+        call = HostCall("aten.clone.default", [Operand(0, None) if operands else meaning], {})
         value = Value(type_of(None), node.name)
-        self.builder.append(Op(HOST, (), (value,), {"call": call}, origin_of(node)))
+        self.builder.append(Op(HOST, operands, (value,), {"call": call}, origin_of(node)))
         return value
 
 
 def _varies(meaning: Meaning) -> bool:
     return any(isinstance(leaf, Expr) for leaf in leaves_of(meaning))
+
+
+def _owns_its_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
 
 
 def _flat(examples: list[Any]) -> pytree.TreeSpec:

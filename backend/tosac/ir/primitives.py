@@ -122,6 +122,7 @@ _pointwise("select", torch.where, Role.COPIES, data_operand=1)
 _pointwise("cast", _cast)  # floats are truncated, and nothing is cast to bool
 _pointwise("affine", lambda x, scale, shift: torch.addcmul(shift, x, scale))  # both are constants
 _pointwise("map", _run_body)  # `body` is a graph of element-wise operators with one input and scalar constants
+_pointwise("function", lambda x, name, call: call(x))  # any other ATen function of one tensor
 _pointwise("requantize", _requantize)  # real values, rounded to a grid
 _pointwise("quantize", _to_integers)  # to and from integer tensors that the model itself handles
 _pointwise("dequantize", _to_reals)

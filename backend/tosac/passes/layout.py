@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from tosac.ir.primitives import HOST, PRIMITIVES
 from tosac.ir.shuffle import Shuffle, inverse_of
 from tosac.passes.groups import Groups
 from tosac_schemas.graph import Graph, Op, Shape, Value
+
+_MOST_ORDERS = 8  # tried for one region, which keeps the pass linear
 
 
 class Ports(enum.Enum):
@@ -131,7 +134,7 @@ def _regions(graph: Graph, ports: Ports) -> dict[Value, _Region]:
 
     readers, producers = graph.readers(), graph.producers()
     for value in (*graph.inputs, *producers):
-        op, itself = producers.get(value), Shuffle.of(value.shape)
+        source, itself = producers.get(value), Shuffle.of(value.shape)
         region = regions[value] = roots.setdefault(groups.find(value), unmoved(value))
 
         def is_fixed(user: Op | None) -> bool:
@@ -143,9 +146,9 @@ def _regions(graph: Graph, ports: Ports) -> dict[Value, _Region]:
             )
 
         absorbed = all(map(_mixes_all_channels, readers[value]))
-        if op and op.kind == "view":
-            link(regions[op.inputs[0]], op.inputs[0], op.attrs["shuffle"], region, value.shape, absorbed)
-        elif is_fixed(op):
+        if source and source.kind == "view":
+            link(regions[source.inputs[0]], source.inputs[0], source.attrs["shuffle"], region, value.shape, absorbed)
+        elif is_fixed(source):
             link(unmoved(value), value, itself, region, value.shape)
         if any(map(is_fixed, readers[value])):
             link(region, value, itself, unmoved(value), value.shape)
@@ -154,16 +157,29 @@ def _regions(graph: Graph, ports: Ports) -> dict[Value, _Region]:
 
 def _settle(regions: list[_Region]) -> None:
     """A region that gains nothing by itself still passes a transpose on, as the next one may cancel it."""
+    ends = {region for region in regions if len(region.incoming) + len(region.outgoing) == 1}
+    inner = [region for region in regions if region not in ends]
     for forward in (True, False, True):
-        for region in regions if forward else reversed(regions):
-            from_sources = [link.order_for_result() for link in region.incoming]
-            from_results = [link.order_for_source() for link in region.outgoing]
-            ahead, behind = (from_sources, from_results) if forward else (from_results, from_sources)
-            costs = {order: 0.0 for order in (*ahead, region.order, *behind) if order is not None}
-            if len(costs) > 1:
-                for region.order in list(costs)[:8]:
-                    costs[region.order] = round(sum(link.cost() for link in (*region.incoming, *region.outgoing)), 4)
-                region.order = min(list(costs)[:8], key=costs.__getitem__)
+        for region in inner if forward else reversed(inner):
+            _improve(region, forward, ends)  # those follow their one neighbour, so they have no say
+    for region in regions:
+        if region in ends:
+            _improve(region, True, set())
+
+
+def _improve(region: _Region, forward: bool, ignored: set[_Region]) -> None:
+    incoming = [link for link in region.incoming if link.source not in ignored]
+    outgoing = [link for link in region.outgoing if link.result not in ignored]
+    from_sources = [link.order_for_result() for link in incoming]
+    from_results = [link.order_for_source() for link in outgoing]
+    ahead, behind = (from_sources, from_results) if forward else (from_results, from_sources)
+    orders = [order for order in dict.fromkeys((*ahead, region.order, *behind)) if order is not None][:_MOST_ORDERS]
+
+    def cost(order: Shape) -> float:
+        region.order = order
+        return round(sum(link.cost() for link in (*incoming, *outgoing)), 4)
+
+    region.order = min(orders, key=cost) if len(orders) > 1 else orders[0]
 
 
 def choose_layouts(graph: Graph, ports: Ports) -> LaidOut:

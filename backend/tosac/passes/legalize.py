@@ -29,7 +29,7 @@ def legalize(graph: Graph, trial: Trial) -> Legalized:
         reason = None if op.kind == HOST else trial(op)
         if reason is None:
             return None
-        result = _expand(new, op, new.operands(op), trial, _DEEPEST_EXPANSION)
+        result = _expand(new, op, new.operands(op), trial, _DEEPEST_EXPANSION) if reason.expandable else None
         if result is None:
             rejections.setdefault(op.origin.nodes[0], reason)
         return result

@@ -26,6 +26,12 @@ def _percentile(seen: Statistics, _: DType) -> Range:
     return Range(*np.percentile(seen.rows, [100 - _PERCENTILE, _PERCENTILE]).tolist())
 
 
+def _less_chance(estimates: Array, noise: float) -> Array:
+    """Draws estimates towards their mean, as far as noise of this variance explains their differences."""
+    centre = estimates.mean()
+    return np.asarray(centre + (estimates - centre) * math.sqrt(max(0, 1 - noise / (estimates.var() + 1e-30))))
+
+
 def _least_error(seen: Statistics, dtype: DType) -> Range:
     """Weighs rounding against clipping on data not yet seen, so a range can shrink or grow.
 
@@ -39,6 +45,12 @@ def _least_error(seen: Statistics, dtype: DType) -> Range:
     wobble = 1 / (1 + 0.6 * lead)
 
     def end(peaks: Array, typical: Array, spread: Array, other: float) -> float:
+        # From a few samples, much of how channels differ is chance, and the widest would be taken at its word.
+        varying = spread > 0
+        if varying.sum() > 3:
+            spread = spread.copy()
+            spread[varying] = np.exp(_less_chance(np.log(spread[varying]), 0.75 / (seen.samples - 1)))
+            typical = _less_chance(typical, float(np.mean(spread**2)) / seen.samples)
         top = np.argsort(typical + 3 * spread)[-_CHANNELS_THAT_COUNT:, None]
         peak = float(peaks.max())
         if peak <= 0 or (peaks == peak).sum() > 1:  # an extreme that two channels reach is a real bound

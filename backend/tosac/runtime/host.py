@@ -64,6 +64,7 @@ class HostCall:
         def fill(argument: Any) -> Any:
             if isinstance(argument, Operand):
                 value = operands[argument.index]
+                value = value.clone(memory_format=torch.contiguous_format) if "as_strided" in self.name else value
                 return value if argument.dtype is None else value.to(argument.dtype)
             return [fill(item) for item in argument] if isinstance(argument, list | tuple) else argument
 

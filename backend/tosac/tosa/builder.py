@@ -11,6 +11,8 @@ from tosac_schemas.specification import TosaSpecification
 from tosac_schemas.tosa import make_op
 
 Limits = Callable[[Op], None]
+_DATA_OPERANDS = dict.fromkeys(("RESHAPE", "TRANSPOSE", "SLICE", "TILE", "REVERSE", "CONCAT"), slice(None))
+_DATA_OPERANDS |= {"GATHER": slice(1), "SELECT": slice(1, None)}
 
 
 class TosaBuilder:
@@ -25,11 +27,29 @@ class TosaBuilder:
         self._transposed: dict[tuple[Value, tuple[int, ...], tuple[int, ...]], Value] = {}
 
     def emit(self, kind: str, *inputs: Value, **attrs: Any) -> Value:
+        if (
+            kind in _DATA_OPERANDS
+            and not self.spec.support_integer()
+            and inputs[_DATA_OPERANDS[kind]][0].dtype is DType.INT32
+        ):
+            return self._move_as_floats(kind, inputs, attrs)
         op = make_op(self.spec, kind, inputs, attrs, self.origin)
         if self.limits:
             self.limits(op)
         self.ops.append(op)
         return op.output
+
+    def _move_as_floats(self, kind: str, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value:
+        """The float profile cannot move integers, but each half of one is exact in float32."""
+        data = inputs[_DATA_OPERANDS[kind]]
+        highs = [self.binary("INTDIV", x, 1 << 16) for x in data]
+        lows = [self.binary("SUB", x, self.binary("MUL", high, 1 << 16)) for x, high in zip(data, highs, strict=True)]
+        moved = []
+        for halves in (highs, lows):
+            operands = list(inputs)
+            operands[_DATA_OPERANDS[kind]] = [self.cast(half, DType.FP32) for half in halves]
+            moved.append(self.cast(self.emit(kind, *operands, **attrs), DType.INT32))
+        return self.binary("ADD", self.binary("MUL", moved[0], 1 << 16), moved[1])
 
     def signed(self, x: Value) -> Value:
         """Unsigned bytes, less 128. Vela fuses this into a layer, if neither has another zero point."""

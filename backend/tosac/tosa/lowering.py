@@ -34,7 +34,9 @@ def _rule_for(op: Op) -> Rule:
     if tabulated and op.kind not in ("clamp", "requantize", "cast", "dequantize") and scalar_function(op):
         return _RULES[TABLE, True]
     if own is None:
-        raise Unsupported(f"TOSA has no {op.kind} of {'quantized ' * quantized}{op.inputs[0].dtype} tensors")
+        raise Unsupported(
+            f"TOSA has no {op.attrs.get('name', op.kind)} of {'quantized ' * quantized}{op.inputs[0].dtype} tensors"
+        )
     return own
 
 

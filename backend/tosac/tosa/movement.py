@@ -6,14 +6,23 @@ import math
 from tosac.quantize.grids import to_integers
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
-from tosac_schemas.graph import DType, Op, Value
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Op, Value
 
 
 @lowers("view")
 def _view(b: TosaBuilder, op: Op, x: Value) -> Value:
-    shuffle = op.attrs["shuffle"]
-    if shuffle.moves:
-        x = b.first_of(lambda: b.transpose(x, *shuffle), lambda: _transpose_in_steps(b, x, *shuffle))
+    split, perm = op.attrs["shuffle"]
+    if perm == (1, 0) and split[0] <= 32 and split[1] >= 1024:
+        # A few long planes take an Ethos-U85 up to 40 times as long as the same planes cut into rows.
+        rows = max(size for size in range(1, math.isqrt(split[1]) + 1) if split[1] % size == 0)
+        split, perm = ((split[0], rows, split[1] // rows), (1, 2, 0)) if rows > 1 else (split, perm)
+    if op.attrs["shuffle"].moves:
+        x = b.first_of(
+            lambda: b.transpose(x, split, perm),
+            lambda: _transpose_in_steps(b, x, split, perm),
+            lambda: _transpose_in_halves(b, x, split, perm),
+        )
     return b.reshape(x, op.output.shape)
 
 
@@ -28,6 +37,22 @@ def _transpose_in_steps(b: TosaBuilder, x: Value, split: tuple[int, ...], perm: 
             x = b.transpose(x, sizes, (0, 2, 1, 3))
             order.insert(place, order.pop(found))
     return x
+
+
+def _transpose_in_halves(b: TosaBuilder, x: Value, split: tuple[int, ...], perm: tuple[int, ...]) -> Value:
+    """For an axis that is longer than the device can transpose."""
+    axis, x = split.index(max(split)), b.reshape(x, split)
+    half = split[axis] // 2
+    if half < 8192:
+        raise Unsupported(f"no transpose of {x.type} fits")
+    parts = b.narrow(x, axis, 0, half), b.narrow(x, axis, half, split[axis] - half)
+
+    def transposed(part: Value) -> Value:
+        return b.first_of(
+            lambda: b.transpose(part, part.shape, perm), lambda: _transpose_in_halves(b, part, part.shape, perm)
+        )
+
+    return b.concat([transposed(part) for part in parts], perm.index(axis))
 
 
 @lowers("slice tile")
@@ -55,8 +80,4 @@ def _reverse(b: TosaBuilder, op: Op, x: Value) -> Value:
 
 @lowers("gather")
 def _gather(b: TosaBuilder, op: Op, x: Value, indices: Value) -> Value:
-    shape = op.output.shape[:2]
-    if indices.shape != shape and not indices.is_constant and not b.spec.support_integer() and x.shape[1] <= 2**24:
-        # The float profile cannot reshape integers, but a valid index survives the trip through float32.
-        indices = b.cast(b.reshape(b.cast(indices, DType.FP32), shape), DType.INT32)
-    return b.emit("GATHER", x, b.reshape(indices, shape))
+    return b.emit("GATHER", x, b.reshape(indices, op.output.shape[:2]))

@@ -49,15 +49,8 @@ def _reduce(b: TosaBuilder, op: Op, x: Value) -> Value:
 def _argmax(b: TosaBuilder, op: Op, x: Value) -> Value:
     (axis,) = op.attrs["axes"]
     before, size, after = _around(x, (axis,))
-
-    def over_last_axis() -> Value:
-        rows = b.transpose(x, (before, size, after), (0, 2, 1)) if after > 1 else x
-        return b.emit("ARGMAX", b.reshape(rows, (before, after, size)), axis=2)
-
-    def in_float_profile() -> Value:  # which cannot reshape integers
-        return b.cast(b.reshape(b.cast(over_last_axis(), DType.FP32), op.output.shape), DType.INT32)
-
-    return b.first_of(lambda: b.reshape(over_last_axis(), op.output.shape), in_float_profile)
+    rows = b.transpose(x, (before, size, after), (0, 2, 1)) if after > 1 else x
+    return b.reshape(b.emit("ARGMAX", b.reshape(rows, (before, after, size)), axis=2), op.output.shape)
 
 
 def _sum_by_convolution(b: TosaBuilder, x: Value, zero: int, kind: str, shape: Shape, weight: int | Array) -> Value:

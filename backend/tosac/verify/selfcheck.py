@@ -32,7 +32,11 @@ def sample_at_hand(analysis: Analysis) -> Sample | None:
         isinstance(x, FakeTensor) or not x.is_cpu for x in examples
     ):
         return None
-    return tuple(x.detach() for x in examples) if not any(x.isnan().any() for x in examples) else None
+    return (
+        tuple(x.detach() for x in examples)
+        if all(x.layout == torch.strided and not x.isnan().any() for x in examples)
+        else None
+    )
 
 
 def _simulate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:

@@ -56,7 +56,7 @@ def _trunc(x: Expr) -> Expr:
     return (x < 0).where(x.op("ceil"), x.op("floor")) if x.dtype.is_float else x
 
 
-@rule("round.default")
+@rule("round.default prims::round")
 def _round_half_to_even(x: Expr) -> Expr:
     if not x.dtype.is_float:
         return x
@@ -65,7 +65,7 @@ def _round_half_to_even(x: Expr) -> Expr:
     return (x - below).eq(0.5).where(below + odd, (x - below > 0.5).where(below + 1, below))
 
 
-@rule("abs")
+@rule("abs prims::abs")
 def _abs(x: Expr) -> Expr:
     return x.op("abs") if x.dtype.is_float else binary("maximum", x, -x)
 
@@ -101,7 +101,7 @@ def _rsub(x: Expr, other: Operand, alpha: float = 1, *, like: TensorType) -> Exp
     return _sub(other, x, alpha, like=like)  # type: ignore[arg-type]
 
 
-@rule("mul")
+@rule("mul prims::mul")
 def _mul(x: Operand, other: Operand) -> Expr:
     return binary("mul", x, other)
 

@@ -76,6 +76,7 @@ def _unfold(x: Expr, dim: int, size: int, step: int, *, like: TensorType) -> Exp
 
 
 @rule("diagonal diagonal_copy diagonal_scatter diag diag_embed diagflat im2col block_diag")
+@rule("as_strided as_strided_copy as_strided_scatter")
 def _picks_elements(*args: Any, op: OpOverload, like: TensorType) -> Expr:
     """Runs the operator on the elements' numbers, to see where each goes. Number 0 stands for a zero."""
     sources: list[Expr] = []

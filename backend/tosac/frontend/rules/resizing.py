@@ -39,14 +39,18 @@ def _upsample(x: Expr, *options: Any, like: TensorType, op: OpOverload) -> Expr:
 
 
 def _sampling(op: OpOverload, options: Sequence[Any], sizes: Sequence[int], axis: int) -> Array:
-    """The matrix that `op` applies along one axis: its answer to each unit impulse, with the other axes cut to 1."""
+    """The matrix that `op` applies along one axis: its answer to each unit impulse, with the other axes cut to 2."""
     alone = [
-        [n if i == axis else type(n)(1) for i, n in enumerate(v)] if isinstance(v, list | tuple) else v for v in options
+        [n if i == axis else 2 if isinstance(n, int) else 1.0 for i, n in enumerate(v)]
+        if isinstance(v, list | tuple)
+        else v
+        for v in options
     ]
     if op._overloadname != "vec":
         alone[-len(sizes) :] = [scale if i == axis else None for i, scale in enumerate(options[-len(sizes) :])]
     impulses = torch.eye(sizes[axis]).reshape(-1, 1, *(size if i == axis else 1 for i, size in enumerate(sizes)))
-    return np.asarray(op(impulses, *alone).flatten(1).T.numpy())
+    impulses = impulses.repeat(1, 1, *(1 if i == axis else 2 for i in range(len(sizes))))
+    return np.asarray(op(impulses, *alone).movedim(2 + axis, 1).flatten(2)[..., 0].T.numpy())
 
 
 def _confirm(op: OpOverload, options: Sequence[Any], shape: Sequence[int], matrices: Sequence[Array]) -> None:
