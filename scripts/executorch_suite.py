@@ -17,6 +17,7 @@ import unittest
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ PLUMBING = ("getitem", "quantize_per_tensor", "call_delegate", "_to_dim_order_co
 class Recorder:
     """Stands in for the suite's `test_runner` fixture, and keeps the models that a test hands it."""
 
-    _flow = None
+    _flow = SimpleNamespace(quantize=False)  # if true, the tests swap nn.LSTM for one that other quantizers need
 
     def __init__(self) -> None:
         self.models: list[tuple[torch.nn.Module, tuple[Any, ...]]] = []

@@ -49,7 +49,7 @@ def shield_batch_norms(model: GraphModule) -> None:
 
 def standardize_epsilons(model: GraphModule) -> None:
     """norm(x, eps) = norm(k * x, k * k * eps), so a norm in training can have the only epsilon that torchao keeps."""
-    rescaled = set()
+    rescaled: set[tuple[str, int]] = set()
     for norm in model.graph.find_nodes(op="call_function", target=torch.ops.aten.batch_norm.default):
         mean, variance, training, _, epsilon = norm.args[3:8]
         if training and mean is not None and epsilon not in (0, _QAT_EPSILON):

@@ -167,7 +167,7 @@ def replace_node(model: GraphModule, node: Node, function: Callable[..., Any], s
                     copies[inner].meta = {**place, "val": inner.target(*args, **kwargs)}
     results = [copies[result] for result in traced.graph.output_node().args[0]]  # type: ignore[union-attr]
     for item in [user for user in node.users if user.target is operator.getitem]:
-        item.replace_all_uses_with(results[item.args[1]])
+        item.replace_all_uses_with(results[item.args[1]])  # type: ignore[index]
         model.graph.erase_node(item)
     node.replace_all_uses_with(results[0])
     model.graph.erase_node(node)
