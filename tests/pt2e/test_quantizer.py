@@ -71,9 +71,9 @@ def test_no_grid_splits_what_the_npu_fuses():
 
 
 def test_a_rejected_operator_is_not_annotated():
-    model, samples = Wired(lambda a, b, x: b(a(x).sort(-1)[0].erfinv().nan_to_num()), conv(), conv()), draw(IMAGE)
-    erfinv = next(node for node in quantize(model, samples).graph.nodes if node.name == "erfinv")
-    assert "quantize" not in str(erfinv.args[0].target)
+    model, samples = Wired(lambda a, b, x: b(a(x).sort(-1)[0].sort(-2)[0]), conv(), conv()), draw(IMAGE)
+    second = next(node for node in quantize(model, samples).graph.nodes if node.name == "sort_1")
+    assert "quantize" not in str(second.args[0].target)
 
 
 @pytest.mark.parametrize("key", ["layers.1", nn.Linear])
