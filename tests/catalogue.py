@@ -3,11 +3,13 @@
 import math
 
 import torch
-from toolkit import Net
 from torch import nn
 from torch.nn import functional as F
 
+from toolkit import Net
+
 MAP, WIDE, SEQUENCE, ROWS, HEADS = (1, 6, 9, 10), (2, 4, 7, 13), (1, 5, 23), (2, 7, 12), (1, 2, 7, 8)
+FUTURE = torch.ones(7, 7).triu(1)
 Seq, Conv = nn.Sequential, nn.Conv2d
 
 
@@ -55,6 +57,13 @@ def write_after_a_view(x):
     return flat
 
 
+def write_through_dropout(x):
+    y = x + 1
+    z = F.dropout(y, 0.1, training=False)
+    z += x
+    return y * z
+
+
 def without_gradients(x):
     with torch.no_grad():
         y = x.tanh()
@@ -74,6 +83,14 @@ def fused_projection(project, x):
 def two_heads(near, far, x):
     rows = torch.cat([near(x).flatten(2), far(F.max_pool2d(x, 2)).flatten(2)], 2)
     return rows[:, :2] * 40, rows[:, 2:].sigmoid()
+
+
+def with_a_silent_row():
+    return torch.randn(ROWS) * torch.tensor([1, 0, 0.5, 1, 1, 0.7, 1])[:, None]
+
+
+def scores_with_a_sink():
+    return F.pad(torch.randn(1, 5, 255) * 0.3, (1, 0), value=6.5)
 
 
 def interpolate(**options):
@@ -148,6 +165,38 @@ EVERYWHERE = {
     "attention_fused_projection": (Net(fused_projection, nn.Linear(12, 36)), ROWS),
     "attention_with_weights": (Net(lambda m, x: m(x, x, x), nn.MultiheadAttention(12, 3)), ROWS),
     "transformer": (nn.Transformer(12, 2, 1, 1, 16, 0.0, batch_first=True), ROWS, (2, 4, 12)),
+    "mask_before_the_scale": (lambda q: (q @ q.mT + FUTURE * -1e20).div(16).softmax(-1) @ q, HEADS),
+    "masked_maximum": (lambda x, m: (x + (1 - m[..., None].float()) * -1e9).amax(1), ROWS, padding_mask),
+    "masked_logarithms": (lambda x: (x + FUTURE * -1e9).log_softmax(-1).exp(), (7, 7)),
+    "normalize_a_silent_row": (lambda x: F.normalize(x, dim=-1), with_a_silent_row),
+    "rms_norm_by_hand": (lambda x: x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt(), with_a_silent_row),
+    "channel_norm_by_hand": (lambda x: (x - x.mean(1, True)) / (x.var(1, False, True) + 1e-6).sqrt(), MAP),
+    "share_of_a_silent_row": (lambda x: x / (x.abs().sum(-1, True) + 1e-6), with_a_silent_row),
+    "signed_divisor": (torch.div, ROWS, lambda: (torch.rand(ROWS) + 0.5) * torch.randn(ROWS).sign()),
+    "labels_as_floats": (lambda x, m: x * (m == 1) + x * (m >= 3), ROWS, lambda: ids(8, *ROWS)().float()),
+    "linear_of_many_inputs": (nn.Linear(70001, 8), (1, 70001)),
+    "product_of_many_terms": (lambda a: a @ a.mT, lambda: torch.rand(1, 2, 40000) * 0.01 + 1),
+    "upsampled_batch": (interpolate(scale_factor=2.0), WIDE),
+    "upsampled_audio": (interpolate(scale_factor=2.0), (1, 2, 5000)),
+    "wide_average": (nn.AvgPool1d(301, 1, 150), (1, 2, 400)),
+    "attention_sink": (lambda s, v: s.softmax(-1) @ v, scores_with_a_sink, above_zero(1, 256, 4)),
+    "rare_class": (lambda x: (x - torch.tensor([7.0, 0, 0])).softmax(-1)[:, 0], (20, 3)),
+    "log_of_softmax": (lambda x: (x * 3).softmax(-1).log(), ROWS),
+    "least_exponential": (lambda x: x.exp().amin(-1), ROWS),
+    "shallow_mask": (lambda x: (x + FUTURE * -100).softmax(-1), (7, 7)),
+    "additive_mask_before_the_scale": (
+        lambda x, m: ((x * 9 + (1 - m.float()) * -1e4) / 16).softmax(-1),
+        (7, 7),
+        padding_mask,
+    ),
+    "deep_values_that_are_no_mask": (
+        lambda x: x.mean(0) + F.silu(x),
+        lambda: torch.randn(9, 3) * 300 - torch.tensor([0, 0, 2e4]),
+    ),
+    "weight_before_the_norm": (
+        lambda x: torch.arange(1.0, 13) * x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt(),
+        with_a_silent_row,
+    ),
     "rotary": (rotary, HEADS),
     "lstm_with_state": (
         Net(lambda m, x, h, c: m(x, (h, c)), nn.LSTM(12, 6, 2, proj_size=4)),
@@ -171,6 +220,8 @@ EVERYWHERE = {
     "triangle": (lambda x: x.tril(2) + x.flip(0, 1), ROWS),
     "write_through_views": (write_through_views, ROWS),
     "write_after_a_view": (write_after_a_view, ROWS),
+    "write_through_dropout": (write_through_dropout, ROWS),
+    "bytes_rearranged": (lambda x: x.flip(1)[:, :, ::2].float(), lambda: ids(256, *MAP)().byte()),
     "write_to_the_input": (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(12, 3)), ROWS),
     "without_gradients": (without_gradients, ROWS),
     "step_function": (lambda x: torch.where(x > 0.5, x * 2, F.hardtanh(x)), ROWS),

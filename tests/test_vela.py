@@ -1,7 +1,5 @@
 import dataclasses
 import random
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -108,11 +106,13 @@ def test_refusal():
     "stand_in, timeout, reason",
     [("import os; os.kill(os.getpid(), 9)", 60, "crashed.*Killed"), ("import signal; signal.pause()", 0.1, "finish")],
 )
-def test_crash_and_hang(monkeypatch, stand_in, timeout, reason):
-    run = subprocess.run
-    monkeypatch.setattr(subprocess, "run", lambda _, **options: run([sys.executable, "-c", stand_in], **options))
-    with pytest.raises(VelaError, match=reason):
+def test_crash_and_hang(monkeypatch, tmp_path, stand_in, timeout, reason):
+    (tmp_path / "stand_in.py").write_text(f"def main(arguments): {stand_in}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with monkeypatch.context() as patched, pytest.raises(VelaError, match=reason):
+        patched.setattr("tosac.targets.vela._PROGRAM", "stand_in")
         vela(timeout=timeout)
+    assert vela().cycles > 0
 
 
 def test_payload_round_trip(result):

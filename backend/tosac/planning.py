@@ -1,13 +1,16 @@
 """Deciding what runs where: import, simplify and try each operator, until nothing more is rejected."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch.export import ExportedProgram
 
 from tosac.frontend.importer import Imported, Rejections, import_program
 from tosac.frontend.program import operator_of, origin_of
+from tosac.ir.evaluate import is_scalar
+from tosac.ir.primitives import HOST, PRIMITIVES, Role
 from tosac.passes.layout import Ports, choose_layouts
 from tosac.passes.legalize import legalize
 from tosac.passes.partition import idle_nodes
@@ -16,7 +19,7 @@ from tosac.quantize.intervals import unquantized_nodes
 from tosac.quantize.rules import Precision, Precisions
 from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError, Unsupported
-from tosac_schemas.graph import Graph, Op
+from tosac_schemas.graph import Graph, Op, Value
 from tosac_schemas.manifest import HostOp
 
 MOST_NODES = 200_000
@@ -45,10 +48,14 @@ class Planner:
     numbers: Numbers
     precisions: Precisions
     ports: Ports = Ports.FREE_LATER
+    _trials: dict[Hashable, Unsupported | None] = field(default_factory=dict, init=False)
 
     def trial(self, op: Op, precision: Precision | None = None) -> Unsupported | None:
         precision = None if self.numbers is Numbers.FLOAT else precision or self.precisions.of(op)
-        return next(filter(None, (target.trial(op, precision) for target in self.targets)), None)
+        key = _all_that_a_trial_sees(op), precision
+        if key not in self._trials:
+            self._trials[key] = next(filter(None, (target.trial(op, precision) for target in self.targets)), None)
+        return self._trials[key]
 
     def plan(self, program: ExportedProgram, rejections: Rejections | None = None) -> Imported:
         """The graph that is returned is still float, and every target takes each operator but the host's."""
@@ -59,6 +66,8 @@ class Planner:
         while True:
             imported = import_program(program, rejections or {})
             graph, found = self._legalize(choose_layouts(imported.graph, self.ports).graph)
+            if not found and self.numbers is not Numbers.FLOAT:
+                found = _computing_positions(graph)
             if not found and self.numbers is Numbers.PREQUANTIZED:
                 found = unquantized_nodes(graph)
             found = found or dict.fromkeys(idle_nodes(graph))
@@ -78,9 +87,30 @@ class Planner:
         return graph, rejections
 
 
+def _computing_positions(graph: Graph) -> Rejections:
+    """Nodes such as grid_sample, which work out in floats where to read."""
+    rounding = {
+        op.origin.nodes[0]
+        for op in graph.ops
+        if op.kind == "cast" and op.inputs[0].dtype.is_float and op.output.dtype.is_integer
+    }
+    reason = Unsupported("it computes positions, which need more digits than a quantized tensor has")
+    return {op.origin.nodes[0]: reason for op in graph.ops if op.kind == "gather" and op.origin.nodes[0] in rounding}
+
+
+def _all_that_a_trial_sees(op: Op) -> Hashable:
+    def seen(index: int, value: Value) -> Hashable:
+        is_weight = index > 0 and PRIMITIVES[op.kind].role is Role.WEIGHTED
+        if not value.is_constant or is_weight:
+            return value.type, op.inputs.index(value)
+        return (value.type, value.data.tobytes()) if is_scalar(value) else value
+
+    return op.kind, op.output.type, *itertools.starmap(seen, enumerate(op.inputs)), *op.attrs.items()
+
+
 def host_ops(program: ExportedProgram, imported: Imported) -> list[HostOp]:
     """The causes, without their knock-on effects. A rejected node that no output needs costs nothing."""
-    running = {op.origin.nodes[0] for op in imported.graph.ops if "call" in op.attrs}
+    running = {op.origin.nodes[0] for op in imported.graph.ops if op.kind == HOST}
     found = []
     for node in program.graph.nodes:
         if node.name in running and (why := imported.rejections.get(node.name)):

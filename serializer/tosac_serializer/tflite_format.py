@@ -1,6 +1,6 @@
 """The numbers of the .tflite schema. The tests compare them with LiteRT's own bindings."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tosac_schemas.graph import DType
 
@@ -56,7 +56,7 @@ _WINDOW = {"padding": _BYTE, "stride_w": _INT, "stride_h": _INT}
 _FUSED = {"fused_activation_function": _BYTE}
 _DILATION = {"dilation_w_factor": _ONE, "dilation_h_factor": _ONE}
 _SAMPLING = {"align_corners": _BYTE, "half_pixel_centers": _BYTE}
-_TABLES = {
+_TABLES: dict[str, tuple[int, Any]] = {
     "CONV_2D": (1, _WINDOW | _FUSED | _DILATION),
     "DEPTHWISE_CONV_2D": (2, _WINDOW | {"depth_multiplier": _INT} | _FUSED | _DILATION),
     "AVERAGE_POOL_2D MAX_POOL_2D": (5, _WINDOW | {"filter_width": _INT, "filter_height": _INT} | _FUSED),

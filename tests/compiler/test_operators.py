@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
+
 from catalogue import EVERYWHERE, ROWS, WITH_LOOKUPS
 from toolkit import FLOAT, INTEGER, U55, U85, Net, assert_whole, build, decibels, draw, operators, settled
-from torch import nn
 
 MODELS = EVERYWHERE | WITH_LOOKUPS
 
@@ -54,6 +56,22 @@ def test_half_precision(name, dtype, target, floor):
     assert decibels(lambda *xs: model(*(x.float() for x in xs)).to(dtype), compiled, samples) > floor
 
 
+def test_float16_norms_square_in_float32():
+    model, samples = (
+        Net(lambda x: F.layer_norm(x, [12]) + x.std(-1, True, True) / x.norm()),
+        draw(lambda: (torch.randn(ROWS) * 300).half()),
+    )
+    assert decibels(model, build(model, samples, FLOAT), samples) > 50
+
+
+@pytest.mark.parametrize("target", [FLOAT, U85])
+def test_a_hash_that_needs_64_bits_stays_on_the_host(target):
+    model, samples = Net(lambda x: x * 100003 * 100003 % 1000 + 1), draw(lambda: torch.randint(0, 5000, (9,)))
+    compiled = build(model, samples, target)
+    assert "32 bits" in compiled.report.host_ops[0].reason
+    assert decibels(model, compiled, samples) == float("inf")
+
+
 def test_bfloat16_needs_its_extension():
     compiled = build(Net(torch.tanh), draw(lambda: torch.randn(4).bfloat16()), FLOAT)
     assert "bf16" in compiled.report.host_ops[0].reason
@@ -68,10 +86,17 @@ def test_argmax_of_a_clear_winner(target):
     assert decibels(model, compiled, samples) == float("inf")
 
 
+def test_argmax_of_a_large_map():
+    model, samples = Net(lambda x: x.argmax(1)), draw(lambda: torch.rand(1, 3, 260, 260).argsort(1).float(), count=1)
+    compiled = build(model, samples, U55, npu_compiler=True)
+    assert_whole(compiled)
+    assert decibels(model, compiled, samples) == float("inf")
+
+
 @pytest.mark.parametrize("target", [FLOAT, INTEGER, U85])
 def test_comparisons_and_casts_of_whole_numbers(target):
     samples = draw(lambda: torch.arange(-6.0, 6.0)[torch.randperm(12)])
-    model = Net(lambda x: (x > 2.5, x <= -0.5, x == 0, (x * 0.75 + 0.1).long(), x.bool()))
+    model = Net(lambda x: (x > 2.5, x <= -0.5, x == 0, (x * 0.75 + 0.1).long(), (x * 20).int(), x.bool()))
     compiled = build(model, samples, target, npu_compiler=True)
     assert_whole(compiled)
     assert decibels(model, compiled, samples) == float("inf")

@@ -63,9 +63,14 @@ class OpaqueInput(Unsupported):
     """The knock-on effect of a value that only the host can hold."""
 
 
+class TooWide(Unsupported):
+    """The result may not fit a port, so its readers stay on the host too."""
+
+
 def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], depth: int = 0) -> Meaning:
     args, kwargs = arguments_of(node, meanings.__getitem__)
-    op, example = operator_of(node), node.meta.get("val")
+    op = operator_of(node)
+    example: Any = node.meta.get("val")
     if op is operator.getitem:
         return args[0][args[1]]
     variables = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Expr)]
@@ -79,14 +84,19 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], dep
     if torch.Tag.nondeterministic_seeded in op.tags and not _RANDOM_ONLY_IN_TRAINING.search(op._opname):
         raise Unsupported("it draws random numbers", "draw them outside the model and pass them in")
     if variables and _READS_ONLY_THE_TYPE.match(op._opname):
-        args, variables = (torch.zeros(args[0].shape, dtype=node.all_input_nodes[0].meta["val"].dtype), *args[1:]), []
+        zeros = torch.zeros(args[0].shape, dtype=node.all_input_nodes[0].meta["val"].dtype)
+        args, variables = (zeros, *args[1:]), []
     if not variables:
         return _fold(op, args, kwargs, example)
+    if _outgrows_32_bits(op, args, example):
+        raise TooWide(
+            "it multiplies int64 by a large constant, and an NPU has 32 bits", "compute hashes outside the model"
+        )
     results = pytree.tree_leaves(example)
     if opaque := [each for each in results if each is not None and type_of(each).dtype is DType.OPAQUE]:
         raise _no_type(opaque[0])
     if results and all(each is not None and not each.numel() for each in results):
-        return map_aggregate(example, lambda each: torch.zeros(each.shape, dtype=each.dtype))
+        return pytree.tree_map(lambda each: torch.zeros(each.shape, dtype=each.dtype), example)
     if any(not x.type.size for x in variables) and "cat" not in op._opname:
         raise Unsupported("an input is empty, and an NPU has no empty tensors")
     try:
@@ -102,6 +112,12 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], dep
     if missing := [index for index, each in enumerate(found) if each is None and index in wanted]:
         raise Unsupported(f"its result number {missing[0]} cannot be computed on the NPU", "leave that result unused")
     return [_conform(each, like, op) for each, like in zip(found, example, strict=True)]
+
+
+def _outgrows_32_bits(op: OpOverload, args: Any, example: Any) -> bool:
+    if op._opname != "mul" or example.dtype != torch.int64:
+        return False
+    return any(torch.as_tensor(each).abs().gt(1 << 15).any() for each in args if not isinstance(each, Expr))
 
 
 def _is_a_function_of_one_tensor(op: OpOverload, args: Any, kwargs: Any, example: Any) -> bool:

@@ -1,6 +1,7 @@
 """One sweep over an FX graph that builds the mid graph. A node that cannot be imported becomes a host operator."""
 
 import operator
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
-from tosac.frontend.calls import Meaning, OpaqueInput, as_expr, import_call, leaves_of, type_of
+from tosac.frontend.calls import Meaning, OpaqueInput, TooWide, as_expr, import_call, leaves_of, type_of
 from tosac.frontend.program import operator_of, origin_of, out_of_place, stored_tensors
 from tosac.inputs.structure import Structure, describe
 from tosac.ir.builder import Builder
@@ -25,6 +26,7 @@ from tosac_schemas.graph import Array, DType, Graph, Op, Value
 
 # Why each FX node, by name, stays on the host. None marks a knock-on effect of another node's reason.
 Rejections = Mapping[str, Unsupported | None]
+_GROWS = re.compile(r"aten\.(add|sub|mul|bitwise_xor|__xor__)\.")
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,9 @@ class _Importer:
         op = (out_of_place(op) or op) if isinstance(op, torch._ops.OpOverload) else op
         call = HostCall(name_of(op), *map_arg((node.args, node.kwargs), argument))
         examples, spec = pytree.tree_flatten(node.meta.get("val"))
-        outputs = tuple(Value(type_of(example), node.name) for example in examples)
+        stays_wide = _GROWS.match(str(op)) and any(value.dtype is DType.OPAQUE for value in operands)
+        too_wide = isinstance(self.rejections.get(node.name), TooWide) or stays_wide
+        outputs = tuple(Value(type_of(None if too_wide else example), node.name) for example in examples)
         self.builder.append(Op(HOST, tuple(operands), outputs, {"call": call}, self.builder.origin))
         return pytree.tree_unflatten([Expr(self.builder, value) for value in outputs], spec)
 

@@ -1,17 +1,18 @@
 """Reading an ExportedProgram: its operators, its weights and where each node came from."""
 
+import copy
 import functools
 import operator
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from tosac.inputs.isolation import quiet_tracing
 from tosac_schemas.errors import TosacError
@@ -78,10 +79,27 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         return program
     try:
         with quiet_tracing():
-            return program.run_decompositions({})
+            return cast(ExportedProgram, _with_dropouts_as_aliases(program).run_decompositions({}))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise TosacError(f"PyTorch could not remove the model's in-place writes: {reason}") from error
+
+
+def _with_dropouts_as_aliases(program: ExportedProgram) -> ExportedProgram:
+    """An idle dropout returns its input, but would be retraced as a copy, and a write through it would be lost."""
+    idle = {
+        node.name for node in program.graph.nodes if "dropout.default" in str(node.target) and node.args[2:] == (False,)
+    }
+    if not idle:
+        return program
+    module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
+    module.meta.update(program.graph_module.meta)
+    for original, node in zip(program.graph.nodes, module.graph.nodes, strict=True):
+        node.name = original.name
+        if node.name in idle:
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    module.recompile()
+    return program._update(module, program.graph_signature)
 
 
 def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:

@@ -120,6 +120,11 @@ def matmul(a: Expr, b: Expr) -> Expr:
     return left.op("matmul", right).reshape(*shape)
 
 
+def log_softmax(x: Expr, axis: int) -> Expr:
+    shifted = x - x.reduce("amax", [axis])
+    return shifted - shifted.op("exp").reduce("sum", [axis]).op("log")
+
+
 def sample_positions(size: int, count: int, mode: str, align_corners: bool) -> tuple[int, int, int]:
     """(n, d, offset): result `i` of a resize samples the source at (i * d + offset) / n, rounded if nearest."""
     if align_corners:
@@ -130,11 +135,14 @@ def sample_positions(size: int, count: int, mode: str, align_corners: bool) -> t
     return n // common, d // common, offset // common
 
 
-def resize_matrix(size: int, count: int, mode: str, align_corners: bool) -> Array:
-    """What the `resize` operator does to one axis, in exact arithmetic."""
+def resize_positions(size: int, count: int, mode: str, align_corners: bool) -> Array:
+    """Where the `resize` operator samples one axis, in exact arithmetic."""
     n, d, offset = sample_positions(size, count, mode, align_corners)
     positions = np.arange(count) * d + offset
-    if mode != "bilinear":
-        positions = (2 * positions + n) // (2 * n) * n
-    distances = abs(np.clip(positions / n, 0, size - 1)[:, None] - np.arange(size))
+    return np.asarray(np.clip(positions / n if mode == "bilinear" else (2 * positions + n) // (2 * n), 0, size - 1))
+
+
+def resize_matrix(size: int, count: int, mode: str, align_corners: bool) -> Array:
+    check_matrix_size(size, count)
+    distances = abs(resize_positions(size, count, mode, align_corners)[:, None] - np.arange(size))
     return np.asarray(np.maximum(1 - distances, 0))

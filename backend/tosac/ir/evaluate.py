@@ -20,10 +20,7 @@ def as_mid(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def apply(op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
-    if op.kind == HOST:
-        results = op.attrs["call"](operands)
-    else:
-        results = [PRIMITIVES[op.kind].meaning(*operands, **op.attrs)]
+    results = op.attrs["call"](operands) if op.kind == HOST else [PRIMITIVES[op.kind].meaning(*operands, **op.attrs)]
     return [as_mid(result, value.dtype) for result, value in zip(results, op.outputs, strict=True)]
 
 

@@ -16,6 +16,7 @@ Expansion = Callable[..., Expr]
 EXPANSIONS: Registry[str, Expansion] = Registry("expansion")
 
 _MOST_SLICES = 1024
+_LONG = 1 << 15  # an axis beyond this can overflow an accumulator or a register
 
 
 def _expands(kind: str) -> Callable[[Expansion], Expansion]:
@@ -39,9 +40,10 @@ def _attend(scores: Expr, values: Expr) -> Expr:
 
 @_expands("normalize")
 def _normalize(x: Expr, center: bool, eps: float) -> Expr:
+    wide = x.in_float32()
     if center:
-        x = x - x.reduce("mean", [-1])
-    return x * ((x * x).reduce("mean", [-1]) + eps).op("rsqrt")
+        wide = wide - wide.reduce("mean", [-1])
+    return (wide * ((wide * wide).reduce("mean", [-1]) + eps).op("rsqrt")).cast(x.dtype)
 
 
 @_expands("gelu")
@@ -71,7 +73,7 @@ def _affine(x: Expr, scale: Expr, shift: Expr) -> Expr:
 
 @_expands("div")
 def _div(a: Expr, b: Expr) -> Expr:
-    return a * b.op("reciprocal")
+    return (a.in_float32() * b.in_float32().op("reciprocal")).cast(a.dtype)
 
 
 @_expands("map")
@@ -102,6 +104,12 @@ def _conv(x: Expr, weight: Expr, bias: Expr, stride: Shape, pad: Shape, dilation
     if max(stride) > 3:
         x, layer = layer.folded(x, tuple(step if step > 3 else 1 for step in stride))
         return layer.apply(x)
+    if groups == 1 and x.shape[3] > _LONG:
+        halves = zip(_halves(x, 3), _halves(weight, 3), (bias, bias * 0), strict=True)
+        first, second = (
+            part.op("conv", *rest, stride=stride, pad=pad, dilation=dilation, groups=1) for part, *rest in halves
+        )
+        return first + second
     axis = 1 if weight.shape[1] > 1 else 2
     taps, gap = weight.shape[axis], dilation[axis - 1]
     if taps * gap <= 64:
@@ -114,6 +122,54 @@ def _conv(x: Expr, weight: Expr, bias: Expr, stride: Shape, pad: Shape, dilation
     return first + compose.conv(
         x.pad({axis: (-head.shape[axis] * gap, 0)}), tail, None, stride, (0,) * 4, dilation, groups
     )
+
+
+def _halves(x: Expr, axis: int) -> tuple[Expr, Expr]:
+    size = x.shape[axis]
+    if size <= _LONG:
+        raise Unsupported("its size is not the obstacle")
+    return x.narrow(axis, 0, size // 2), x.narrow(axis, size // 2, size - size // 2)
+
+
+@_expands("linear")
+def _linear(x: Expr, weight: Expr, bias: Expr) -> Expr:
+    (head, tail), weights = _halves(x, -1), _halves(weight, 1)
+    return head.op("linear", weights[0], bias) + tail.op("linear", weights[1], bias * 0)
+
+
+@_expands("matmul")
+def _matmul(a: Expr, b: Expr) -> Expr:
+    first, second = (left.op("matmul", right) for left, right in zip(_halves(a, 2), _halves(b, 1), strict=True))
+    return first + second
+
+
+@_expands("mean")
+def _mean(x: Expr, axes: Shape) -> Expr:
+    if len(axes) > 1:
+        return x.reduce("mean", axes[:1]).reduce("mean", axes[1:])
+    first, second = (half.reduce("mean", axes) * (half.type.size / x.type.size) for half in _halves(x, axes[0]))
+    return first + second
+
+
+@_expands("sum")
+def _sum(x: Expr, axes: Shape) -> Expr:
+    if not x.dtype.is_float:
+        raise Unsupported("a sum of integers has no simpler form")
+    return _mean(x, axes) * math.prod(x.shape[axis] for axis in axes)
+
+
+@_expands("argmax")
+def _argmax(x: Expr, axes: Shape) -> Expr:
+    rows = x.around(axes[0]).move(1, 2).reshape(-1, x.shape[axes[0]])
+    return concat([half.op("argmax", axes=(1,)) for half in _halves(rows, 0)], 0).reshape(*x.resized(axes[0], 1))
+
+
+@_expands("pad")
+def _pad(x: Expr, pads: tuple[tuple[int, int], ...], value: float) -> Expr:
+    for axis, amounts in enumerate(pads):
+        before, after = (x.constant(np.full(x.resized(axis, amount), value)) for amount in amounts)
+        x = concat([before, x, after], axis)
+    return x
 
 
 @_expands("tile")
@@ -186,6 +242,9 @@ def _resize(x: Expr, size: Shape, mode: str, align_corners: bool) -> Expr:
             x = compose.take(x, axis, np.arange(-(factor // 2), x.shape[axis] + factor // 2).clip(0, x.shape[axis] - 1))
         boxes = [np.convolve(np.ones(f) / f, [1.0] if f % 2 else [0.5, 0.5]) for f in factors]
         return compose.filter_channels(x, np.outer(*boxes))
-    for axis in (1, 2):
-        x = compose.mix(x, axis, compose.resize_matrix(x.shape[axis], size[axis - 1], mode, align_corners))
+    for axis, count in enumerate(size, 1):
+        if mode == "bilinear":
+            x = compose.mix(x, axis, compose.resize_matrix(x.shape[axis], count, mode, align_corners))
+        else:
+            x = compose.take(x, axis, compose.resize_positions(x.shape[axis], count, mode, False).astype(int))
     return x

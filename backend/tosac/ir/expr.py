@@ -49,6 +49,10 @@ class Expr:
     def real(self) -> Expr:
         return self if self.dtype.is_float else self.cast(DType.FP32)
 
+    def in_float32(self) -> Expr:
+        """For squares and reciprocals, which leave the range of float16 long before their result does."""
+        return self.cast(DType.FP32)
+
     # Shapes.
 
     def reshape(self, *shape: int) -> Expr:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import window_counts
+from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Quant, Shape, TensorType, Value
 
 
@@ -38,7 +39,7 @@ class Layer:
 
     @property
     def kernel(self) -> Shape:
-        return self.weight.shape[1:3]
+        return tuple(self.weight.shape[1:3])
 
     def apply(self, x: Expr, like: TensorType | None = None, kind: str = "conv") -> Expr:
         data = self.weight if kind == "conv" else self.weight[:, 0, 0]
@@ -88,7 +89,9 @@ class Layer:
             taps = math.ceil((lead + layer.kernel[axis]) / size)
             kernel_pads.append((lead, taps * size - lead - layer.kernel[axis]))
             needed = (counts[axis] - 1) * (layer.stride[axis] // size) + taps - (before + lead) // size
-            blocks = max(1, min(needed, math.ceil(x.shape[1 + axis] / size)))
+            if needed < 1:
+                raise Unsupported("its windows see nothing but padding")
+            blocks = min(needed, math.ceil(x.shape[1 + axis] / size))
             image_pads[1 + axis] = (0, blocks * size - x.shape[1 + axis]) if size > 1 else (0, 0)
             pads += [(before + lead) // size, max(needed - blocks, 0)] if size > 1 else [before, after]
         x = x.pad(image_pads)

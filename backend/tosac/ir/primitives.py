@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tosac.ir.shuffle import Shuffle
-from tosac_schemas.graph import DType, Graph, Quant, Shape, TensorType
+from tosac_schemas.graph import DType, Graph, Op, Quant, Shape, TensorType
 from tosac_schemas.registry import Registry
 
 Attrs = Mapping[str, Any]
@@ -48,6 +48,13 @@ class Primitive:
 
 PRIMITIVES: Registry[str, Primitive] = Registry("mid operator")
 HOST = "host"  # an ATen call that stays in PyTorch; not a primitive
+
+
+def only_copies(op: Op | None) -> bool:
+    """Whether a reader leaves the range of its operand to its own readers."""
+    if op is None or op.kind == HOST:
+        return False
+    return PRIMITIVES[op.kind].role is Role.COPIES or (op.kind == "resize" and op.attrs["mode"] != "bilinear")
 
 
 def _define(name: str, *rules: Any, **traits: Any) -> None:
@@ -203,7 +210,8 @@ _define("softmax", _same, lambda x: x.softmax(-1))
 _define("normalize", _same, _normalize)
 _define("linear", lambda x, weight, _: (*x[:-1], weight[0]), F.linear, Role.WEIGHTED)
 _define("matmul", lambda a, b: (*a[:2], b[2]), torch.bmm)
-_define("attend", lambda scores, v: (*scores[:2], v[2]), lambda scores, v: torch.bmm(scores.softmax(-1), v))
+# `long_tail` tells a lowering that many tiny probabilities add up to something.
+_define("attend", lambda s, v, **_: (*s[:2], v[2]), lambda scores, v, long_tail=False: torch.bmm(scores.softmax(-1), v))
 
 
 # Operators over images. Output sizes round down, as PyTorch's do.
@@ -230,6 +238,8 @@ def _nchw(x: Tensor, pad: Shape = (0, 0, 0, 0), value: float = 0.0) -> Tensor:
 
 
 def _conv(x: Tensor, weight: Tensor, bias: Tensor, stride: Shape, pad: Shape, dilation: Shape, groups: int) -> Tensor:
+    if weight.numel() == groups and stride == (1, 1) and not any(pad):  # PyTorch's own kernel is slow on this one
+        return torch.addcmul(bias, x, weight.ravel())
     even = pad[::2] == pad[1::2]
     image = _nchw(x) if even else _nchw(x, pad)
     return F.conv2d(image, _nchw(weight), bias, stride, pad[::2] if even else 0, dilation, groups).permute(0, 2, 3, 1)

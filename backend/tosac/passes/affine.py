@@ -29,14 +29,16 @@ def merge_affines(graph: Graph) -> Graph:
         if op.kind in ("maximum", "minimum") and is_scalar(bound := next(v for v in op.inputs if v.is_constant)):
             return x.clamp(**{"low" if op.kind == "maximum" else "high": bound.data.item()})
         terms = _terms(op)
-        if terms is None or not np.isfinite(terms[0]).all() or not (abs(terms[1]) < -10 * MASK_BELOW).all():
+        if terms is None or not _is_tame(*terms):
             return None
         scale, shift = terms
         inner = new.producers.get(x.value)
         if inner and inner.kind == "affine" and len(readers[variables[0]]) == 1:
-            new.origin = inner.origin.absorbing(op.origin)
-            x = Expr(new, inner.inputs[0])
-            scale, shift = inner.inputs[1].data * scale, inner.inputs[2].data * scale + shift
+            with np.errstate(over="ignore", invalid="ignore"):
+                merged = inner.inputs[1].data * scale, inner.inputs[2].data * scale + shift
+            if _is_tame(*merged):
+                new.origin = inner.origin.absorbing(op.origin)
+                x, (scale, shift) = Expr(new, inner.inputs[0]), merged
         if (scale == 1).all() and not shift.any():
             return x
         return x.op("affine", *(x.constant(_smallest(term)).with_rank(x.rank) for term in (scale, shift)))
@@ -44,23 +46,29 @@ def merge_affines(graph: Graph) -> Graph:
     return new.run(rule)
 
 
+def _is_tame(scale: Array, shift: Array) -> bool:
+    """A huge shift is a mask, or cancels against the operand. Moving it would change the result either way."""
+    return bool(np.isfinite(scale).all() and (abs(shift) < -10 * MASK_BELOW).all())
+
+
 def _terms(op: Op) -> tuple[Array, Array] | None:
+    """The scale and the shift, if `op` has one variable operand and is linear in it."""
     one, zero = np.ones((), np.float32), np.zeros((), np.float32)
-    match op.kind, *(value.data if value.is_constant else None for value in op.inputs):
-        case "neg", None:
+    constants = [value.data for value in op.inputs if value.is_constant]
+    comes_first = not op.inputs[0].is_constant
+    match op.kind:
+        case "neg":
             return -one, zero
-        case ("add", None, shift) | ("add", shift, None) if shift is not None:
-            return one, shift
-        case ("mul", None, scale) | ("mul", scale, None) if scale is not None:
-            return scale, zero
-        case "sub", None, shift if shift is not None:
-            return one, -shift
-        case "sub", shift, None if shift is not None:
-            return -one, shift
-        case "div", None, divisor if divisor is not None and divisor.all():
-            return 1 / divisor, zero
-        case "affine", None, scale, shift if scale is not None and shift is not None:
-            return scale, shift
+        case "add":
+            return one, constants[0]
+        case "mul":
+            return constants[0], zero
+        case "sub":
+            return (one, -constants[0]) if comes_first else (-one, constants[0])
+        case "div" if comes_first and constants[0].all():
+            return 1 / constants[0], zero
+        case "affine":
+            return constants[0], constants[1]
     return None
 
 

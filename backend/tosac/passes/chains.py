@@ -31,7 +31,7 @@ def merge_chains(graph: Graph, worth_merging: Callable[[Graph], bool]) -> Graph:
     }
 
     def chain_to(end: Value, stops: set[Value]) -> Graph:
-        ops, starts, pending = {producers[end]}, {}, list(producers[end].inputs)
+        ops, starts, pending = {producers[end]}, dict[Value, None](), list(producers[end].inputs)
         while pending:
             value = pending.pop()
             if value in stops or (value not in roots and not value.is_constant):

@@ -89,9 +89,8 @@ def _stored(source: Shape, source_order: Shape, shuffle: Shuffle, result: Shape,
 
 def within_channels(shuffle: Shuffle, channels: int) -> bool:
     """Whether `shuffle` only reorders each run of `channels` elements."""
-    return (shuffle.perm[:1] == (0,) and channels % np.prod(shuffle.split[1:]) == 0) or np.prod(
-        shuffle.split
-    ) == channels
+    within_rows = shuffle.perm[:1] == (0,) and channels % math.prod(shuffle.split[1:]) == 0
+    return within_rows or math.prod(shuffle.split) == channels
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,11 +1,13 @@
 """Small local simplifications."""
 
 import itertools
+import math
 from collections.abc import Hashable
-from dataclasses import replace
 
 from tosac.ir.builder import Rebuilder
+from tosac.ir.compose import log_softmax
 from tosac.ir.evaluate import is_scalar
+from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import HOST, PRIMITIVES
 from tosac.passes.affine import keeps_channels
@@ -33,6 +35,8 @@ def apply_peepholes(graph: Graph) -> Graph:
     def rule(op: Op) -> Expr | None:
         if op.kind == HOST:
             return None
+        if op.kind == "log" and (softmax := new.producers.get(new[op.inputs[0]].value)) and softmax.kind == "softmax":
+            return log_softmax(Expr(new, softmax.inputs[0]), -1)  # a small probability has too few digits for a log
         if PRIMITIVES[op.kind].elementwise:
             return _broadcast_in_place(new, op) or (_add_to_parts(new, op) if len(readers[op.inputs[0]]) == 1 else None)
         source, axes = _behind_unit_axes(new, new[op.inputs[0]].value)
@@ -68,10 +72,11 @@ def _broadcast_in_place(new: Rebuilder, op: Op) -> Expr | None:
     operands = new.operands(op)
     for index, x in enumerate(operands):
         tile = new.producers.get(x.value)
-        if tile and tile.kind == "tile" and any(other.shape == x.shape for other in operands if other is not x):
-            if all(size in (1, tiled) for size, tiled in zip(tile.inputs[0].shape, x.shape, strict=True)):
-                operands[index] = Expr(new, tile.inputs[0])
-                return new.emit(op.kind, *operands, **op.attrs)
+        if not tile or tile.kind != "tile" or all(other.shape != x.shape for other in operands if other is not x):
+            continue
+        if all(size in (1, tiled) for size, tiled in zip(tile.inputs[0].shape, x.shape, strict=True)):
+            operands[index] = Expr(new, tile.inputs[0])
+            return new.emit(op.kind, *operands, **op.attrs)
     return None
 
 
@@ -127,6 +132,17 @@ def _slice_further_back(new: Rebuilder, op: Op, source: Op, axes: dict[int, int]
     )
 
 
+def wide_pools_as_layers(graph: Graph) -> Graph:
+    """The average of many values is far smaller than they are. As a convolution it gets a scale of its own."""
+    new = Rebuilder(graph)
+
+    def rule(op: Op) -> Expr | None:
+        is_wide = op.kind == "avg_pool" and 16 < math.prod(op.attrs["kernel"]) <= 4096 and not any(op.attrs["pad"])
+        return EXPANSIONS[op.kind](*new.operands(op), **op.attrs) if is_wide else None
+
+    return new.run(rule)
+
+
 def merge_attention(graph: Graph) -> Graph:
     """softmax -> matmul  becomes  attend, which divides after the product and so never rounds a small probability."""
     new, readers, producers = Rebuilder(graph), graph.readers(), graph.producers()
@@ -137,7 +153,7 @@ def merge_attention(graph: Graph) -> Graph:
             source = producers.get(source.inputs[0])
         if not source or source.kind != "softmax" or len(readers[source.output]) > 1:
             return None
-        new.origin = replace(source.origin.absorbing(op.origin), module=op.origin.module)
+        new.origin = op.origin.absorbing(source.origin)
         return new[source.inputs[0]].reshape(*op.inputs[0].shape).op("attend", new[op.inputs[1]])
 
     return new.run(rule)

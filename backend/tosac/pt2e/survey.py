@@ -11,7 +11,7 @@ from tosac.ir.primitives import HOST, PRIMITIVES, Role
 from tosac.options import Options
 from tosac.planning import Numbers, Planner
 from tosac.pt2e.lifting import lift
-from tosac.quantize.observe import may_hold_masks
+from tosac.quantize.masks import may_hold_masks
 from tosac.quantize.overrides import resolve_precisions
 from tosac.quantize.rules import Precision
 from tosac.targets.base import Target

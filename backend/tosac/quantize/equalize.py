@@ -74,7 +74,9 @@ def _factors(seen: list[Statistics], users: list[Op]) -> Array | None:
     excess = np.maximum(peaks / ordinary, 1)
     if any(op.kind in _WEIGHTED and op.inputs[1].shape[-1] > 1 for op in users):
         excess = np.sqrt(excess)  # such a layer pays in the precision of its other weights, so the two meet halfway
-    return np.asarray(1 / np.minimum(np.rint(excess), _MOST_SHRINKING), np.float32)
+    is_summed = any(op.kind == "normalize" for op in users)  # in 32 bits, and perhaps from 16
+    most = min(_MOST_SHRINKING, max(65535 // len(peaks), 1)) if is_summed else _MOST_SHRINKING
+    return np.asarray(1 / np.minimum(np.rint(excess), most), np.float32) if most > 1 else None
 
 
 def _rescaled(op: Op, factors: Mapping[Value, Array]) -> Op:

@@ -1,5 +1,6 @@
 """From ranges to scales, and from real numbers to integers."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -20,13 +21,18 @@ class Range(NamedTuple):
         return max(self.high, 0) - min(self.low, 0)
 
 
-def grid_for(covered: Range, dtype: DType, symmetric: bool = False) -> Quant:
+def grid_for(covered: Range, dtype: DType, symmetric: bool = False, whole: bool = False) -> Quant:
     """The finest grid that holds zero exactly and reaches both ends. Scales are float32, as in a .tflite file."""
     low, high = min(covered.low, 0.0), max(covered.high, 0.0)
     if high - low < 1e-30:
         low, high = -1.0, 1.0  # only zeros were seen, so any scale is right
     least, greatest = dtype.limits
-    if symmetric or dtype is not DType.INT8:
+    symmetric = symmetric or dtype is not DType.INT8
+    room = greatest / max(-low, high) if symmetric else 255 / (high - low)
+    if whole and room >= 1:  # so that whole numbers still compare and truncate as they did
+        steps = 2 ** math.floor(math.log2(room))
+        return Quant(1 / steps, 0 if symmetric else least - round(low * steps))
+    if symmetric:
         return Quant(float(np.float32(max(-low, high) / greatest)))
     below = min(max(round(255 * -low / (high - low)), low < 0), 255 - (high > 0))
     scale = max(-low / below if below else 0, high / (255 - below) if below < 255 else 0)

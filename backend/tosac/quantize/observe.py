@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tosac.ir.evaluate import Evaluator
-from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.ir.primitives import only_copies
 from tosac.passes.affine import MASK_BELOW
+from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Op, Value
 
@@ -20,8 +21,10 @@ _RECURRENT = re.compile(r"(lstm|gru|rnn_tanh|rnn_relu)(_\d+)?$")  # FX names a n
 class Statistics:
     """A tensor by channel, which is its last axis. Arrays of shape [2, channels] hold -minimum, then maximum."""
 
-    def __init__(self, may_hold_mask: bool = False, keep_rows: bool = False) -> None:
-        self.may_hold_mask, self.is_masked = may_hold_mask, False
+    def __init__(self, may_hold_mask: bool = False, keep_rows: bool = False, mask_below: float = MASK_BELOW) -> None:
+        self.may_hold_mask, self.mask_below, self.is_masked = may_hold_mask, mask_below, False
+        self.is_whole = True  # whole numbers held as floats, such as pixels, labels or a mask of zeros and ones
+        self.tail = 0.0  # of attention scores: the probability that lies in terms too small for eight bits
         self.samples = self.count = 0  # the second counts rows
         self.peaks: Array = np.full((), -np.inf)
         self._peak_sums: Array = np.zeros(())
@@ -33,9 +36,10 @@ class Statistics:
     def add(self, tensor: Tensor, with_mean: bool = False) -> None:
         rows = tensor.reshape(-1, *tensor.shape[-1:] or (1,))
         peaks = _peaks(rows)
-        if not np.isfinite(peaks).all() or (self.may_hold_mask and -peaks[0].max() < MASK_BELOW):
+        if not np.isfinite(peaks).all() or (self.may_hold_mask and -peaks[0].max() < self.mask_below):
             rows = self._without_masks(rows)
             peaks = _peaks(rows)
+        self.is_whole = self.is_whole and not (peaks % 1).any() and torch.equal(rows, rows.round())
         self.samples, self.count = self.samples + 1, self.count + len(rows)
         self.peaks = np.maximum(self.peaks, peaks)
         self._peak_sums, self._peak_squares = self._peak_sums + peaks, self._peak_squares + peaks * peaks
@@ -46,13 +50,19 @@ class Statistics:
             while sum(kept.size for kept in self._rows) > max(_KEPT_VALUES, 2 * rows.shape[1]):
                 self._rows, self._row_step = [np.concatenate(self._rows)[::2]], 2 * self._row_step
 
+    def add_tail(self, scores: Tensor) -> None:
+        rows = scores.reshape(-1, scores.shape[-1])
+        shares = rows[:: max(len(rows) // 32, 1)].softmax(-1).nan_to_num(0)
+        self.tail = max(self.tail, float(shares[shares < shares.amax(-1, True) / 510].sum()) / len(shares))
+
     def _without_masks(self, rows: Tensor) -> Tensor:
         """Neither an infinity nor a mask's stand-in for one may set a range. A mask lies far below all else."""
         ordinary = rows.isfinite()
         if self.may_hold_mask:
             self.is_masked |= bool((rows == -torch.inf).any())
-            sunk = ordinary & (rows < MASK_BELOW)
-            if sunk.any() and -rows[sunk].max() > 10 * rows.where(ordinary & ~sunk, 0).abs().max():
+            sunk = ordinary & (rows < self.mask_below)
+            others = rows[ordinary & ~sunk].abs()
+            if sunk.any() and (-rows[sunk].max() > 10 * others.max() if len(others) else rows.max() == rows.min()):
                 ordinary, self.is_masked = ordinary & ~sunk, True
         return rows.where(ordinary, rows[ordinary].median() if ordinary.any() else 0)
 
@@ -77,31 +87,12 @@ class Statistics:
         self.peaks, self._peak_sums = self.peaks * factors, self._peak_sums * factors
         self._peak_squares = self._peak_squares * factors * factors
         self._total = self._total * factors if self._total.ndim else self._total
+        self.is_whole = False
         self._rows = self._rows and [self.rows * factors]
 
 
 def _peaks(rows: Tensor) -> Array:
     return np.array([-rows.amin(0).numpy(), rows.amax(0).numpy()], np.float64)
-
-
-def only_copies(op: Op | None) -> bool:
-    """Whether a reader leaves the range of its operand to its own readers."""
-    if op is None or op.kind == HOST:
-        return False
-    return PRIMITIVES[op.kind].role is Role.COPIES or (op.kind == "resize" and op.attrs["mode"] != "bilinear")
-
-
-def may_hold_masks(graph: Graph) -> set[Value]:
-    """The tensors that reach a softmax through element-wise arithmetic or copies, and the copies of those."""
-    found: set[Value] = set()
-    for op in reversed(graph.ops):
-        passes_on = op.kind != HOST and (only_copies(op) or PRIMITIVES[op.kind].elementwise) and op.output in found
-        if passes_on or op.kind in ("softmax", "attend"):
-            found.update(op.inputs if passes_on else op.inputs[:1])
-    for op in graph.ops:
-        if only_copies(op) and not found.isdisjoint(op.inputs):
-            found.add(op.output)
-    return found
 
 
 def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | None]) -> Hashable:
@@ -128,18 +119,27 @@ def observe(
     readers, maskable = graph.readers(), may_hold_masks(graph)
     joined = {value for op in graph.ops if only_copies(op) and len(op.inputs) > 1 for value in op.inputs}
     producers = graph.producers()
+    masked = holding_masks(graph, maskable)
+
+    def new_statistics(value: Value) -> Statistics:
+        return Statistics(value in maskable, keep_rows, KNOWN_MASK_BELOW if value in masked else MASK_BELOW)
+
     pooled: dict[Hashable, Statistics] = {}
     statistics = {
-        value: pooled.setdefault(_role(value, producers, ops), Statistics(value in maskable, keep_rows))
+        value: pooled.setdefault(_role(value, producers, ops), new_statistics(value))
         for value, ops in readers.items()
         if value.dtype.is_float and value.type.size and not value.is_constant
         if value in joined or not all(map(only_copies, ops))
     }
     averaged: Collection[Value] = {op.inputs[0] for op in graph.ops if op.kind in ("conv", "linear")}
 
+    scores = {op.inputs[0] for op in graph.ops if op.kind == "attend"} & statistics.keys()
+
     def watch(value: Value, tensor: Tensor) -> None:
         if value in statistics:
             statistics[value].add(tensor, value in averaged)
+        if value in scores:
+            statistics[value].add_tail(tensor)
 
     evaluate, states = Evaluator(graph), list(initial_states)
     for number, sample in enumerate(samples):

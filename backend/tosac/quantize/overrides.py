@@ -48,6 +48,8 @@ def resolve_precisions(program: ExportedProgram, options: Options, targets: Sequ
             f"The override {name!r} matches no module." + (f" Did you mean {nearest[0]}?" if nearest else "")
         )
     for precision in {default, *by_node.values()} - {Precision()}:
+        if precision == Precision(DType.INT16, DType.INT4):
+            raise TosacError("No target has int4 weights with int16 activations. Choose one of the two for each layer.")
         for target in targets:
             if precision.activations not in target.activation_types or precision.weights not in target.weight_types:
                 raise TosacError(

@@ -76,16 +76,16 @@ METHODS: Mapping[str, Callable[[Statistics, DType], Range]] = {
 }
 
 
-def where_it_matters(reader: Op | None, covered: Range, dtype: DType) -> Range:
+def where_it_matters(reader: Op, covered: Range, result_span: float, dtype: DType) -> Range:
     """Cuts off the ends over which an element-wise reader is flat, such as those of a sigmoid."""
-    function = reader and reader.kind != "requantize" and reader.outputs[0].dtype.is_float and scalar_function(reader)
+    function = reader.kind != "requantize" and reader.outputs[0].dtype.is_float and scalar_function(reader)
     if not function or covered.low >= covered.high:
         return covered
     points = np.linspace(covered.low, covered.high, 513)
     results = function(points)
     if not np.isfinite(results).all():
         return covered
-    tolerance = (float(results.max()) - float(results.min())) / 2.0 ** (dtype.bits + 2)
+    tolerance = min(float(results.max()) - float(results.min()), result_span) / 2.0 ** (dtype.bits + 2)
     first, last = (int(np.argmax(abs(each - each[0]) > tolerance)) for each in (results, results[::-1]))
     # One point further out than the last flat one, so that a step is never moved by rounding.
     return Range(float(points[max(first - 3, 0)]), float(points[-1 - max(last - 3, 0)]))

@@ -5,6 +5,7 @@ make: a convolution in front of a ReLU gets the ReLU's range, and saturating doe
 differ, a `requantize` goes between them.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,17 +15,18 @@ import torch
 
 from tosac.ir.builder import Builder
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.ir.primitives import HOST, PRIMITIVES, Role, only_copies
 from tosac.passes.groups import Groups
 from tosac.quantize.grids import Range, grid_for, quantize_constant, range_of, scale_of
-from tosac.quantize.observe import Statistics, may_hold_masks, only_copies
+from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
+from tosac.quantize.observe import Statistics
 from tosac.quantize.ranges import METHODS, where_it_matters
 from tosac.quantize.rules import Precisions, QuantRules
-from tosac.quantize.weights import quantize_layer
+from tosac.quantize.weights import quantize_layer, with_tame_bias
 from tosac_schemas.graph import Array, DType, Graph, Op, Quant, TensorType, Value
 
 Grid = tuple[DType, Quant]
-_MASK_MARGIN = {DType.INT8: 8.0, DType.INT16: 13.0}  # exp(-margin) rounds to nothing
+_LONG_TAIL = 0.03  # losing more than this of the probability is worth a second matrix product
 _UNLIKE = 3  # a tensor with readers of its own is not coarsened further than this to share a grid
 
 
@@ -59,13 +61,14 @@ class Quantizer:
         self.method, self.takes_int16 = METHODS[method], takes_int16
         self.ops = [op for op in graph.ops if op.kind != HOST]
         self.readers, self.maskable = graph.readers(), may_hold_masks(graph)
+        self.masked = holding_masks(graph, self.maskable, self._looks_masked)
         self.groups: Groups[Value] = Groups()
         self.fixed: dict[Value, Grid] = {}  # by group
         self.crowded: list[tuple[Op, float]] = []
         self.builder = Builder()
         self.values: dict[Value, Value] = {}
         self.converted: dict[tuple[Value, Grid], Value] = {}
-        self.ranges: dict[tuple[Value, DType], Range] = {}
+        self.ranges: dict[tuple[Statistics | Value, DType], Range] = {}
 
     def run(self) -> Quantized:
         for op in self.ops:
@@ -117,38 +120,40 @@ class Quantizer:
     # What each grid covers.
 
     def _range(self, value: Value, width: DType) -> Range:
-        if (value, width) not in self.ranges:
+        key = self.evidence.statistics.get(value, value), width
+        if key not in self.ranges:
             seen = self._seen(value)
-            method = METHODS["minmax"] if value.is_constant else self.method
-            self.ranges[value, width] = method(seen, width) if seen else self.evidence.bounds.get(value, Range(0, 0))
-        return self.ranges[value, width]
+            method = METHODS["minmax"] if value.is_constant or self._is_whole(value) else self.method
+            self.ranges[key] = method(seen, width) if seen else self.evidence.bounds.get(value, Range(0, 0))
+        return self.ranges[key]
 
     def _seen(self, value: Value) -> Statistics | None:
         if not value.is_constant:
             return self.evidence.statistics.get(value)
-        seen = Statistics(value in self.maskable)
+        seen = Statistics(value in self.maskable, mask_below=KNOWN_MASK_BELOW)
         seen.add(torch.from_numpy(value.data))
         return seen
 
+    def _looks_masked(self, value: Value) -> bool:
+        seen = self._seen(value)
+        return seen is not None and (seen.is_masked or (value in self.graph.inputs and not seen.peaks.any()))
+
     def _with_mask(self, value: Value, width: DType) -> Range:
-        """A masked score must end up well below the others, and a mask must be deep enough to put it there."""
-        covered = self._range(value, width)
-        if value not in self.maskable or not (seen := self._seen(value)) or not seen.is_masked:
-            return covered
-        later: list[Op] = [op for op in self.readers[value] if op and op.kind != HOST and op.output in self.maskable]
-        depth = 0.0
-        while later and not any(op and op.kind in ("softmax", "attend") for op in self.readers[value]):
-            value = later[0].output
-            depth = self._range(value, width).span
-            later = [op for op in self.readers[value] if op and op.kind != HOST and op.output in self.maskable]
-        return Range(covered.low - depth - _MASK_MARGIN[width], covered.high)
+        if value not in self.masked:
+            return self._range(value, width)
+        return with_room_for_mask(value, width, self.readers, self.masked, lambda each: self._range(each, width))
+
+    def _is_whole(self, value: Value) -> bool:
+        seen = self.evidence.statistics.get(value)
+        return seen is not None and seen.is_whole and bool(seen.peaks.any()) and value not in self.masked
 
     def _choose_grids(self, wide: set[Value]) -> dict[Value, Grid]:
         needs: defaultdict[Value, list[Range]] = defaultdict(list)
         asked: defaultdict[Value, set[Grid]] = defaultdict(set)
-        symmetric = set()
-        for value, readers in list(self.readers.items()):
-            if not value.dtype.is_float or value.is_constant:
+        symmetric, fractional = set[Value](), set[Value]()
+        for value in reversed([*self.graph.inputs, *self.graph.producers()]):
+            readers = self.readers[value]
+            if not value.dtype.is_float:
                 continue
             group = self.groups.find(value)
             width = DType.INT16 if group in wide else DType.INT8
@@ -156,7 +161,12 @@ class Quantizer:
                 if op and op.kind == "requantize":
                     asked[group].add((op.attrs["storage"], op.attrs["quant"]))
                 elif not (op and only_copies(op) and self.groups.find(op.output) is group):
-                    needs[group].append(where_it_matters(op, self._with_mask(value, width), width))
+                    covered = self._with_mask(value, width)
+                    later = needs.get(self.groups.find(op.outputs[0]), ()) if op else ()
+                    if op and not self._is_whole(value):
+                        covered = where_it_matters(op, covered, max((r.span for r in later), default=math.inf), width)
+                    needs[group].append(covered)
+                    fractional.update(() if self._is_whole(value) else (group,))
                 if op and op.kind in self.rules.symmetric_inputs:
                     symmetric.add(group)
         for op in self.ops:  # calibration sees only a few rows of an embedding
@@ -170,7 +180,8 @@ class Quantizer:
             ranges = needs[group] + [range_of(quant, dtype) for dtype, quant in asked[group]]
             width = DType.INT16 if group in wide or any(d is DType.INT16 for d, _ in asked[group]) else DType.INT8
             covered = Range(min(each.low for each in ranges), max(each.high for each in ranges))
-            grids[group] = width, grid_for(covered, width, group in symmetric)
+            is_whole = group not in fractional and not asked[group]
+            grids[group] = width, grid_for(covered, width, group in symmetric, is_whole)
         return grids
 
     def _grid(self, value: Value) -> Grid | None:
@@ -210,12 +221,14 @@ class Quantizer:
             return
         if grid and self._shares(op):
             inputs = [self._on_grid(v, grid if v.dtype.is_float else None) for v in op.inputs]
-            made = grid
+            made: Grid | None = grid
         else:
             inputs, width = self._operands(op)
             made = grid and (_in_width(grid, width) if self.rules.one_width and op.kind != "dequantize" else grid)
             if (op.kind, width) in self.rules.fixed_outputs:
                 made = width, self.rules.fixed_outputs[op.kind, width]
+        if op.kind == "attend" and (seen := self.evidence.statistics.get(op.inputs[0])) and seen.tail > _LONG_TAIL:
+            op = replace(op, attrs={"long_tail": True})
         result = Value(TensorType(op.output.shape, *made) if made else op.output.type, op.output.name)
         self.builder.append(replace(op, inputs=tuple(inputs), outputs=(result,)))
         self.values[op.output] = self._convert(result, grid)
@@ -243,6 +256,8 @@ class Quantizer:
         stored = self.evidence.weight_scales.get(op.origin.nodes[0])
         mean = seen.mean if seen and stored is None else None
         per_tensor = op.kind in self.rules.per_tensor_weights
+        result = self._grid(op.output)
+        op = with_tame_bias(op, x.type, TensorType((), *result)) if result else op
         return [x, *quantize_layer(op, x.type, precision.weights, per_tensor, stored, mean)], width
 
 

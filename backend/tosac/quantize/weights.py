@@ -1,5 +1,7 @@
 """Quantizing one layer's weights: symmetric, with a scale for each output channel."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -7,6 +9,16 @@ from tosac.quantize.grids import scale_of
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
 
 _LARGEST_BIAS = {DType.INT8: 2.0**29, DType.INT16: 2.0**37}  # leaves the accumulator room; Ethos-U's bias has 40 bits
+
+
+def with_tame_bias(op: Op, x: TensorType, result: TensorType) -> Op:
+    """A bias far beyond the result's range saturates its channel. So does a smaller one, without overflowing."""
+    _, weight, bias = op.inputs
+    span = scale_of(result) * 2**result.dtype.bits
+    if abs(bias.data).max() < 1000 * span:
+        return op
+    reach = span + abs(weight.data).reshape(weight.shape[0], -1).sum(1) * scale_of(x) * 2**x.dtype.bits
+    return replace(op, inputs=(*op.inputs[:2], Value(bias.type, data=bias.data.clip(-reach, reach))))
 
 
 def quantize_layer(

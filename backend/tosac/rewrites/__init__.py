@@ -13,6 +13,6 @@ if TYPE_CHECKING:
     from tosac.options import Options
 
 
-def rewrite_for_ethos_u(graph: Graph, accelerator: str, options: Options | None = None) -> Graph:
-    npu = Npu.named(getattr(accelerator, "name", accelerator), options)
+def rewrite_for_ethos_u(graph: Graph, accelerator: str, options: Options) -> Graph:
+    npu = Npu.named(accelerator, options)
     return avoid_copies(simplify_windows_and_views(tune_convolutions(lift_to_rank_4(graph), npu), npu))

@@ -12,7 +12,7 @@ from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import window_counts
 from tosac.rewrites.cost import Npu
-from tosac_schemas.graph import Graph, Op, Shape
+from tosac_schemas.graph import Array, Graph, Op, Shape
 
 _WORTHWHILE = 0.9  # the model is rough, so a smaller gain is not trusted
 _LONGEST_STRIDE = 3
@@ -89,7 +89,7 @@ def _is_sparse_sequence(layer: Layer, shape: Shape, npu: Npu) -> bool:
     )
 
 
-def _rows_of(view: Op, conv: Op) -> list[np.ndarray[tuple[int], np.dtype[np.int64]]]:
+def _rows_of(view: Op, conv: Op) -> list[Array]:
     """If `view` only deals each pixel's channels out to a few rows, as a pixel shuffle does, the channels of each row.
 
     One convolution for each row, side by side, then has the shuffled order with no transpose.
@@ -124,7 +124,7 @@ def _cheapest_groups(layer: Layer, shape: Shape, npu: Npu) -> Layer:
 
 
 def _cheapest_dilation(layer: Layer, shape: Shape, npu: Npu) -> Layer:
-    """The NPU dilates by 2 at most. Beyond that Vela reads the weights again for each phase, and zeros can cost less."""
+    """The NPU dilates by 2 at most. Beyond that Vela reads the weights once for each phase; zeros can cost less."""
     if max(layer.dilation) <= 2:
         return layer
     kept = tuple(2 - gap % 2 for gap in layer.dilation)
@@ -155,7 +155,7 @@ def _best_form(block: _Block, layer: Layer, x: Expr) -> Expr | None:
     """None if the layer is best as it is."""
     if layer.groups > 1 or layer.dilation != (1, 1):
         return None
-    npu, (outputs, height, width, inputs) = block.npu, layer.weight.shape
+    npu, (outputs, height, width, inputs) = block.npu, map(int, layer.weight.shape)
     counts = window_counts(x.shape, layer.kernel, layer.stride, layer.pad)
     pixels = x.shape[0] * math.prod(counts)
 

@@ -25,16 +25,16 @@ class Npu:
     must_stream: bool
 
     @staticmethod
-    def named(accelerator: str, options: Options | None) -> Npu:
+    def named(accelerator: str, options: Options) -> Npu:
         _, family, macs = accelerator.split("-")
-        in_sram = options is not None and options.vela.memory_mode == "Sram_Only"
+        in_sram = options.vela.memory_mode == "Sram_Only"
         bandwidth = 8.0 if in_sram else 1.0 if family == "u55" else 3.75
         return Npu(
             int(macs),
             family == "u85",
             bandwidth,
             family == "u85" and not in_sram,
-            bool(options and options.sram_budget),
+            bool(options.sram_budget),
         )
 
     @property

@@ -80,7 +80,7 @@ def _half_at_a_time(scores: Expr, values: Expr, op: Op) -> Expr | None:
     if scores.type.size < 8192 or not half:
         return None
     halves = scores.narrow(1, 0, half), scores.narrow(1, half, rows - half)
-    return concat([each.op("attend", values, like=op.output.type) for each in halves], 1)
+    return concat([each.op("attend", values, like=op.output.type, **op.attrs) for each in halves], 1)
 
 
 def _as_second_factor(x: Expr, op: Op) -> Expr | None:

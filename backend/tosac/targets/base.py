@@ -52,7 +52,7 @@ class Target(abc.ABC):
     def check_options(self, options: Options) -> None:  # noqa: B027 (most targets have nothing to check)
         """Raises `TosacError` before any work is done."""
 
-    def rewrite(self, graph: Graph, options: Options | None = None) -> Graph:
+    def rewrite(self, graph: Graph, options: Options) -> Graph:
         """Exact rewrites of a quantized partition that make it cheaper on this target."""
         return graph
 

@@ -39,7 +39,7 @@ class EthosUTarget(TosaTarget):
         if "tflite" in options.formats and not options.npu_compiler:
             raise TosacError(f"Vela writes the .tflite file for {self.name}, so it needs npu_compiler=True.")
 
-    def rewrite(self, graph: Graph, options: Options | None = None) -> Graph:
+    def rewrite(self, graph: Graph, options: Options) -> Graph:
         return rewrite_for_ethos_u(graph, self.name, options)
 
     def lower(self, graph: Graph) -> Lowered:

@@ -49,7 +49,8 @@ def check_u55(op: Op) -> None:
             _require(max(op.inputs[1].shape) <= _LONGEST_AXIS, op, f"{op.inputs[1].type} has an axis above 65536")
         case "RESIZE":
             factors = {n / d for n, d in zip(op.attrs["scale"][::2], op.attrs["scale"][1::2], strict=True)}
-            fits = op.attrs["mode"] == "NEAREST" and factors in ({2}, {4}, {8}) and x.shape[1:3] != (1, 1)
+            one_image = x.shape[0] == 1 and x.shape[1:3] != (1, 1)
+            fits = op.attrs["mode"] == "NEAREST" and factors in ({2}, {4}, {8}) and one_image
             _require(fits, op, "the NPU only repeats pixels 2, 4 or 8 times")
         case "ARGMAX":
             fits = x.dtype is DType.INT8 and x.shape[-1] <= 127 and op.output.type.size <= _LONGEST_AXIS

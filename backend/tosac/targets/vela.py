@@ -3,11 +3,8 @@
 import configparser
 import csv
 import importlib.util
-import os
 import re
 import signal
-import subprocess
-import sys
 import tempfile
 import textwrap
 from dataclasses import dataclass, field
@@ -16,9 +13,11 @@ from typing import Literal
 
 import numpy as np
 
+from tosac.targets.warm_child import run_main
 from tosac_schemas.errors import TosacError
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
+_PROGRAM = "ethosu.vela.vela"
 _DEFAULTS = {
     "ethos-u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
     "ethos-u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
@@ -162,41 +161,30 @@ def _arm_config() -> Path:
 
 
 def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
-    # The child starts in another folder, and must still find the Vela that this process would import.
-    search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if entry)
-    try:
-        done = subprocess.run(
-            [sys.executable, "-m", "ethosu.vela", *arguments],
-            cwd=folder,
-            env=os.environ | {"PYTHONPATH": search_path, "PYTHONUTF8": "1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=timeout,
-        )
-    except subprocess.TimeoutExpired:
+    code = run_main(_PROGRAM, arguments, folder, timeout)
+    if code == -signal.SIGALRM:
         raise VelaError(
             f"Vela did not finish in {timeout:g} s and was stopped. Raise its timeout, or compile a smaller model."
-        ) from None
-    if done.returncode < 0:
+        )
+    if code < 0:
         raise VelaError(
-            f"Vela crashed ({signal.strsignal(-done.returncode)}). Try another NPU, memory mode or version of "
+            f"Vela crashed ({signal.strsignal(-code)}). Try another NPU, memory mode or version of "
             f"ethos-u-vela. To report it to Arm, {_WITHOUT_VELA}."
         )
-    if done.returncode:
+    stdout, stderr = ((folder / name).read_text("utf-8", "replace") for name in ("stdout.log", "stderr.log"))
+    if code:
         raise VelaError(
-            f"Vela refused the model: {_complaint(done.stdout, done.stderr)}. "
+            f"Vela refused the model: {_complaint(stdout, stderr)}. "
             f"Check the Vela options or try another NPU; {_WITHOUT_VELA}."
         )
-    return done.stdout
+    return stdout
 
 
 def _complaint(stdout: str, stderr: str) -> str:
     """Vela's own reasons, without its traceback or usage text."""
     errors = [line for line in stdout.splitlines() if line.lower().startswith("error")][:3]
     # The exception ends the traceback, and its text may run over several lines. Otherwise take the last line.
-    raised = re.split(r"(?m)^(?:[\w.]+Error|vela: error): ", stderr)
+    raised = re.split(r"(?m)^(?:[\w.]+Error|[\w.]+: error): ", stderr)
     ending = raised[-1:] if len(raised) > 1 else (stderr.strip() or stdout.strip()).splitlines()[-1:]
     return textwrap.shorten("; ".join(dict.fromkeys(errors + ending)), 600).rstrip(".") or "it gave no reason"
 

@@ -30,7 +30,7 @@ class TosaBuilder:
         if (
             kind in _DATA_OPERANDS
             and not self.spec.support_integer()
-            and inputs[_DATA_OPERANDS[kind]][0].dtype is DType.INT32
+            and inputs[_DATA_OPERANDS[kind]][0].dtype.is_integer
         ):
             return self._move_as_floats(kind, inputs, attrs)
         op = make_op(self.spec, kind, inputs, attrs, self.origin)
@@ -42,14 +42,17 @@ class TosaBuilder:
     def _move_as_floats(self, kind: str, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value:
         """The float profile cannot move integers, but each half of one is exact in float32."""
         data = inputs[_DATA_OPERANDS[kind]]
+
+        def moved(parts: Sequence[Value]) -> Value:
+            operands = list(inputs)
+            operands[_DATA_OPERANDS[kind]] = [self.cast(part, DType.FP32) for part in parts]
+            return self.cast(self.emit(kind, *operands, **attrs), data[0].dtype)
+
+        if data[0].dtype is not DType.INT32:
+            return moved(data)
         highs = [self.binary("INTDIV", x, 1 << 16) for x in data]
         lows = [self.binary("SUB", x, self.binary("MUL", high, 1 << 16)) for x, high in zip(data, highs, strict=True)]
-        moved = []
-        for halves in (highs, lows):
-            operands = list(inputs)
-            operands[_DATA_OPERANDS[kind]] = [self.cast(half, DType.FP32) for half in halves]
-            moved.append(self.cast(self.emit(kind, *operands, **attrs), DType.INT32))
-        return self.binary("ADD", self.binary("MUL", moved[0], 1 << 16), moved[1])
+        return self.binary("ADD", self.binary("MUL", moved(highs), 1 << 16), moved(lows))
 
     def signed(self, x: Value) -> Value:
         """Unsigned bytes, less 128. Vela fuses this into a layer, if neither has another zero point."""

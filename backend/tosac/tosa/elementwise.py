@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
-from tosac.quantize.grids import range_of, scale_of, to_integers, to_reals, zero_of
+from tosac.quantize.grids import scale_of, to_integers, to_reals, zero_of
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import TABLE, lowers
 from tosac_schemas.errors import Unsupported
@@ -145,10 +145,13 @@ def _cast_quantized(b: TosaBuilder, op: Op, x: Value) -> Value:
     if source.quant and result.quant:
         return convert(b, x, source, result)
     if source.quant:
-        if result.dtype is DType.UINT8 or max(map(abs, range_of(source.quant, source.dtype))) > 127:
-            raise Unsupported("casting to integers needs values from -127 to 127 once quantized", "cast on the host")
-        whole = TensorType(x.shape, x.dtype, Quant(1.0))
-        return b.cast(tabulate(b, x, source, whole, lambda reals: np.trunc(reals * (1 + 1e-6))), result.dtype)
+        if result.dtype is DType.UINT8:
+            raise Unsupported("TOSA has no unsigned tensors", "return int8, int32 or float instead")
+        if scale_of(source) >= 1:
+            return b.cast(widen(b, x, source, scale_of(source)), result.dtype)
+        fine = widen(b, x, source, 256 * scale_of(source))  # just under a half towards zero makes rounding truncate
+        nudge = b.binary("MAXIMUM", b.binary("MINIMUM", fine, 127), -127)
+        return b.cast(b.rescale(b.emit("SUB", fine, nudge), 1 / 256, DType.INT32), result.dtype)
     if source.dtype is DType.UINT8:
         return convert(b, b.signed(x), TensorType(x.shape, DType.INT8, Quant(1.0, -128)), result)
     x = b.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
@@ -191,12 +194,22 @@ def _table(b: TosaBuilder, op: Op, *operands: Value) -> Value:
 
 
 def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Value, float]:
-    """Both in int32 steps of one size. The multipliers are whole numbers below 2^15, the form that every Ethos-U fuses."""
-    first, second = (scale_of(value.type) for value in op.inputs)
-    ratio = Fraction(min(first, second) / max(first, second)).limit_denominator(32767) or Fraction(1, 32767)
-    multipliers = ratio.as_integer_ratio()[:: 1 if first < second else -1]
-    x, y = (widen(b, v, mid.type, m) for v, mid, m in zip((x, y), op.inputs, multipliers, strict=True))
-    return x, y, max(first, second) / ratio.denominator
+    """Both in int32 steps of one size, by whole multipliers below 2^15: the form that every Ethos-U fuses."""
+    scales = [scale_of(value.type) for value in op.inputs]
+    fine, coarse = sorted(scales)
+    ratio = Fraction(fine / coarse).limit_denominator(32767)
+    multipliers: tuple[float, float] = ratio.as_integer_ratio()
+    step = coarse / ratio.denominator
+    if fine * 32767 < coarse:
+        # Either the fine operand is lost in the result, or a single step of the coarse one saturates it.
+        saturates = op.output.type.quant is None or scale_of(op.output.type) * 32767 < coarse * 2
+        step = max(fine, scale_of(op.output.type) / 2 if op.output.type.quant else 0) if saturates else coarse / 32767
+        multipliers = fine / step, 4095 if saturates and x.dtype is DType.INT16 else 32767  # or RESCALE overflows
+    x, y = (
+        widen(b, v, mid.type, multipliers[scale > fine])
+        for v, mid, scale in zip((x, y), op.inputs, scales, strict=True)
+    )
+    return x, y, step
 
 
 @lowers("add sub maximum minimum", quantized=True)
@@ -214,18 +227,12 @@ def _mul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
 
 @lowers("eq gt ge", quantized=True)
 def _compare(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
-    numbers = [value.data.item() if value.dtype.is_float else None for value in op.inputs]
-    if numbers == [None, None]:
+    if not any(value.dtype.is_float for value in op.inputs):
         return b.emit(_name(op), *_on_one_grid(b, op, x, y)[:2])
+    order = 1 if op.inputs[1].dtype.is_float else -1
+    (tensor, _), (mid, number) = (x, y)[::order], op.inputs[::order]
     # In half steps, a number between two levels gets a place of its own.
-    tensor, type, number = (
-        (x, op.inputs[0].type, numbers[1]) if numbers[0] is None else (y, op.inputs[1].type, numbers[0])
-    )
-    steps = float(np.clip(np.nan_to_num(number / scale_of(type)), -(2**17), 2**17))
-    level = (
-        2 * round(steps)
-        if abs(steps - round(steps)) < (0.5 if op.kind == "eq" else 1e-4)
-        else 2 * math.floor(steps) + 1
-    )
-    pair = widen(b, tensor, type, 2), b.scalar(level, DType.INT32, tensor.rank)
-    return b.emit(_name(op), *pair[:: 1 if numbers[0] is None else -1])
+    steps = float(np.clip(np.nan_to_num(number.data.item() / scale_of(mid.type)), -(2**17), 2**17))
+    on_a_level = abs(steps - round(steps)) < (0.5 if op.kind == "eq" else 1e-4)
+    level = b.scalar(2 * round(steps) if on_a_level else 2 * math.floor(steps) + 1, DType.INT32, tensor.rank)
+    return b.emit(_name(op), *(widen(b, tensor, mid.type, 2), level)[::order])

@@ -19,6 +19,11 @@ def accumulator_of(x: Value) -> DType:
     return _ACCUMULATORS.get(x.dtype, DType.FP32)
 
 
+def _check_terms(x: Value, count: int, most: int) -> None:
+    if x.dtype.is_integer and count > most:
+        raise Unsupported(f"a sum of {count} products could overflow its accumulator; {most} cannot")
+
+
 def _fit(
     b: TosaBuilder, x: Value, counts: Shape, spans: Shape, stride: Shape, pad: Shape
 ) -> tuple[Value, Shape, Shape]:
@@ -48,8 +53,9 @@ def _conv(b: TosaBuilder, op: Op, x: Value, weight: Value, bias: Value) -> Value
     inputs, each = weight.shape[3], outputs // groups
     parts = []
     for group in range(groups):
-        operands = b.narrow(x, 3, group * inputs, inputs), *(b.narrow(v, 0, group * each, each) for v in (weight, bias))
-        parts.append(_layer(b, op, "CONV2D", *operands, slice(group * each, (group + 1) * each), geometry))
+        channels, part = slice(group * each, (group + 1) * each), b.narrow(x, 3, group * inputs, inputs)
+        own_weight, own_bias = (b.narrow(value, 0, channels.start, each) for value in (weight, bias))
+        parts.append(_layer(b, op, "CONV2D", part, own_weight, own_bias, channels, geometry))
     return b.concat(parts, 3)
 
 
@@ -73,6 +79,7 @@ def _linear(b: TosaBuilder, op: Op, x: Value, weight: Value, bias: Value) -> Val
 def _layer(
     b: TosaBuilder, op: Op, kind: str, x: Value, weight: Value, bias: Value, channels: slice, geometry: dict[str, Shape]
 ) -> Value:
+    _check_terms(x, math.prod(op.inputs[1].shape[1:]), 65536)
     source, weights, accumulator = op.inputs[0].type, op.inputs[1].type, accumulator_of(x)
     # Without padding the zero point can go into the bias, and then Vela reads a camera's bytes as they are.
     folded = zero_of(source) if b.was_unsigned(x) and not any(geometry["pad"]) else 0
@@ -93,6 +100,7 @@ def _layer(
 @lowers("matmul")
 def _matmul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     first, second = (value.type for value in op.inputs)
+    _check_terms(x, x.shape[2], 32768)
     product = b.emit("MATMUL", x, y, b.scalar(zero_of(first), x.dtype), b.scalar(zero_of(second), y.dtype))
     if op.output.type.quant:
         return settle(b, product, scale_of(first) * scale_of(second), op.output.type)
@@ -121,6 +129,8 @@ def _resize(b: TosaBuilder, op: Op, x: Value) -> Value:
         offset.append(start)
         border.append((count - 1) * d + start - (size - 1) * n)
     geometry = {"scale": tuple(scale), "offset": tuple(offset), "border": tuple(border)}
+    if mode != "bilinear" and scale[1] == 2 and op.attrs["size"][0] % x.shape[1] == 0:
+        x = b.reshape(x, (1, -1, *x.shape[2:]))  # repeated rows know no batch, and an Ethos-U55 takes none
     y = b.emit("RESIZE", x, mode="BILINEAR" if mode == "bilinear" else "NEAREST", **geometry)
     # Integer weights sum to n * n, so the zero point comes back with the division.
-    return y if y.dtype is x.dtype else b.rescale(y, 1 / (scale[0] * scale[2]), x.dtype)
+    return b.reshape(y if y.dtype is x.dtype else b.rescale(y, 1 / (scale[0] * scale[2]), x.dtype), op.output.shape)

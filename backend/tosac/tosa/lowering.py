@@ -11,6 +11,7 @@ from tosac_schemas.registry import Registry
 # A rule gets the builder, the mid operator (for its attributes and scales) and the operands as TOSA values.
 Rule = Callable[..., Value]
 _RULES: Registry[tuple[str, bool], Rule] = Registry("TOSA lowering")
+_IGNORE_SIGN = ("cast", "view", "slice", "reverse", "concat", "tile", "gather")
 TABLE = "table"  # stands for any element-wise function of one quantized tensor
 
 
@@ -53,7 +54,7 @@ def lower_graph(graph: Graph, b: TosaBuilder) -> tuple[Graph, dict[Value, Value]
 
     for op in graph.ops:
         b.origin = op.origin
-        if op.kind not in ("cast", "view", "slice") and any(v.dtype is DType.UINT8 for v in (*op.inputs, op.output)):
+        if op.kind not in _IGNORE_SIGN and any(v.dtype is DType.UINT8 for v in (*op.inputs, op.output)):
             raise Unsupported("TOSA has no unsigned arithmetic", "cast the tensor to float or int32 first")
         result = values[op.output] = _rule_for(op)(b, op, *map(operand, op.inputs))
         assert result.type == _signless(op.output.type), f"{op.kind} {op.output.type} was lowered to {result.type}"

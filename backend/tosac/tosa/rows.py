@@ -1,4 +1,4 @@
-"""Softmax, attention and normalization in integers.
+"""Division, softmax, attention and normalization in integers.
 
 Each divides a row by a number of its own. That number is scaled to the top of 32 bits before its table is read, as
 floating point would, so no inner tensor needs a calibrated range and no row loses precision.
@@ -21,7 +21,7 @@ _FEW_TERMS = 16
 
 
 def _divide(b: TosaBuilder, x: Value, totals: Value, power: float, factor: float, result: TensorType) -> Value:
-    """factor * x / totals ** power, for a power of 1 (with totals of 2^15 - 2^9 or more) or of 1/2 (1 or more)."""
+    """factor * x / totals ** power, for a power of 1 (with totals of 2^14 or more) or of 1/2 (1 or more)."""
     zeros = b.emit("CLZ", totals)
     if power == 1:
         exponent = shift = b.binary("SUB", zeros, 1)
@@ -55,6 +55,21 @@ def _divide(b: TosaBuilder, x: Value, totals: Value, power: float, factor: float
     return b.rescale(product, 1, result.dtype, 0, zero_of(result))
 
 
+@lowers("div", quantized=True)
+def _div(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
+    """Through a table of reciprocals, the smallest divisor would set the scale for all of them."""
+    dividend, divisor = (value.type for value in op.inputs)
+    factor = 2 * scale_of(dividend) / scale_of(divisor)
+    x, halves = widen(b, x, dividend), widen(b, y, divisor, 2)
+    if zero_of(divisor) > y.dtype.limits[0]:  # it may be negative
+        sign = b.binary("MAXIMUM", b.binary("MINIMUM", b.binary("ADD", halves, 1), 1), -1)
+        x, halves = b.binary("MUL", x, sign), b.emit("ABS", halves)
+    # A divisor that rounds to zero counts as half a step, or as what keeps the quotient within 32 bits.
+    least = min(math.ceil(2 ** op.inputs[0].dtype.bits * factor / scale_of(op.output.type) / 2**27), 1 << 16)
+    totals = b.binary("MUL", b.binary("MAXIMUM", halves, least), 1 << 14)
+    return _divide(b, x, totals, 1, factor * 2**14, op.output.type)
+
+
 def _row_maxima(b: TosaBuilder, x: Value) -> Value:
     """An NPU reduces the last axis one element at a time, but compares two halves of it many at a time."""
     last = x.rank - 1
@@ -82,33 +97,66 @@ def _exponentials(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Te
     return tabulate(b, *_below_peak(b, x, type), result, np.exp), result
 
 
+def _two_digits(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Value]:
+    """Exponentials as 128 * (high + 128) + low. Eight bits alone would drop a long tail of small terms."""
+    below, _ = _below_peak(b, x, type)
+    exact = np.rint(np.exp(np.arange(-255, 1) * scale_of(type)) * 32767)
+    high, low = (
+        b.emit("TABLE", below, b.lazy([256], DType.INT8, part.copy)) for part in (exact // 128 - 128, exact % 128)
+    )
+    return high, low
+
+
 @lowers("softmax", quantized=True)
 def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
     source = op.inputs[0].type
-    if x.dtype is DType.INT16 or x.shape[-1] <= _FEW_TERMS:
+    if x.dtype is DType.INT16 or (x.shape[-1] <= _FEW_TERMS and scale_of(op.output.type) > 1 / 2048):
         weights = widen(b, *_exponentials(b, x, source), 128 if x.dtype is DType.INT8 else 1)
-    else:  # eight bits would drop a long tail of small terms, so a second table holds seven more
-        below, _ = _below_peak(b, x, source)
-        exact = np.rint(np.exp(np.arange(-255, 1) * scale_of(source)) * 32767)
-        high, low = (
-            b.emit("TABLE", below, b.lazy([256], DType.INT8, part.copy)) for part in (exact // 128 - 128, exact % 128)
-        )
+    else:
+        high, low = _two_digits(b, x, source)
         weights = b.emit("ADD", b.rescale(high, 128, _INT32, -128), b.rescale(low, 1, _INT32))
     return _divide(b, weights, row_sums(b, weights), 1, 1.0, op.output.type)
 
 
 @lowers("attend", quantized=True)
 def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
-    weights, type = _exponentials(b, scores, op.inputs[0].type)
-    zeros = b.scalar(zero_of(type), weights.dtype), b.scalar(zero_of(op.inputs[1].type), values.dtype)
-    sums, factor = b.emit("MATMUL", weights, values, *zeros), scale_of(op.inputs[1].type)
-    if weights.dtype is DType.INT16:
-        spare = 2.0 ** math.ceil(math.log2(scores.shape[-1]))
-        return _divide(b, b.rescale(sums, 1 / spare, _INT32), row_sums(b, weights), 1, factor * spare, op.output.type)
-    if scores.shape[-1] * 255 * 255 >= 2**31:
+    source, factor = op.inputs[0].type, scale_of(op.inputs[1].type)
+
+    def weighted(weights: Value, zero: int) -> Value:
+        zeros = b.scalar(zero, weights.dtype), b.scalar(zero_of(op.inputs[1].type), values.dtype)
+        return b.emit("MATMUL", weights, values, *zeros)
+
+    def total(weights: Value, zero: int) -> Value:
+        return b.emit("REDUCE_SUM", b.rescale(weights, 1, _INT32, zero), axis=2)
+
+    if scores.dtype is DType.INT16:
+        weights, spare = _exponentials(b, scores, source)[0], 2.0 ** math.ceil(math.log2(scores.shape[-1]))
+        sums = b.rescale(weighted(weights, 0), 1 / spare, _INT32)
+        return _divide(b, sums, row_sums(b, weights), 1, factor * spare, op.output.type)
+    if scores.shape[-1] > 32768:
         raise Unsupported(f"attention over {scores.shape[-1]} positions could overflow 32 bits")
-    totals = b.emit("REDUCE_SUM", widen(b, weights, type), axis=2)
-    return _divide(b, sums, b.binary("MUL", totals, 128), 1, factor * 128, op.output.type)
+    high, low = (
+        _two_digits(b, scores, source) if op.attrs.get("long_tail") else (_exponentials(b, scores, source)[0], None)
+    )
+    sums, totals = weighted(high, -128), b.binary("MUL", total(high, -128), 128)
+    if low is not None:
+        sums = b.emit("ADD", sums, b.rescale(weighted(low, 0), 1 / 128, _INT32))
+        totals = b.emit("ADD", totals, total(low, 0))
+    return _divide(b, sums, totals, 1, factor * 128, op.output.type)
+
+
+def _sum_of_squares(b: TosaBuilder, x: Value, shift: int) -> Value:
+    """Over 2 ** shift. A long row is summed in pieces, or that shift would round every small square to nothing."""
+    count, piece = x.shape[-1], 256
+    if count <= 4 * piece:
+        return row_sums(b, b.binary("MUL", x, x, shift))
+    pieces = math.ceil(count / piece)
+    later = min(int(math.log2(count / piece)) - 2, shift - 1)  # a deviation can be twice the greatest value
+    squares = b.binary("MUL", x, x, shift - later)
+    if count % piece:
+        squares = b.emit("PAD", squares, b.scalar(0, _INT32), padding=(*[0] * (2 * x.rank - 1), -count % piece))
+    partial = b.rescale(row_sums(b, b.reshape(squares, (-1, pieces, piece))), 2.0**-later, _INT32)
+    return row_sums(b, b.reshape(partial, (*x.shape[:-1], pieces)))
 
 
 @lowers("normalize", quantized=True)
@@ -128,6 +176,6 @@ def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     )
     eps = op.attrs["eps"] * count * (boost / scale_of(source)) ** 2
     shift = max(math.ceil(math.log2(max(greatest, 2 * eps) / 2**30)), 2)
-    squares = row_sums(b, b.binary("MUL", deviations, deviations, shift))
+    squares = _sum_of_squares(b, deviations, shift)
     totals = b.binary("ADD", squares, max(round(eps / 2**shift), 1))
     return _divide(b, deviations, totals, 0.5, math.sqrt(count / 2**shift), op.output.type)

@@ -6,6 +6,7 @@ from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
 from tosac.frontend.rules.arithmetic import expm1
+from tosac.ir.compose import log_softmax
 from tosac.ir.expr import Expr
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import TensorType
@@ -103,6 +104,4 @@ def _safe_softmax(x: Expr, dim: int, *_: Any, like: TensorType) -> Expr:
 
 @rule("log_softmax _log_softmax")
 def _log_softmax(x: Expr, dim: int, *_: Any, like: TensorType) -> Expr:
-    x = x.cast(like.dtype)
-    shifted = x - x.reduce("amax", [dim])
-    return shifted - shifted.op("exp").reduce("sum", [dim]).op("log")
+    return log_softmax(x.cast(like.dtype), dim)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch._ops import OpOverload
 
@@ -87,18 +87,17 @@ def _as(x: Operand, like: TensorType) -> Any:
 
 @rule("add")
 def _add(x: Expr, other: Operand, alpha: float = 1, *, like: TensorType) -> Expr:
-    x, other = _as(x, like), _as(other, like)
-    return x + other * alpha if isinstance(x, Expr) else other * alpha + x
+    return cast(Expr, _as(x, like) + _as(other, like) * alpha)
 
 
 @rule("sub")
-def _sub(x: Expr, other: Operand, alpha: float = 1, *, like: TensorType) -> Expr:
-    return _as(x, like) - _as(other, like) * alpha  # type: ignore[no-any-return]
+def _sub(x: Operand, other: Operand, alpha: float = 1, *, like: TensorType) -> Expr:
+    return cast(Expr, _as(x, like) - _as(other, like) * alpha)
 
 
 @rule("rsub")
 def _rsub(x: Expr, other: Operand, alpha: float = 1, *, like: TensorType) -> Expr:
-    return _sub(other, x, alpha, like=like)  # type: ignore[arg-type]
+    return _sub(other, x, alpha, like=like)
 
 
 @rule("mul prims::mul")
@@ -121,8 +120,9 @@ def _div(x: Operand, other: Operand, *, rounding_mode: str | None = None, like: 
     quotient = binary("int_div", x, other)
     if rounding_mode == "trunc":
         return quotient
-    remainder = x - quotient * other
-    return quotient - ((remainder * (binary("gt", other, quotient * 0).cast(like.dtype) * 2 - 1)) < 0).cast(like.dtype)
+    remainder, divisor = promoted(quotient.builder, binary("sub", x, quotient * other), other)
+    rounded_up = ((remainder < 0) & (divisor > 0)) | ((remainder > 0) & (divisor < 0))
+    return quotient - rounded_up.cast(like.dtype)
 
 
 @rule("floor_divide")

@@ -18,9 +18,9 @@ rule("matmul mm bmm mv dot")(lambda a, b: matmul(a, b))
 
 @rule("linear")
 def linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
-    if weight.is_constant and weight.rank == 2 and bias is not None and bias.is_constant and x.dtype.is_float:
-        if bias.shape == weight.shape[:1]:
-            return compose.linear(x, weight.data, bias.data)
+    is_layer = weight.is_constant and weight.rank == 2 and x.dtype.is_float
+    if is_layer and bias is not None and bias.is_constant and bias.shape == weight.shape[:1]:
+        return compose.linear(x, weight.data, bias.data)
     product = matmul(x, weight.move(0, -1))
     return product if bias is None else product + bias
 
@@ -106,7 +106,7 @@ def _attention(
         key, value = (compose.take(x, -3, np.arange(heads) // (heads // x.shape[-3])) for x in (key, value))
     scores = matmul(query, key.move(-1, -2)) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        earlier = query.builder.constant(np.tri(*scores.shape[-2:]), DType.BOOL)
+        earlier = query.builder.constant(np.tri(scores.shape[-2], scores.shape[-1]), DType.BOOL)
         scores = scores + earlier.where(scores.constant(0), -math.inf)
     if mask is None or (mask.is_constant and mask.dtype is DType.BOOL and mask.data.all()):
         return matmul(scores.op("softmax"), value)

@@ -66,6 +66,7 @@ def _variance(
     count = math.prod(x.shape[axis] for axis in axes)
     if count <= correction:
         raise Unsupported(f"a variance of {count} values with a correction of {correction} is not a number")
+    x = x.in_float32()
     mean = x.reduce("mean", axes)
     deviation = x - mean
     spread = (deviation * deviation).reduce("mean", axes) * (count / (count - correction))
@@ -74,7 +75,7 @@ def _variance(
 
 @rule("linalg_vector_norm")
 def _vector_norm(x: Expr, order: float, dims: Dims, _: bool, *, like: TensorType, dtype: Any = None) -> Expr:
-    x, axes = x.cast(like.dtype), _axes(x, dims)
+    x, axes = x.in_float32(), _axes(x, dims)
     if math.isinf(order):
         norm = x.op("abs").reduce("amax" if order > 0 else "amin", axes)
     elif order in (0, 1):

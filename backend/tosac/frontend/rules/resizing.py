@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.compose import check_matrix_size, mix, resize_matrix
+from tosac.ir.compose import check_matrix_size, mix, resize_positions
 from tosac.ir.expr import Expr
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, TensorType
@@ -23,19 +23,29 @@ def _upsample(x: Expr, *options: Any, like: TensorType, op: OpOverload) -> Expr:
     if not x.dtype.is_float:
         raise Unsupported(f"resizing a {x.dtype} tensor", "cast it to float")
     sizes, counts = x.shape[2:], like.shape[2:]
-    for size, count in zip(sizes, counts, strict=True):
-        check_matrix_size(size, count)
-    matrices = [_sampling(op, options, sizes, axis) for axis in range(len(sizes))]
-    _confirm(op, options, x.shape, matrices)
+    # PyTorch picks among kernels by size, and they do not always agree, so every form is checked at the real size.
+    probe = torch.rand(1, min(x.shape[1], 4), *sizes, generator=torch.Generator().manual_seed(0)).numpy()
+    expected = op(torch.from_numpy(probe), *options).numpy()
     for mode, align_corners in _MODES if len(sizes) < 3 and sizes != counts else ():
-        exact = (resize_matrix(size, count, mode, align_corners) for size, count in zip(sizes, counts, strict=True))
-        if all(np.allclose(ours, theirs, atol=1e-4) for ours, theirs in zip(exact, matrices, strict=True)):
+        if np.allclose(_resized(probe, counts, mode, align_corners), expected, atol=1e-4 + 1e-7 * max(sizes)):
             image = x.move(1, -1).reshape(x.shape[0], -1, sizes[-1], x.shape[1])
             resized = image.op("resize", size=(1, *counts)[-2:], mode=mode, align_corners=align_corners)
             return resized.move(-1, 1).reshape(*like.shape)
-    for axis, matrix in enumerate(matrices, 2):
-        x = mix(x, axis, matrix)
+    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), 2):
+        check_matrix_size(size, count)
+        matrix = _sampling(op, options, sizes, axis - 2)
+        x, probe = mix(x, axis, matrix), np.moveaxis(np.moveaxis(probe, axis, -1) @ matrix.T, -1, axis)
+    if not np.allclose(probe, expected, atol=1e-4):
+        raise Unsupported("PyTorch's kernels sample this scale factor inconsistently", "pass size= instead")
     return x
+
+
+def _resized(image: Array, counts: Sequence[int], mode: str, align_corners: bool) -> Array:
+    for axis, count in enumerate(counts, 2):
+        positions = resize_positions(image.shape[axis], count, mode, align_corners)
+        below, above = (image.take(rounded(positions).astype(int), axis) for rounded in (np.floor, np.ceil))
+        image = below + (above - below) * (positions % 1).astype(np.float32).reshape(-1, *[1] * (image.ndim - axis - 1))
+    return image
 
 
 def _sampling(op: OpOverload, options: Sequence[Any], sizes: Sequence[int], axis: int) -> Array:
@@ -51,13 +61,3 @@ def _sampling(op: OpOverload, options: Sequence[Any], sizes: Sequence[int], axis
     impulses = torch.eye(sizes[axis]).reshape(-1, 1, *(size if i == axis else 1 for i, size in enumerate(sizes)))
     impulses = impulses.repeat(1, 1, *(1 if i == axis else 2 for i in range(len(sizes))))
     return np.asarray(op(impulses, *alone).movedim(2 + axis, 1).flatten(2)[..., 0].T.numpy())
-
-
-def _confirm(op: OpOverload, options: Sequence[Any], shape: Sequence[int], matrices: Sequence[Array]) -> None:
-    """PyTorch picks among kernels by size, and they do not always agree."""
-    probe = torch.rand(1, min(shape[1], 4), *shape[2:], generator=torch.Generator().manual_seed(0))
-    expected = op(probe, *options)
-    for axis, matrix in enumerate(matrices, 2):
-        probe = (probe.movedim(axis, -1) @ torch.from_numpy(matrix).T).movedim(-1, axis)
-    if not torch.allclose(probe, expected, atol=1e-4):
-        raise Unsupported("PyTorch's kernels sample this scale factor inconsistently", "pass size= instead")

@@ -1,0 +1,83 @@
+"""Normalizations that a model spells out, found again.
+
+    x * rsqrt(mean(x * x) + eps)      becomes      normalize(x)
+
+Spelled out, the reciprocal would need a scale of its own, and one quiet row would set it for all the others.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tosac.ir.builder import Rebuilder
+from tosac.ir.evaluate import scalar_function
+from tosac.ir.expr import Expr
+from tosac_schemas.graph import Array, Graph, Op, Value
+
+_PROBES = np.geomspace(1e-10, 1e10, 41)
+
+
+def find_norms(graph: Graph) -> Graph:
+    new, producers = Rebuilder(graph), graph.producers()
+
+    def statistic(value: Value) -> tuple[Op | None, list[Op]]:
+        """The reduction that `value` is a function of, and the operators of that function."""
+        chain: list[Op] = []
+        while (op := producers.get(value)) and op.kind != "requantize" and scalar_function(op):
+            chain.insert(0, op)
+            value = next(each for each in op.inputs if not each.is_constant)
+        return op, chain
+
+    def rule(op: Op) -> Expr | None:
+        orders = {"mul": (op.inputs, op.inputs[::-1]), "div": (op.inputs,)}.get(op.kind, ())
+        for factor, other in orders:
+            total, chain = statistic(other)
+            square = producers.get(total.inputs[0]) if total and total.kind in ("sum", "mean") else None
+            if not total or not square or square.kind != "mul":
+                continue
+            x, scaling = square.inputs[0], producers.get(factor)
+            is_weighted = factor is not x and scaling and scaling.kind == "mul" and x in scaling.inputs
+            weight = scaling.inputs[scaling.inputs[0] is x] if scaling and is_weighted else None
+            if square.inputs[1] is not x or (factor is not x and weight is None):
+                continue
+            if (fit := _fit([f for f in map(scalar_function, chain) if f], op.kind == "div")) is None:
+                continue
+            axes, (gain, eps) = total.attrs["axes"], fit
+            count = math.prod(x.shape[axis] for axis in axes)
+            if total.kind == "sum":
+                gain, eps = gain / math.sqrt(count), eps / count
+            centred = _less_its_mean(producers.get(x), axes, producers)
+            new.origin = op.origin.absorbing(square.origin, total.origin, *(link.origin for link in chain))
+            normalized = _normalize(new[centred or x], axes, centred is not None, eps) * gain
+            return normalized if weight is None else normalized * new[weight]
+        return None
+
+    return new.run(rule)
+
+
+def _fit(functions: list[Callable[[Array], Array]], divides: bool) -> tuple[float, float] | None:
+    """(gain, eps), if x is multiplied by gain / sqrt(t + eps)."""
+    results = np.array([0.0, *_PROBES])
+    for function in functions:
+        results = function(results).astype(np.float64)
+    with np.errstate(all="ignore"):
+        divisors = results if divides else 1 / results
+        gain = math.sqrt(_PROBES[-1]) / divisors[-1]
+        eps = (divisors[0] * gain) ** 2
+        fits = np.isfinite(gain) and np.allclose(divisors[1:] * gain, np.sqrt(_PROBES + eps), rtol=1e-4, atol=0)
+    return (float(f"{gain:.6g}"), max(float(eps), 1e-30)) if fits else None
+
+
+def _less_its_mean(op: Op | None, axes: tuple[int, ...], producers: dict[Value, Op]) -> Value | None:
+    mean = producers.get(op.inputs[1]) if op and op.kind == "sub" else None
+    if op and mean and mean.kind == "mean" and mean.attrs["axes"] == axes and mean.inputs[0] is op.inputs[0]:
+        return op.inputs[0]
+    return None
+
+
+def _normalize(x: Expr, axes: tuple[int, ...], center: bool, eps: float) -> Expr:
+    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
+    moved = x.permute(*order)
+    rows = moved.reshape(*moved.shape[: -len(axes)], -1).op("normalize", center=center, eps=eps)
+    return rows.reshape(*moved.shape).permute(*map(order.index, range(x.rank)))
