@@ -1,0 +1,32 @@
+"""tosac, with its default options apart from running Vela."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+import tosac
+from benchmarks.harness import Built, serve, timed
+from benchmarks.models import Case
+
+
+def compile_and_save(
+    program: ExportedProgram, samples: Iterable[Tensor], target: str, bundle: Path, **options: Any
+) -> tosac.Compiled:
+    compiled = tosac.compile(program, target=target, calibration=samples, npu_compiler=False, **options)
+    compiled.save(bundle)
+    return compiled
+
+
+def build(case: Case, target: str, folder: Path) -> Built:
+    program, bundle = torch.export.export(case.model, (case.calibration[0],)), folder / "bundle"
+    compiled, seconds = timed(lambda: compile_and_save(program, case.calibration, target, bundle))
+    files = [bundle / partition.files["tosa"] for partition in compiled.report.partitions]
+    return Built(seconds, files, len(compiled.report.host_ops), compiled.on("reference"))
+
+
+if __name__ == "__main__":
+    serve(build, ["tosac"])
