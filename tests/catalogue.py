@@ -93,6 +93,14 @@ def scores_with_a_sink():
     return F.pad(torch.randn(1, 5, 255) * 0.3, (1, 0), value=6.5)
 
 
+def decode_in_place(head, x):
+    y = head(x).permute(0, 2, 3, 1).sigmoid()
+    y[..., :2] = (y[..., :2] * 2 + torch.arange(10.0)[:, None]) * 32
+    y[..., 2:4] = (y[..., 2:4] * 2) ** 2 * 40
+    y = y.reshape(1, -1, 7)
+    return y[..., :4], y[..., 4:5] * y[..., 5:]
+
+
 def interpolate(**options):
     return lambda x: F.interpolate(x, **options)
 
@@ -197,6 +205,7 @@ EVERYWHERE = {
         lambda x: torch.arange(1.0, 13) * x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt(),
         with_a_silent_row,
     ),
+    "decode_in_place": (Net(decode_in_place, Conv(6, 7, 1)), MAP),
     "rotary": (rotary, HEADS),
     "lstm_with_state": (
         Net(lambda m, x, h, c: m(x, (h, c)), nn.LSTM(12, 6, 2, proj_size=4)),

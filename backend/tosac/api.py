@@ -1,5 +1,7 @@
 """`tosac.compile` and `tosac.compile_all`."""
 
+import contextlib
+import gc
 import itertools
 import sys
 import traceback
@@ -28,6 +30,7 @@ from tosac.verify.widen import Widened, describe_widening, widen
 from tosac_schemas.errors import TosacError, TosacWarning
 
 Model = nn.Module | ExportedProgram | str | Path
+_NEVER = 1 << 30
 
 
 def compile(
@@ -67,6 +70,19 @@ def compile_all(
     )
 
 
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Each one walks all of PyTorch's objects and all of the graph's, which makes a long model cost more than its share."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # or another thread is compiling, and will restore it
+            gc.set_threshold(young, middle, old)
+
+
+@_without_full_collections()
 def _compile(
     model: Model,
     args: Any,
@@ -117,7 +133,10 @@ def finish(analysis: Analysis, quantized: Quantized, target: Target, widened: Wi
 def _depth_of_caller() -> int:
     """The stack level of the first frame outside tosac."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return 1 + len(list(itertools.takewhile(lambda file: Path(__file__).parent in Path(file).parents, files)))
+    ours = itertools.takewhile(
+        lambda file: Path(__file__).parent in Path(file).parents or file == contextlib.__file__, files
+    )
+    return 1 + len(list(ours))
 
 
 def _check_needs_no_calibration(program: ExportedProgram, targets: Sequence[Target], options: Options) -> None:

@@ -99,7 +99,7 @@ def _matching_order(shuffle: Shuffle | None, shape: Shape, neighbour: Shape) -> 
     groups = None if shuffle is None else shuffle.groups(shape)
     if groups is None:
         return None
-    real = iter(sorted((axis for axis, digits in enumerate(groups) if digits), key=lambda a: -groups[a][-1][1]))
+    real = iter(sorted((axis for axis, digits in enumerate(groups) if digits), key=lambda a: -groups[a][0][1]))
     units = iter(axis for axis, digits in enumerate(groups) if not digits)
     pattern = neighbour if sorted(neighbour) == sorted(shape) else shape
     return tuple(next(real if size > 1 else units) for size in pattern)

@@ -32,18 +32,19 @@ def _with(box: Box, axis: int, extent: range) -> Box:
 def hoist_slices(graph: Graph) -> Graph:
     if not any(op.kind == "slice" for op in graph.ops):
         return graph
-    from_layers = _made_by_layers(graph)
+    free_to_cut = _free_to_cut(graph)
     wanted: defaultdict[Value, dict[Box, None]] = defaultdict(dict)
     for value in graph.outputs:
         wanted[value][_whole(value.shape)] = None
     plans: dict[Op, dict[Box, list[Box]]] = {}  # for each piece of an operator's result, what it reads of each operand
     for op in reversed(graph.ops):
-        plan = None if op.kind == HOST else _plan(op, list(wanted[op.output]), op.output in from_layers)
+        plan = None if op.kind == HOST else _plan(op, list(wanted[op.output]), op.output in free_to_cut)
         if plan:
             plans[op] = plan
         for boxes in plan.values() if plan else [[_whole(value.shape) for value in op.inputs]]:
             for value, box in zip(op.inputs, boxes, strict=True):
-                wanted[value][box] = None
+                if all(box):
+                    wanted[value][box] = None
 
     new = Rebuilder(graph)
     pieces: dict[tuple[Value, Box], Expr] = {}
@@ -56,25 +57,29 @@ def hoist_slices(graph: Graph) -> Graph:
 
     def rule(op: Op) -> Expr | None:
         for box, boxes in plans.get(op, {}).items():
-            pieces[op.output, box] = _compute(op, box, [piece(v, b) for v, b in zip(op.inputs, boxes, strict=True)])
+            pieces[op.output, box] = _compute(
+                op, box, [piece(v, b) for v, b in zip(op.inputs, boxes, strict=True) if all(b)]
+            )
         return pieces.get((op.outputs[0], _whole(op.outputs[0].shape))) if op in plans else None
 
     return new.run(rule)
 
 
-def _made_by_layers(graph: Graph) -> set[Value]:
-    """Tensors that can be cut in several pieces for nothing, because weights can be cut instead."""
+def _free_to_cut(graph: Graph) -> set[Value]:
+    """Tensors that can be cut in several pieces for nothing, because weights or a list of parts can be cut instead."""
     found: set[Value] = set()
     for op in graph.ops:
-        passes_on = op.kind in ("view", "concat") or (op.kind != "requantize" and scalar_function(op))
-        if op.kind in ("conv", "linear") or (passes_on and all(v in found or v.is_constant for v in op.inputs)):
+        passes_on = op.kind == "view" or (op.kind != "requantize" and scalar_function(op))
+        if op.kind in ("conv", "linear", "concat") or (
+            passes_on and all(v in found or v.is_constant for v in op.inputs)
+        ):
             found.add(op.output)
     return found
 
 
-def _plan(op: Op, boxes: list[Box], from_layers: bool) -> dict[Box, list[Box]] | None:
+def _plan(op: Op, boxes: list[Box], free_to_cut: bool) -> dict[Box, list[Box]] | None:
     if op.kind != "slice":
-        if not boxes or _whole(op.output.shape) in boxes or len(boxes) > (_MOST_PIECES if from_layers else 1):
+        if not boxes or _whole(op.output.shape) in boxes or len(boxes) > (_MOST_PIECES if free_to_cut else 1):
             return None
         # Pieces of a layer must not share weights, and no other pieces may overlap.
         axes = slice(-1, None) if op.kind in ("conv", "linear") else slice(None)
@@ -104,8 +109,15 @@ def _reads(op: Op, box: Box) -> list[Box] | None:
             return [box]
         case "matmul" | "attend":
             return [_with(box, 2, wholes[0][2]), _with(box, 1, wholes[1][1])]
-        case "concat" if box[op.attrs["axis"]] == whole[op.attrs["axis"]]:
-            return [_with(box, op.attrs["axis"], each[op.attrs["axis"]]) for each in wholes]
+        case "concat":
+            axis = op.attrs["axis"]
+            sizes = [value.shape[axis] for value in op.inputs]
+            starts = itertools.accumulate(sizes, initial=0)
+            spans = (
+                range(max(box[axis].start - at, 0), min(box[axis].stop - at, n))
+                for at, n in zip(starts, sizes, strict=False)
+            )
+            return [_with(box, axis, span) for span in spans]
     return None
 
 

@@ -54,7 +54,8 @@ def may_hold_masks(graph: Graph) -> set[Value]:
             op.kind == HOST or only_copies(op) or PRIMITIVES[op.kind].elementwise
         ):
             scores.update(op.inputs)
-        shallow = _ignores_depth(op) or (_passes_masks(op) and op.output not in read_deeply)
+        may_cancel = op.kind in ("add", "sub") and not any(value.is_constant for value in op.inputs)
+        shallow = _ignores_depth(op) or (_passes_masks(op) and op.output not in read_deeply and not may_cancel)
         for value in op.inputs:
             if not shallow or (op.kind == "attend" and value is op.inputs[1]):
                 read_deeply.add(value)

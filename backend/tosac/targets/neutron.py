@@ -95,12 +95,12 @@ def convert(model: bytes, part: str, timeout: float = 600) -> NeutronResult:
             how = f"crashed ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else "failed"
             raise TosacError(f"The Neutron converter {how}: {last_words(done.stdout)}; {_WITHOUT_CONVERTER}.")
         try:
-            return _unpack(result.read_bytes())
+            return unpack(result.read_bytes())
         except TosacError as error:
             raise TosacError(f"The Neutron converter's result is no use: {error}; {_WITHOUT_CONVERTER}.") from None
 
 
-def _unpack(converted: bytes) -> NeutronResult:
+def unpack(converted: bytes) -> NeutronResult:
     graph = read_tflite(converted)
     if [op.kind for op in graph.ops] != ["NeutronGraph"]:
         found = ", ".join(f"{count} {kind}" for kind, count in Counter(op.kind for op in graph.ops).items())
