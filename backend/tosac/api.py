@@ -72,7 +72,7 @@ def compile_all(
 
 @contextlib.contextmanager
 def _without_full_collections() -> Iterator[None]:
-    """Each one walks all of PyTorch's objects and all of the graph's, which makes a long model cost more than its share."""
+    """Each one walks all of PyTorch's objects and the graph's, so a long model would cost more than its share."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
     try:

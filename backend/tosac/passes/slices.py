@@ -66,7 +66,7 @@ def hoist_slices(graph: Graph) -> Graph:
 
 
 def _free_to_cut(graph: Graph) -> set[Value]:
-    """Tensors that can be cut in several pieces for nothing, because weights or a list of parts can be cut instead."""
+    """Tensors that can be cut in several pieces for nothing, because weights or parts are cut instead."""
     found: set[Value] = set()
     for op in graph.ops:
         passes_on = op.kind == "view" or (op.kind != "requantize" and scalar_function(op))

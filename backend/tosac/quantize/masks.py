@@ -79,7 +79,7 @@ def holding_masks(
 
 
 def _is_a_mask(value: Value) -> bool:
-    return value.is_constant and value.data.any() and bool((value.data[value.data != 0] < KNOWN_MASK_BELOW).all())
+    return value.is_constant and bool(value.data.any() and (value.data[value.data != 0] < KNOWN_MASK_BELOW).all())
 
 
 def _makes_a_mask(op: Op) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tosac.ir.lowering import Limits
 from tosac.quantize.rules import QuantRules
 from tosac.runtime import litert
 from tosac.targets.base import Built, Lowered, Target
-from tosac.tflite.builder import Limits, TfliteBuilder
+from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.kernels import FIXED_OUTPUTS
 from tosac.tflite.lowering import lower_graph
 from tosac_schemas.graph import DType, Graph

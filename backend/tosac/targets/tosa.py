@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tosac.ir.lowering import Limits
 from tosac.targets.base import Built, Lowered, Target
-from tosac.tosa.builder import Limits, TosaBuilder
+from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lower_graph
 from tosac_schemas.graph import DType, Graph
 from tosac_schemas.specification import TosaSpecification

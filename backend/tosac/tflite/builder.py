@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tosac.ir.lowering import Limits, first_of
 from tosac.quantize.grids import to_integers
 from tosac.tflite.kernels import MOST_JOINED, check_kernel, version_of
-from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Origin, Shape, TensorType, Value, constant
-
-Limits = Callable[[Op], None]
 
 
 def lazy(type: TensorType, data: Callable[[], Array]) -> Value:
@@ -47,16 +45,6 @@ class TfliteBuilder:
         options["version"] = version_of(op)
         self.ops.append(op)
         return op.output
-
-    def first_of(self, *attempts: Callable[[], Value]) -> Value:
-        """The first way that the target accepts. What a failed one emitted is dead, and is pruned later."""
-        reasons = []
-        for attempt in attempts:
-            try:
-                return attempt()
-            except Unsupported as reason:
-                reasons.append(reason)
-        raise reasons[0]
 
     def ints(self, numbers: Sequence[Any]) -> Value:
         """Shapes, axes and the like, which TFLite passes as tensors."""
@@ -129,7 +117,7 @@ class TfliteBuilder:
             inputs = map(self.reshape, full, shapes)
             return self.reshape(self.emit(kind, result.with_shape(merged), *inputs, **options), shape)
 
-        return self.first_of(attempt, lambda: attempt(largest), lambda: attempt(*operands))
+        return first_of(attempt, lambda: attempt(largest), lambda: attempt(*operands))
 
     def _repeat(self, x: Value, shape: Shape) -> Value:
         if x.is_constant:

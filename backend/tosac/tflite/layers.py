@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tosac.ir.compose import sample_positions
+from tosac.ir.lowering import first_of
 from tosac.quantize.grids import integer_bias, scale_of
 from tosac.tflite.builder import TfliteBuilder, lazy, resized
 from tosac.tflite.lowering import lowers
@@ -68,7 +69,7 @@ def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
         parameters = _parameters(op, slice(group * each, (group + 1) * each))
         return b.emit("CONV_2D", result.with_shape(resized(result.shape, 3, each)), image, *parameters, **options)
 
-    return b.first_of(
+    return first_of(
         lambda: b.emit("CONV_2D", result, x, *_parameters(op), **options),
         lambda: b.concat([one_group(group) for group in range(groups)], 3),
     )

@@ -4,32 +4,18 @@ A plain integer tensor may carry a scale in the file, since that is how TFLite s
 Unsigned bytes are held as int8, 128 lower, between the ports.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.lowering import TABLE, Rules
 from tosac.tflite.builder import TfliteBuilder
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value
-from tosac_schemas.registry import Registry
 from tosac_serializer.tflite_format import ACTIVATIONS, OPTIONS
 
-# A rule gets the builder, the mid operator (for its attributes and types) and the operands as TFLite values.
-Rule = Callable[..., Value]
-_RULES: Registry[tuple[str, bool], Rule] = Registry("TFLite lowering")
-TABLE = "table"  # stands for any element-wise function of one quantized tensor
+_RULES = Rules("TFLite lowering")
+lowers = _RULES.lowers
 _TAKE_UNSIGNED = ("cast", "view", "slice")
-
-
-def lowers(kinds: str, *, quantized: bool | None = None) -> Callable[[Rule], Rule]:
-    """Register a rule for operators on quantized tensors, for those on plain ones or, by default, for both."""
-
-    def register(rule: Rule) -> Rule:
-        cases = (False, True) if quantized is None else (quantized,)
-        _RULES.add(((kind, case) for kind in kinds.split() for case in cases), rule)
-        return rule
-
-    return register
 
 
 def signed(type: TensorType) -> TensorType:

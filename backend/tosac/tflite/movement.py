@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from tosac.ir.lowering import first_of
 from tosac.ir.shuffle import Shuffle
 from tosac.tflite.builder import TfliteBuilder, around, resized
 from tosac.tflite.lowering import lowers
@@ -35,7 +36,7 @@ def _view(b: TfliteBuilder, op: Op, x: Value) -> Value:
     for perm in itertools.permutations(range(x.rank)) if x.rank == len(shape) <= 4 else ():
         if tuple(x.shape[axis] for axis in perm) == shape and Shuffle.of(x.shape, perm) == shuffle:
             return _transpose(b, x, x.shape, perm)
-    return b.reshape(b.first_of(lambda: _transpose(b, x, *shuffle), lambda: _transpose_in_steps(b, x, *shuffle)), shape)
+    return b.reshape(first_of(lambda: _transpose(b, x, *shuffle), lambda: _transpose_in_steps(b, x, *shuffle)), shape)
 
 
 @lowers("slice")

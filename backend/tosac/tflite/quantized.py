@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.lowering import TABLE, first_of
 from tosac.quantize.grids import range_of, scale_of, to_integers, to_reals, zero_of
 from tosac.tflite.builder import TfliteBuilder, lazy
-from tosac.tflite.lowering import TABLE, lowers, signed
+from tosac.tflite.lowering import lowers, signed
 from tosac.tflite.plain import binary, builtin_for, widen
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
@@ -48,7 +49,7 @@ def convert(b: TfliteBuilder, x: Value, result: TensorType) -> Value:
     if x.type == result:
         return x
     step = _no_finer(result, scale_of(x.type) / _LARGEST_GAIN)
-    y = b.first_of(lambda: b.elementwise("QUANTIZE", step, x), lambda: b.elementwise("MUL", step, x, exactly(1, x)))
+    y = first_of(lambda: b.elementwise("QUANTIZE", step, x), lambda: b.elementwise("MUL", step, x, exactly(1, x)))
     return convert(b, y, result)
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tosac.ir.lowering import first_of
 from tosac.quantize.grids import range_of, scale_of
 from tosac.tflite.builder import TfliteBuilder, lazy
 from tosac.tflite.kernels import FINE_SOFTMAX
@@ -50,7 +51,7 @@ def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     attempts = [lambda: exponential(b, "SOFTMAX", result, rows, beta=1.0)]
     if x.shape[-1] > _LONGEST_INT8_RESULT:
         attempts.insert(0, lambda: _fine_softmax(b, rows))
-    return b.reshape(convert(b, b.first_of(*attempts), result), x.shape)
+    return b.reshape(convert(b, first_of(*attempts), result), x.shape)
 
 
 @lowers("attend", quantized=True)

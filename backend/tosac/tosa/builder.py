@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tosac_schemas.errors import Unsupported
+from tosac.ir.lowering import Limits
 from tosac_schemas.graph import Array, DType, Op, Origin, TensorType, Value, constant
 from tosac_schemas.specification import TosaSpecification
 from tosac_schemas.tosa import make_op
 
-Limits = Callable[[Op], None]
 _DATA_OPERANDS = dict.fromkeys(("RESHAPE", "TRANSPOSE", "SLICE", "TILE", "REVERSE", "CONCAT"), slice(None))
 _DATA_OPERANDS |= {"GATHER": slice(1), "SELECT": slice(1, None)}
 
@@ -64,16 +63,6 @@ class TosaBuilder:
 
     def was_unsigned(self, x: Value) -> bool:
         return self._reshaped.get(x, x) in self._were_unsigned
-
-    def first_of(self, *attempts: Callable[[], Value]) -> Value:
-        """The first way that the target accepts. What a failed one emitted is dead, and is pruned later."""
-        reasons = []
-        for attempt in attempts:
-            try:
-                return attempt()
-            except Unsupported as reason:
-                reasons.append(reason)
-        raise reasons[0]
 
     def scalar(self, number: float, dtype: DType, rank: int = 1) -> Value:
         key = repr(number), dtype, rank

@@ -7,9 +7,10 @@ from fractions import Fraction
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.lowering import TABLE
 from tosac.quantize.grids import scale_of, to_integers, to_reals, zero_of
 from tosac.tosa.builder import TosaBuilder
-from tosac.tosa.lowering import TABLE, lowers
+from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value
 

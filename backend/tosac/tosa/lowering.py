@@ -1,29 +1,14 @@
 """The sweep that lowers a mid graph, and the registry of rules that it consults."""
 
-from collections.abc import Callable
-
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.lowering import TABLE, Rule, Rules
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, TensorType, Value
-from tosac_schemas.registry import Registry
 
-# A rule gets the builder, the mid operator (for its attributes and scales) and the operands as TOSA values.
-Rule = Callable[..., Value]
-_RULES: Registry[tuple[str, bool], Rule] = Registry("TOSA lowering")
+_RULES = Rules("TOSA lowering")
+lowers = _RULES.lowers
 _IGNORE_SIGN = ("cast", "view", "slice", "reverse", "concat", "tile", "gather")
-TABLE = "table"  # stands for any element-wise function of one quantized tensor
-
-
-def lowers(kinds: str, *, quantized: bool | None = None) -> Callable[[Rule], Rule]:
-    """Register a rule for operators on quantized tensors, for those on plain ones or, by default, for both."""
-
-    def register(rule: Rule) -> Rule:
-        cases = (False, True) if quantized is None else (quantized,)
-        _RULES.add(((kind, case) for kind in kinds.split() for case in cases), rule)
-        return rule
-
-    return register
 
 
 def _rule_for(op: Op) -> Rule:

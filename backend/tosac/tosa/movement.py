@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from tosac.ir.lowering import first_of
 from tosac.quantize.grids import to_integers
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
@@ -18,7 +19,7 @@ def _view(b: TosaBuilder, op: Op, x: Value) -> Value:
         rows = max(size for size in range(1, math.isqrt(split[1]) + 1) if split[1] % size == 0)
         split, perm = ((split[0], rows, split[1] // rows), (1, 2, 0)) if rows > 1 else (split, perm)
     if op.attrs["shuffle"].moves:
-        x = b.first_of(
+        x = first_of(
             lambda: b.transpose(x, split, perm),
             lambda: _transpose_in_steps(b, x, split, perm),
             lambda: _transpose_in_halves(b, x, split, perm),
@@ -48,7 +49,7 @@ def _transpose_in_halves(b: TosaBuilder, x: Value, split: tuple[int, ...], perm:
     parts = b.narrow(x, axis, 0, half), b.narrow(x, axis, half, split[axis] - half)
 
     def transposed(part: Value) -> Value:
-        return b.first_of(
+        return first_of(
             lambda: b.transpose(part, part.shape, perm), lambda: _transpose_in_halves(b, part, part.shape, perm)
         )
 

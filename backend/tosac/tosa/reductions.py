@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tosac.ir.lowering import first_of
 from tosac.quantize.grids import scale_of, zero_of
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle, widen
@@ -103,6 +104,6 @@ def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
         kernel = (height, image.shape[2], after, 1)
         return _sum_by_convolution(b, image, zero_of(source), "DEPTHWISE_CONV2D", kernel, weight)
 
-    sums = b.first_of(by_convolution, lambda: _each_axis(b, "REDUCE_SUM", widen(b, x, source), axes))
+    sums = first_of(by_convolution, lambda: _each_axis(b, "REDUCE_SUM", widen(b, x, source), axes))
     step = scale_of(source) / (count if op.kind == "mean" else 1)
     return b.reshape(settle(b, sums, step, op.output.type), op.output.shape)
