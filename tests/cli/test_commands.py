@@ -48,6 +48,7 @@ def noisy():
 def interrupted():
     def data():
         yield torch.zeros(1, 8)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         signal.raise_signal(signal.SIGINT)
     return *bare(), data()
 """

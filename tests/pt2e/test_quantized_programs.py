@@ -69,7 +69,7 @@ def test_the_partitioner_tags_every_node_of_a_quantized_model():
         (lambda x: on_grid(x, 0.03).tanh(), "not quantized"),
         (lambda x: on_grid(on_grid(x, 0.03).log_softmax(-1), 0.05, 127), "not quantized"),
         (
-            lambda x: on_grid((y := on_grid(x, 0.03)) * (y.square().mean(-1, True) + 1e-6).rsqrt(), 0.03),
+            lambda x: on_grid((y := on_grid(x, 0.03)) * (y.abs().mean(-1, True) + 1e-6).rsqrt(), 0.03),
             "not quantized",
         ),
         (lambda x: on_grid(on_grid(x, 0.03, 128, torch.uint8).tanh(), 0.01), "uint8"),

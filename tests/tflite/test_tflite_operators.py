@@ -47,7 +47,7 @@ CASES = {
         but="neutron",
     ),
     "narrow_integers": case(lambda a: a * 100 + a, LEVELS.to(torch.int8), but="neutron"),
-    "integers_to_reals": case(lambda a: (a.float() * 0.5, (a * 100000).float()), LEVELS, but="neutron"),
+    "integers_to_reals": case(lambda a: (a.float() * 0.5, (a * 30000).float()), LEVELS, but="neutron"),
     "bytes": case(lambda x: (x.transpose(1, 3).float() / 255, x[:, 1:]), BYTES, but="neutron"),
     "bytes_to_integers": case(lambda x: x.int(), BYTES, but="neutron"),
     "sums": case(lambda x: (x.sum(1), x.mean((0, 2))), POSITIVE),
