@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from tosac.ir.lowering import first_of
 from tosac.quantize.grids import scale_of, zero_of
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import tabulate, widen
@@ -109,13 +110,26 @@ def _two_digits(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Valu
 
 @lowers("softmax", quantized=True)
 def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
-    source = op.inputs[0].type
-    if x.dtype is DType.INT16 or (x.shape[-1] <= _FEW_TERMS and scale_of(op.output.type) > 1 / 2048):
-        weights = widen(b, *_exponentials(b, x, source), 128 if x.dtype is DType.INT8 else 1)
-    else:
-        high, low = _two_digits(b, x, source)
-        weights = b.emit("ADD", b.rescale(high, 128, _INT32, -128), b.rescale(low, 1, _INT32))
-    return _divide(b, weights, row_sums(b, weights), 1, 1.0, op.output.type)
+    source, result = op.inputs[0].type, op.output.type
+
+    def by_division() -> Value:
+        """Loading tables is most of a short softmax's time. Where integers divide, one table is enough."""
+        fraction, bits = math.frexp(1 / scale_of(result))
+        if x.type.size > _FEW_TERMS or x.dtype is DType.INT16 or not 0 < bits <= 11:
+            raise Unsupported("eight bits of each term would be too few")
+        weights = widen(b, *_exponentials(b, x, source))
+        inverse = b.emit("INTDIV", b.scalar(int(fraction * 2**30), _INT32, x.rank), row_sums(b, weights))
+        return b.rescale(b.binary("MUL", weights, inverse, 30 - bits), 1, result.dtype, 0, zero_of(result))
+
+    def by_tables() -> Value:
+        if x.dtype is DType.INT16:
+            weights = widen(b, *_exponentials(b, x, source))
+        else:
+            high, low = _two_digits(b, x, source)
+            weights = b.emit("ADD", b.rescale(high, 128, _INT32, -128), b.rescale(low, 1, _INT32))
+        return _divide(b, weights, row_sums(b, weights), 1, 1.0, result)
+
+    return first_of(by_division, by_tables)
 
 
 @lowers("attend", quantized=True)
