@@ -75,7 +75,7 @@ def test_constants_in_sram_count_as_sram():
 def test_a_custom_configuration(tmp_path):
     config = tmp_path / "ma carte é.ini"
     config.write_text(
-        "[System_Config.Board]\ncore_clock=1e6\naxi0_port=Sram\naxi1_port=OffChipFlash\n"
+        "\ufeff; Carte d'évaluation\r\n[System_Config.Board]\ncore_clock=1e6\naxi0_port=Sram\naxi1_port=OffChipFlash\n"
         "Sram_clock_scale=1.0\nOffChipFlash_clock_scale=0.125\n"
         "[Memory_Mode.Mine]\nconst_mem_area=Axi1\narena_mem_area=Axi0\ncache_mem_area=Axi0\n"
     )

@@ -84,11 +84,14 @@ def run_vela(
     with tempfile.TemporaryDirectory(prefix="tosac-vela-") as temporary:
         folder = Path(temporary)
         (folder / f"model{suffix}").write_bytes(model)
+        # Without its comments: Vela's own reader stops at the first letter that is not ASCII.
+        with (folder / "vela.ini").open("w", encoding="utf-8") as copy:
+            _read_config(config).write(copy, space_around_delimiters=False)
         arguments = [
             f"model{suffix}",  # a fixed, relative name, so that no path can reach the output
             *options.flags,  # before ours, because the last of a repeated flag wins
             f"--accelerator-config={accelerator}",
-            f"--config={config}",
+            f"--config={folder / 'vela.ini'}",
             f"--system-config={system_config}",
             f"--memory-mode={memory_mode}",
             f"--output-format={output}",
@@ -128,11 +131,7 @@ def resolve_system(accelerator: str, options: VelaOptions) -> tuple[Path, str, s
     if family not in _DEFAULTS:
         raise TosacError(f"Vela has no accelerator {accelerator!r}. Use a name such as ethos-u55-128.")
     config = _arm_config() if options.config is None else Path(options.config).expanduser().absolute()
-    parser = configparser.ConfigParser()
-    try:
-        parser.read_string(config.read_text("utf-8"), config.name)
-    except (OSError, UnicodeError, configparser.Error) as error:
-        raise TosacError(f"Cannot read the Vela configuration {config}: {error}. Pass an .ini file.") from error
+    parser = _read_config(config)
 
     def choose(what: str, section: str, wanted: str | None, default: str, prefix: str = "") -> str:
         names = [name.removeprefix(section) for name in parser.sections() if name.startswith(section + prefix)]
@@ -151,6 +150,20 @@ def resolve_system(accelerator: str, options: VelaOptions) -> tuple[Path, str, s
         choose("system configuration", "System_Config.", options.system_config, system, prefix),
         choose("memory mode", "Memory_Mode.", options.memory_mode, memory),
     )
+
+
+class _Config(configparser.RawConfigParser):
+    def optionxform(self, optionstr: str) -> str:
+        return optionstr  # Vela minds the case of a key
+
+
+def _read_config(config: Path) -> _Config:
+    parser = _Config()
+    try:
+        parser.read_string(config.read_text("utf-8-sig"), config.name)
+    except (OSError, UnicodeError, configparser.Error) as error:
+        raise TosacError(f"Cannot read the Vela configuration {config}: {error}. Pass an .ini file.") from error
+    return parser
 
 
 def _arm_config() -> Path:
