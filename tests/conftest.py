@@ -1,8 +1,11 @@
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis mixes in literals from whichever local modules are imported, so the examples would depend on test order.
+providers.is_local_module_file = lambda _: False

@@ -181,7 +181,7 @@ MODELS = {
     "detector": Recipe(Detector, (1, 3, 128, 128)),
     "super_resolution": Recipe(super_resolution, (1, 3, 64, 64)),
     "dilated_tcn": Recipe(DilatedTcn, (1, 128, 16)),
-    "lstm": Recipe(Lstm, (1, 8, 24)),
+    "lstm": Recipe(Lstm, (1, 6, 24)),
     "vit": Recipe(Vit, (1, 3, 64, 64)),
 }
 WARM_UP = Recipe(warm_up, (1, 3, 8, 8))
