@@ -68,8 +68,9 @@ def verdict(info, sample, as_weights, target):
 
 def agree(expected, actual):
     """None if they do, and otherwise how they differ."""
+    expected, actual = pytree.tree_map_only(torch.Tensor, torch.Tensor.to_dense, (expected, actual))
     finite = [x.nan_to_num(0, 0, 0) for x in expected if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
-    largest = max((float(x.to_dense().abs().max()) for x in finite), default=0)
+    largest = max((float(x.abs().max()) for x in finite), default=0)
     try:
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5 * largest + 1e-5, equal_nan=True)
     except (AssertionError, TypeError) as error:

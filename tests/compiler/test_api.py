@@ -105,6 +105,14 @@ def test_host_operators_survive_a_save(tmp_path):
         torch.testing.assert_close(tosac.load(tmp_path)(*sample), model(*sample))
 
 
+def test_a_sparse_input_goes_to_the_host():
+    model, samples = (
+        Net(lambda a, b: torch.sparse.mm(a, b, "sum").tanh()),
+        [(torch.eye(3).to_sparse_csr(), torch.ones(3, 2))],
+    )
+    assert decibels(model, build(model, samples, FLOAT), samples) > 100
+
+
 def test_the_first_format_still_opens():
     compiled = tosac.load(RELEASED)
     with np.load(RELEASED.with_suffix(".npz")) as recorded:

@@ -16,6 +16,8 @@ def is_array(value: object) -> bool:
 def to_tensor(array: Any, float_type: torch.dtype) -> torch.Tensor:
     """A contiguous, detached copy on the CPU. float64 is only NumPy's default, so there it becomes `float_type`."""
     if isinstance(array, torch.Tensor):
+        if array.layout != torch.strided:  # only host operators read a sparse tensor
+            return array.detach().cpu().clone()
         return array.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
     if array.dtype.kind not in "biufc":
         raise TosacError(f"A NumPy array of {array.dtype} cannot be a model's input. Convert it to float32.")
