@@ -133,7 +133,7 @@ class TosaBuilder:
         def fixed_point() -> tuple[Array, Array]:
             bits = 31 if wide else 15
             shift = np.clip(bits - np.frexp(np.asarray(scale) * (1 + 2.0**-bits))[1], 2, 62)
-            return np.minimum(np.rint(np.ldexp(np.float64(scale), shift)), 2**bits - 1), shift
+            return np.minimum(np.rint(np.ldexp(np.asarray(scale, np.float64), shift)), 2**bits - 1), shift
 
         return self.emit(
             "RESCALE",
