@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 
 import numpy as np
 
@@ -195,22 +194,24 @@ def _table(b: TosaBuilder, op: Op, *operands: Value) -> Value:
 
 
 def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Value, float]:
-    """Both in int32 steps of one size, by whole multipliers below 2^15: the form that every Ethos-U fuses."""
-    scales = [scale_of(value.type) for value in op.inputs]
-    fine, coarse = sorted(scales)
-    ratio = Fraction(fine / coarse).limit_denominator(32767)
-    multipliers: tuple[float, float] = ratio.as_integer_ratio()
-    step = coarse / ratio.denominator
-    if fine * 32767 < coarse:
-        # Either the fine operand is lost in the result, or a single step of the coarse one saturates it.
-        saturates = op.output.type.quant is None or scale_of(op.output.type) * 32767 < coarse * 2
-        step = max(fine, scale_of(op.output.type) / 2 if op.output.type.quant else 0) if saturates else coarse / 32767
-        multipliers = fine / step, 4095 if saturates and x.dtype is DType.INT16 else 32767  # or RESCALE overflows
-    x, y = (
-        widen(b, v, mid.type, multipliers[scale > fine])
-        for v, mid, scale in zip((x, y), op.inputs, scales, strict=True)
-    )
-    return x, y, step
+    """Both in int32 steps of one size, and that size.
+
+    An Ethos-U55 scales only the finer operand of a sum, and shifts the other left by a fixed count. Vela also fuses
+    other pairs of unequal multipliers, and then loses the larger one.
+    """
+    first, second = (value.type for value in op.inputs)
+    fine, coarse = sorted((scale_of(first), scale_of(second)))
+    if math.isclose(fine, coarse, rel_tol=2.0**-24):
+        return widen(b, x, first), widen(b, y, second), coarse
+    fixed_gain = 2**19 if x.dtype is y.dtype is DType.INT8 else 2**14
+    # Beside a mask's huge steps the other operand would be lost. Shrunk, they still outweigh it.
+    longest_step = max(scale_of(op.output.type) / 2, fine / 8) if op.output.type.quant else fine
+    step = min(coarse / fixed_gain, longest_step)
+
+    def gain(type: TensorType) -> float:
+        return fixed_gain if scale_of(type) == coarse else fine / step
+
+    return widen(b, x, first, gain(first)), widen(b, y, second, gain(second)), step
 
 
 @lowers("add sub maximum minimum", quantized=True)
