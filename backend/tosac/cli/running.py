@@ -41,6 +41,7 @@ def run(
         Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save each output, stacked by sample.")
     ] = None,
     reference: Annotated[bool, typer.Option("--reference", help="Use the outside runtime, not tosac's.")] = False,
+    npu: Annotated[bool, typer.Option("--npu", help="Run the command streams on a model of the Ethos-U.")] = False,
     mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="For images. By default, as compiled.")] = None,
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="See --mean.")] = None,
     as_json: AsJson = False,
@@ -48,9 +49,11 @@ def run(
     """Run a bundle on this computer. Streaming state carries over from sample to sample."""
     if output and output.suffix != ".npz":
         raise UsageError(f"The outputs are saved as an .npz file, so name it {output.stem}.npz.")
-    loaded = Bundle.load(bundle)
+    if reference and npu:
+        raise UsageError("Choose --reference or --npu, not both.")
+    loaded, runtime = Bundle.load(bundle), "npu" if npu else "reference" if reference else "default"
     with stdout_reserved():
-        compiled, program = tosac.Compiled(loaded, "reference" if reference else "default"), loaded.manifest.program
+        compiled, program = tosac.Compiled(loaded, runtime), loaded.manifest.program
         results = [_run(compiled, program, sample) for sample in _samples(data, program, mean, std)]
     if output:
         output.expanduser().write_bytes(pack_tensors({name: _stacked(name, results) for name in results[0]}))

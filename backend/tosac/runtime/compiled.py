@@ -78,6 +78,11 @@ class Executor:
 
 def runners(bundle: Bundle, runtime: str) -> Callable[[int], Runner]:
     manifest = bundle.manifest
+    if runtime == "npu" and not (manifest.partitions and all("ethos_u" in p.files for p in manifest.partitions)):
+        raise TosacError(
+            f"This {manifest.target} bundle has no command stream to run. "
+            "Only a model that Vela compiled for an Ethos-U has one."
+        )
     return lambda index: make_runner(manifest.partitions[index], bundle.files, manifest.target, runtime)
 
 
@@ -113,7 +118,10 @@ class Compiled:
         save_page(path, self._bundle, self._blueprint, data)
 
     def on(self, runtime: str) -> Compiled:
-        """The same model, with fresh state, on the "default" runtime or on the outside "reference" one."""
+        """The same model, with fresh state, on another runtime.
+
+        "reference" is the outside one, and "npu" runs an Ethos-U's command streams on tosac's functional model.
+        """
         if runtime not in RUNTIMES:
             raise TosacError(f"There is no runtime {runtime!r}. Use one of: {', '.join(RUNTIMES)}.")
         return Compiled(self._bundle, runtime, self._blueprint)

@@ -1,25 +1,47 @@
 """The ways to run one partition on the host."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array
-from tosac_schemas.manifest import Partition
+from tosac_schemas.manifest import Partition, Port
+from tosac_serializer.ethos_u import VelaRaw, read_payload
 
 Runner = Callable[[Sequence[Array]], list[Array]]
-RUNTIMES = ("default", "reference")
+RUNTIMES = ("default", "reference", "npu")
 
 
 def make_runner(partition: Partition, files: Mapping[str, bytes], target: str, runtime: str) -> Runner:
     """The "reference" runtime is always an outside one. The default may be tosac's own simulator."""
+    if runtime == "npu":
+        return stream_runner(stored_stream(partition, files), partition.outputs)
     if "tosa" in partition.files:
         return _tosa_runner(files[partition.files["tosa"]], runtime)
     if "tflite" in partition.files:
         return _tflite_runner(files[partition.files["tflite"]], target, runtime)
     raise TosacError(f"A partition of this {target} bundle has no file that can run on the host.")
+
+
+def stored_stream(partition: Partition, files: Mapping[str, bytes]) -> VelaRaw:
+    fast_scratch_bytes = partition.estimate.fast_scratch_bytes if partition.estimate else 0
+    return replace(read_payload(files[partition.files["ethos_u"]]), fast_scratch_bytes=fast_scratch_bytes)
+
+
+def stream_runner(raw: VelaRaw, outputs: Sequence[Port]) -> Runner:
+    from tosac.runtime.npu import FunctionalModel, StreamError
+
+    stored = [(math.prod(port.shape), port.element_size) for port in raw.outputs]
+    if stored != [(math.prod(port.shape), port.dtype.numpy.itemsize) for port in outputs]:
+        raise StreamError("The command stream does not have the outputs that the manifest names.")
+    model = FunctionalModel(raw)
+    return lambda arrays: [
+        result.astype(port.dtype.numpy).reshape(port.shape) for result, port in zip(model(arrays), outputs, strict=True)
+    ]
 
 
 def _tflite_runner(data: bytes, target: str, runtime: str) -> Runner:

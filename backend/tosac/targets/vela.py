@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from tosac.targets.warm_child import run_main
+from tosac.runtime.warm_child import run_main
 from tosac_schemas.errors import TosacError
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 

@@ -1,0 +1,113 @@
+"""Running a whole command stream."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tosac.runtime.npu.convolution import convolve, convolve_depthwise
+from tosac.runtime.npu.dma import is_indexed, transfer
+from tosac.runtime.npu.elementwise import elementwise
+from tosac.runtime.npu.errors import StreamError
+from tosac.runtime.npu.feature_maps import require_modest
+from tosac.runtime.npu.machine import Machine
+from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, INTERNAL, Area, Memory
+from tosac.runtime.npu.pooling import pool
+from tosac.runtime.npu.resize import resize
+from tosac.runtime.npu.stream import Command, Npu, Operation, read_commands, read_container
+from tosac.runtime.npu.weights import Encoded, WeightStore
+from tosac_schemas.graph import Array
+from tosac_serializer.ethos_u import VelaPort, VelaRaw
+
+_U85_TABLE_BYTES = 2048
+
+
+class Program:
+    """Commands and their constants, to run on any memory."""
+
+    def __init__(self, npu: Npu, commands: bytes, constants: bytes, arena_bytes: int, fast_bytes: int) -> None:
+        self._npu, self._constants = npu, constants
+        self._commands = list(read_commands(commands, npu))
+        internal_bytes = _U85_TABLE_BYTES if npu.is_u85 else npu.internal_kib * 1024
+        self._sizes = {ARENA: arena_bytes, FAST_SCRATCH: fast_bytes, INTERNAL: internal_bytes}
+        self._weights = WeightStore()
+        self._weights.decode(self._foreseen_weights())
+
+    def fresh_memory(self) -> Memory:
+        return Memory(self._constants, self._sizes)
+
+    def run(self, memory: Memory) -> None:
+        machine = Machine(self._npu, memory)
+        for number, command in enumerate(self._commands, 1):
+            machine.registers.update(command.settings)
+            try:
+                self._execute(machine, command)
+            except StreamError as error:
+                place = f"operation {number} of {len(self._commands)} ({command.operation.name.lower()})"
+                raise StreamError(f"at {place}, {error}") from None
+
+    def _execute(self, machine: Machine, command: Command) -> None:
+        if command.operation is Operation.DMA:
+            transfer(machine)
+            return
+        require_modest(machine.output_shape)
+        match command.operation:
+            case Operation.CONVOLUTION:
+                convolve(machine, self._weights, weights_in_ifm2=bool(command.mode & 1))
+            case Operation.DEPTHWISE:
+                convolve_depthwise(machine, self._weights)
+            case Operation.POOL:
+                pool(machine, command.mode)
+            case Operation.ELEMENTWISE:
+                elementwise(machine, command.mode)
+            case Operation.RESIZE:
+                resize(machine, command.mode)
+
+    def _foreseen_weights(self) -> Iterator[Encoded]:
+        """Weights come from the constants, directly or by DMA, so the copies alone show what each layer will read."""
+        machine = Machine(self._npu, self.fresh_memory())
+        for operation, mode, settings in self._commands:
+            machine.registers.update(settings)
+            with contextlib.suppress(StreamError):  # The run will meet it again, and say where.
+                if operation is Operation.DMA and not is_indexed(machine):
+                    transfer(machine)
+                elif operation is Operation.DEPTHWISE or (operation is Operation.CONVOLUTION and not mode & 1):
+                    yield Encoded.of(machine, operation is Operation.DEPTHWISE)
+
+
+class FunctionalModel:
+    """Runs what Vela wrote. Inputs may have any type of the right size, and outputs are flat and signed."""
+
+    def __init__(self, raw: VelaRaw) -> None:
+        self._raw = raw
+        with _explained():
+            npu, commands = read_container(raw.command_stream)
+            self._program = Program(npu, commands, raw.weights, raw.scratch_bytes, raw.fast_scratch_bytes)
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        with _explained():
+            given, wanted = [array.nbytes for array in inputs], [_area(port).shape[0] for port in self._raw.inputs]
+            if given != wanted:
+                raise StreamError(f"its inputs have {wanted} bytes, not {given}")
+            memory = self._program.fresh_memory()
+            for port, array in zip(self._raw.inputs, inputs, strict=True):
+                memory.write(_area(port), np.frombuffer(array.tobytes(), np.uint8))
+            self._program.run(memory)
+            return [memory.read(_area(port)).copy().view(f"<i{port.element_size}") for port in self._raw.outputs]
+
+
+def _area(port: VelaPort) -> Area:
+    if port.element_size not in (1, 2, 4, 8):
+        raise StreamError(f"a port has elements of {port.element_size} bytes")
+    return Area(port.region, port.offset, (math.prod(port.shape) * port.element_size,))
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except StreamError as error:
+        raise StreamError(f"The command stream cannot run: {error}.") from None
+    except MemoryError:
+        raise StreamError("The command stream cannot run: it needs more memory than this computer has.") from None

@@ -1,0 +1,94 @@
+"""The last stage of every operation: zero point, clamp, table, and the order in which the result is stored."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.feature_maps import FeatureMap, Port
+from tosac.runtime.npu.machine import Machine
+from tosac.runtime.npu.memory import INTERNAL, Area
+from tosac.runtime.npu.registers import Register, signed
+from tosac_schemas.graph import Array
+
+_U55_FIRST_TABLE = 16
+_U55_SLOT_BYTES = 256
+_U55_FORCED_RANGES = {2: "u1", 3: "i1", 5: "i2"}
+_U85_TABLES = {1: ("u1", "u1"), 4: ("i1", "i1"), 5: ("i1", "i2"), 7: ("i1", "i4"), 8: ("i2", "i2"), 9: ("i2", "i4")}
+_U85_TRANSPOSES = {0: (0, 1, 2), 1: (1, 0, 2), 2: (0, 2, 1), 3: (1, 2, 0), 6: (2, 0, 1), 7: (2, 1, 0)}
+_SEGMENTS, _FRACTION_BITS = 512, 7  # A 16-bit table interpolates within each segment.
+
+
+class _Activation(NamedTuple):
+    clamp_type: np.dtype[Any] | None
+    table_offset: int | None = None
+    has_bounds: bool = True  # or only the type limits the result
+
+
+def write_result(machine: Machine, values: Array) -> None:
+    output = FeatureMap(machine, Port.OFM)
+    clamp_type, table_offset, has_bounds = (_u85_activation if machine.npu.is_u85 else _u55_activation)(machine, output)
+    if clamp_type is not None or output.bits < 32:
+        values = values + output.zero_point
+    if clamp_type is not None:
+        limits = np.iinfo(clamp_type)
+        least, most = _bounds(machine, clamp_type) if has_bounds else (limits.min, limits.max)
+        values = values.clip(max(least, limits.min), min(most, limits.max), out=values)
+        if table_offset is not None:
+            values = _look_up(machine, values - limits.min, clamp_type, output, table_offset)
+    elif output.bits == 32 and not _fits(values, output.dtype):
+        raise StreamError("a result overflows 32 bits, and no public source says whether it wraps or saturates")
+    output.write(_reordered(machine, values) if machine.npu.is_u85 else values)
+
+
+def _bounds(machine: Machine, clamp_type: np.dtype[Any]) -> tuple[int, int]:
+    least, most = machine.registers[Register.ACTIVATION_MIN], machine.registers[Register.ACTIVATION_MAX]
+    return (signed(least, 16), signed(most, 16)) if clamp_type.kind == "i" else (least, most)
+
+
+def _fits(values: Array, dtype: np.dtype[Any]) -> bool:
+    return bool(np.iinfo(dtype).min <= values.min() and values.max() <= np.iinfo(dtype).max)
+
+
+def _u55_activation(machine: Machine, output: FeatureMap) -> _Activation:
+    function, forced = (machine.registers.field(Register.ACTIVATION, *bits) for bits in ((0, 5), (12, 3)))
+    if forced and forced not in _U55_FORCED_RANGES:
+        raise not_modelled(f"the clip range {forced}")
+    clamp_type = np.dtype(_U55_FORCED_RANGES[forced]) if forced else output.dtype if output.bits < 32 else None
+    if not function:
+        return _Activation(clamp_type)
+    if function < _U55_FIRST_TABLE or clamp_type is None:
+        raise not_modelled(f"the activation function {function} for {output.bits} bits")
+    first_slot = (machine.npu.internal_kib // machine.npu.cores - 2) * 1024
+    return _Activation(clamp_type, first_slot + (function - _U55_FIRST_TABLE) * _U55_SLOT_BYTES)
+
+
+def _u85_activation(machine: Machine, output: FeatureMap) -> _Activation:
+    function, slot, unclamped = (machine.registers.field(Register.ACTIVATION, *b) for b in ((0, 5), (5, 3), (12, 1)))
+    if not function:
+        sixteen_bits = np.dtype("i2" if output.is_signed else "u2")
+        return _Activation(None if unclamped else output.dtype if output.bits < 32 else sixteen_bits)
+    if function not in _U85_TABLES:
+        raise not_modelled(f"the activation function {function}")
+    index_type, entry_type = map(np.dtype, _U85_TABLES[function])
+    table_bytes = 256 * entry_type.itemsize if index_type.itemsize == 1 else 4 * _SEGMENTS
+    return _Activation(index_type, slot * table_bytes, not unclamped)
+
+
+def _look_up(machine: Machine, index: Array, index_type: np.dtype[Any], output: FeatureMap, offset: int) -> Array:
+    if index_type.itemsize == 1:
+        entries = machine.memory.read(Area(INTERNAL, offset, (256,), (output.dtype.itemsize,), output.dtype))
+        return np.asarray(entries[index])
+    bases, slopes = machine.memory.read(Area(INTERNAL, offset, (2, _SEGMENTS), (2, 4), np.dtype("<i2"))).astype(int)
+    segment, fraction = index >> _FRACTION_BITS, index & (1 << _FRACTION_BITS) - 1
+    exact = (bases[segment] << _FRACTION_BITS) + slopes[segment] * fraction
+    if output.bits >= 32:
+        return np.asarray(exact)
+    return np.asarray((exact + (1 << _FRACTION_BITS - 1) >> _FRACTION_BITS).clip(-32768, 32767))
+
+
+def _reordered(machine: Machine, values: Array) -> Array:
+    reverse, transpose = (machine.registers.field(Register.OFM_PRECISION, *bits) for bits in ((9, 2), (11, 3)))
+    if transpose not in _U85_TRANSPOSES:
+        raise not_modelled(f"the transpose {transpose}")
+    return (np.flip(values, reverse - 1) if reverse else values).transpose(_U85_TRANSPOSES[transpose])

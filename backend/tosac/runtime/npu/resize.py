@@ -1,0 +1,39 @@
+"""The U85's resize."""
+
+import numpy as np
+
+from tosac.runtime.npu.errors import not_modelled
+from tosac.runtime.npu.feature_maps import FeatureMap, Port
+from tosac.runtime.npu.machine import Machine
+from tosac.runtime.npu.output import write_result
+from tosac.runtime.npu.registers import Register, signed
+from tosac.runtime.npu.scaling import scale_in
+
+_BILINEAR, _REPLICATE, _NEAREST = range(3)
+_EXTRA_BITS = 16
+_AXES = (
+    (Register.RESIZE_Y_UNIT_M1, Register.RESIZE_Y_STEP, Register.RESIZE_Y_OFFSET, Register.KERNEL_HEIGHT_M1),
+    (Register.RESIZE_X_UNIT_M1, Register.RESIZE_X_STEP, Register.RESIZE_X_OFFSET, Register.KERNEL_WIDTH_M1),
+)
+
+
+def resize(machine: Machine, mode: int) -> None:
+    if mode > _NEAREST:
+        raise not_modelled(f"the resize mode {mode}")
+    registers, samples = machine.registers, []
+    for count, (unit_m1, step, offset, size_m1) in zip(machine.output_shape, _AXES, strict=False):
+        unit = registers.field(unit_m1, 0, 11) + 1
+        distance = registers.field(step, 32, 4) * unit + registers.field(step, 0, 11)
+        index, fraction = np.divmod(np.arange(count) * distance + signed(registers[offset], 12), unit)
+        if mode == _NEAREST:
+            index += 2 * fraction >= unit
+        last_used = min(registers[size_m1], int(index[-1]) + int(mode == _BILINEAR and fraction[-1] > 0))
+        samples.append((index, fraction, unit, max(last_used, 0) + 1))
+    image = FeatureMap(machine, Port.IFM).read((*(size for *_, size in samples), machine.output_shape[2]))
+    for axis, (index, fraction, unit, _) in enumerate(samples):
+        before = image.take(index, axis, mode="clip")
+        if mode == _BILINEAR:
+            weight = fraction.reshape(-1, *[1] * (2 - axis))
+            before = before * (unit - weight) + image.take(index + 1, axis, mode="clip") * weight
+        image = before
+    write_result(machine, scale_in(machine, Register.OFM_SCALE)(image << _EXTRA_BITS))

@@ -1,0 +1,101 @@
+"""The driver's container, and the commands in it."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.registers import U55_REGISTERS, U85_REGISTERS, WIDE
+
+_PRODUCTS = ("ethos-u55", "ethos-u65", "ethos-u85")
+_MACS = {"ethos-u55": (32, 64, 128, 256), "ethos-u65": (256, 512), "ethos-u85": (128, 256, 512, 1024, 2048)}
+_CONFIGURATION, _COMMANDS, _PADDING = 1, 2, 5
+_STOP = 0
+_WITHOUT_EFFECT = {0x01, 0x11, 0x12, 0x13}  # an interrupt, two waits, and the performance counters' mask
+
+
+@dataclass(frozen=True)
+class Npu:
+    product: str
+    macs: int
+    internal_kib: int
+
+    @classmethod
+    def from_config(cls, config: int) -> "Npu":
+        """`config` is the value of the NPU's CONFIG register."""
+        product, macs = config >> 28, 1 << (config & 15)
+        if product >= len(_PRODUCTS) or macs not in _MACS[_PRODUCTS[product]]:
+            raise StreamError(f"it is for an unknown NPU (configuration {config:#x})")
+        return cls(_PRODUCTS[product], macs, config >> 8 & 255)
+
+    @property
+    def is_u85(self) -> bool:
+        return self.product == "ethos-u85"
+
+    @property
+    def cores(self) -> int:
+        """How many weight streams an operation can have."""
+        return min(max(self.macs // 256, 1), 4)
+
+    @property
+    def address_bits(self) -> int:
+        return 32 if self.product == "ethos-u55" else 40
+
+
+class Operation(IntEnum):
+    CONVOLUTION = 0x02
+    DEPTHWISE = 0x03
+    POOL = 0x05
+    ELEMENTWISE = 0x06
+    RESIZE = 0x07
+    DMA = 0x10
+
+
+class Command(NamedTuple):
+    """An operation, with the registers that were set since the one before."""
+
+    operation: Operation
+    mode: int
+    settings: dict[int, int]
+
+
+def read_container(data: bytes) -> tuple[Npu, bytes]:
+    """The NPU that a stream was made for, and its commands."""
+    if not data.startswith(b"COP1"):
+        raise not_modelled("the container COP2") if data.startswith(b"COP2") else StreamError("it lacks its header")
+    npu, position = None, 4
+    while position + 4 <= len(data):
+        action, length_high, length_low = struct.unpack_from("<BBH", data, position)
+        position += 4
+        if action == _CONFIGURATION:
+            npu = Npu.from_config(int.from_bytes(data[position : position + 4], "little"))
+            position += 8
+        elif action == _COMMANDS and npu:
+            end = position + 4 * (length_high << 16 | length_low)
+            if end <= len(data):
+                return npu, data[position:end]
+            break
+        elif action != _PADDING:
+            raise StreamError(f"its header has the unexpected action {action}")
+    raise StreamError("it is cut short")
+
+
+def read_commands(data: bytes, npu: Npu) -> Iterator[Command]:
+    registers = U85_REGISTERS if npu.is_u85 else U55_REGISTERS
+    operations = {each.value: each for each in Operation if npu.is_u85 or each is not Operation.RESIZE}
+    words = iter(struct.unpack_from(f"<{len(data) // 4}I", data))
+    settings: dict[int, int] = {}
+    for word in words:
+        code, parameter = word & 0xFFFF, word >> 16
+        if code in registers:
+            settings[code] = parameter << 32 | next(words, 0) if code & WIDE else parameter
+        elif code in operations:
+            yield Command(operations[code], parameter, settings)
+            settings = {}
+        elif code == _STOP:
+            return
+        elif code not in _WITHOUT_EFFECT:
+            raise not_modelled(f"the command {code:#06x}")
+    raise StreamError("it ends without a stop command")
