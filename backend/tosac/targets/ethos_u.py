@@ -11,6 +11,8 @@ from tosac.targets.budget import fit_sram
 from tosac.targets.ethos_u_limits import check_u55, check_u85
 from tosac.targets.tosa import TosaTarget
 from tosac.targets.vela import VelaOptions, VelaResult, resolve_system, run_vela
+from tosac.targets.vela_faults import avoid_vela_faults
+from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, TensorType, Value
 from tosac_serializer.ethos_u import write_payload
@@ -44,6 +46,7 @@ class EthosUTarget(TosaTarget):
 
     def lower(self, graph: Graph) -> Lowered:
         tosa, values = super().lower(graph)
+        tosa = avoid_vela_faults(tosa, TosaBuilder(self.spec), self.limits is check_u85)
         types = tuple(value.type for value in (*graph.inputs, *graph.outputs))
         return Lowered(_GraphWithScales(tosa.inputs, tosa.ops, tosa.outputs, types), values)
 

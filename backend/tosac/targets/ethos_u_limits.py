@@ -31,6 +31,8 @@ def check_u85(op: Op) -> None:
         _require(
             height <= 256 and height * width <= 65536, op, f"a {height}x{width} window is above 256 rows or 65536 cells"
         )
+    if op.kind == "MUL":  # Beyond that the NPU may round twice, where TOSA rounds once.
+        _require(op.inputs[2].data.item() <= 31, op, "a product cannot be shifted by more than 31 bits")
     if op.kind == "AVG_POOL2D" and any(op.attrs["pad"]):
         _require(max(op.attrs["kernel"]) <= 8, op, f"a padded window of {op.attrs['kernel']} is above 8x8")
 
@@ -57,6 +59,7 @@ def check_u55(op: Op) -> None:
             _require(fits, op, f"{x.type} is above 127 int8 classes or 65536 positions", "return the scores instead")
         case "REDUCE_MAX" | "REDUCE_MIN" | "REVERSE":
             _require(x.dtype is not DType.INT32, op, "the NPU does not do this on int32", _NEXT_UP)
+            _require(op.kind != "REDUCE_MIN", op, "the NPU has no minimum, and Vela's stand-in for it is faulty")
         case "CAST":
             _require(x.dtype.bits < op.output.dtype.bits, op, f"the NPU does not narrow {x.dtype} by a cast", _NEXT_UP)
         case "TRANSPOSE":

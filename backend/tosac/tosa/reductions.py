@@ -31,7 +31,20 @@ def _around(x: Value, axes: Shape) -> tuple[int, int, int]:
     return math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[0] : axes[-1] + 1]), math.prod(x.shape[axes[-1] + 1 :])
 
 
-@lowers("amax amin any all")
+@lowers("amin")
+def _least(b: TosaBuilder, op: Op, x: Value) -> Value:
+    def complement(x: Value) -> Value:
+        """-1 - x reverses the order, and cannot overflow."""
+        minus_one = b.rescale(b.scalar(-1, x.dtype, x.rank), 1, DType.INT32)
+        return b.rescale(b.emit("SUB", minus_one, b.rescale(x, 1, DType.INT32)), 1, x.dtype)
+
+    def by_greatest() -> Value:
+        return b.reshape(complement(_each_axis(b, "REDUCE_MAX", complement(x), op.attrs["axes"])), op.output.shape)
+
+    return first_of(lambda: _reduce(b, op, x), by_greatest)
+
+
+@lowers("amax any all")
 @lowers("sum mean prod", quantized=False)
 def _reduce(b: TosaBuilder, op: Op, x: Value) -> Value:
     kind, axes = f"REDUCE_{_NAMES.get(op.kind, op.kind.upper())}", op.attrs["axes"]

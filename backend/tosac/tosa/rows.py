@@ -19,27 +19,38 @@ from tosac_schemas.graph import DType, Op, Quant, TensorType, Value
 
 _INT32 = DType.INT32
 _FEW_TERMS = 16
+_LONGEST_SHIFT = 31  # of a product: beyond it an Ethos-U may round twice, where TOSA rounds once
+_GREATEST_EXPONENTIAL = 32767
 
 
-def _divide(b: TosaBuilder, x: Value, totals: Value, power: float, factor: float, result: TensorType) -> Value:
-    """factor * x / totals ** power, for a power of 1 (with totals of 2^14 or more) or of 1/2 (1 or more)."""
-    zeros = b.emit("CLZ", totals)
-    if power == 1:
-        exponent = shift = b.binary("SUB", zeros, 1)
-    else:
-        exponent = b.emit("ARITHMETIC_RIGHT_SHIFT", b.binary("SUB", zeros, 2), b.scalar(1, _INT32, x.rank), round=True)
-        shift = b.emit("ADD", exponent, exponent)
+def _divide(
+    b: TosaBuilder, x: Value, totals: Value, power: float, factor: float, result: TensorType, greatest: int = 2**31 - 1
+) -> Value:
+    """factor * x / totals ** power, for a power of 1 (with totals of 2^14 or more) or of 1/2 (1 or more).
+
+    No total is above `greatest`.
+    """
     least = 2.0 ** (31 - 1 / power)  # the mantissa runs from here to 2^31
-    mantissa = b.emit("LOGICAL_LEFT_SHIFT", totals, shift)
-
     # The result's scale goes into the table, which leaves only a shift.
     top = 2**13 if power == 1 else 2**15
     fraction, bits = math.frexp(factor / scale_of(result) / least**power)
-    if not 0 <= round(math.log2(top)) - bits <= 62:
+    whole_shift = round(math.log2(top)) - bits
+    if not 0 <= whole_shift <= 62:
         raise Unsupported("the scale of its result is out of all proportion to its operand's")
+    # What a product cannot shift is saved, at no cost, by leaving the mantissa that far below the top.
+    saved = min(max(whole_shift - _LONGEST_SHIFT, 0), max(31 - greatest.bit_length(), 0)) if power == 1 else 0
+    product_shift = min(whole_shift - saved, _LONGEST_SHIFT)
+
+    zeros = b.emit("CLZ", totals)
+    if power == 1:
+        exponent = shift = b.binary("SUB", zeros, 1 + saved)
+    else:
+        exponent = b.emit("ARITHMETIC_RIGHT_SHIFT", b.binary("SUB", zeros, 2), b.scalar(1, _INT32, x.rank), round=True)
+        shift = b.emit("ADD", exponent, exponent)
+    mantissa = b.emit("LOGICAL_LEFT_SHIFT", totals, shift)
     peak = top * fraction
     if result.dtype is DType.INT16:
-        index = b.rescale(mantissa, 2.0**-16, DType.INT16)
+        index = b.rescale(mantissa, 2.0 ** (saved - 16), DType.INT16)
         table = b.lazy(
             [513],
             DType.INT16,
@@ -47,13 +58,13 @@ def _divide(b: TosaBuilder, x: Value, totals: Value, power: float, factor: float
         )
         inverse = b.binary("MUL", b.emit("TABLE", index, table), round(peak / 32767 * 2**24), 31)
     else:
-        index = b.rescale(mantissa, 2.0**-23, DType.INT8, 0, -128)
+        index = b.rescale(mantissa, 2.0 ** (saved - 23), DType.INT8, 0, -128)
         levels = 2 * (least / np.maximum(np.arange(256) * 2.0**23, least)) ** power - 1
         table = b.lazy([256], DType.INT8, lambda: np.rint(levels * 255) - 128)
         offset = b.rescale(b.emit("TABLE", index, table), peak / 510, _INT32, -128)
         inverse = b.binary("ADD", offset, round(peak / 2))
-    product = b.binary("MUL", x, b.emit("LOGICAL_LEFT_SHIFT", inverse, exponent), round(math.log2(top)) - bits)
-    return b.rescale(product, 1, result.dtype, 0, zero_of(result))
+    product = b.binary("MUL", x, b.emit("LOGICAL_LEFT_SHIFT", inverse, exponent), product_shift)
+    return b.rescale(product, 2.0 ** (product_shift + saved - whole_shift), result.dtype, 0, zero_of(result))
 
 
 @lowers("div", quantized=True)
@@ -68,7 +79,7 @@ def _div(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     # A divisor that rounds to zero counts as half a step, or as what keeps the quotient within 32 bits.
     least = min(math.ceil(2 ** op.inputs[0].dtype.bits * factor / scale_of(op.output.type) / 2**27), 1 << 16)
     totals = b.binary("MUL", b.binary("MAXIMUM", halves, least), 1 << 14)
-    return _divide(b, x, totals, 1, factor * 2**14, op.output.type)
+    return _divide(b, x, totals, 1, factor * 2**14, op.output.type, max(2 << y.dtype.bits, least) << 14)
 
 
 def _row_maxima(b: TosaBuilder, x: Value) -> Value:
@@ -127,7 +138,7 @@ def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
         else:
             high, low = _two_digits(b, x, source)
             weights = b.emit("ADD", b.rescale(high, 128, _INT32, -128), b.rescale(low, 1, _INT32))
-        return _divide(b, weights, row_sums(b, weights), 1, 1.0, result)
+        return _divide(b, weights, row_sums(b, weights), 1, 1.0, result, x.shape[-1] * _GREATEST_EXPONENTIAL)
 
     return first_of(by_division, by_tables)
 
@@ -135,6 +146,7 @@ def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
 @lowers("attend", quantized=True)
 def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
     source, factor = op.inputs[0].type, scale_of(op.inputs[1].type)
+    greatest = scores.shape[-1] * _GREATEST_EXPONENTIAL
 
     def weighted(weights: Value, zero: int) -> Value:
         zeros = b.scalar(zero, weights.dtype), b.scalar(zero_of(op.inputs[1].type), values.dtype)
@@ -146,7 +158,7 @@ def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
     if scores.dtype is DType.INT16:
         weights, spare = _exponentials(b, scores, source)[0], 2.0 ** math.ceil(math.log2(scores.shape[-1]))
         sums = b.rescale(weighted(weights, 0), 1 / spare, _INT32)
-        return _divide(b, sums, row_sums(b, weights), 1, factor * spare, op.output.type)
+        return _divide(b, sums, row_sums(b, weights), 1, factor * spare, op.output.type, greatest)
     if scores.shape[-1] > 32768:
         raise Unsupported(f"attention over {scores.shape[-1]} positions could overflow 32 bits")
     high, low = (
@@ -156,7 +168,7 @@ def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
     if low is not None:
         sums = b.emit("ADD", sums, b.rescale(weighted(low, 0), 1 / 128, _INT32))
         totals = b.emit("ADD", totals, total(low, 0))
-    return _divide(b, sums, totals, 1, factor * 128, op.output.type)
+    return _divide(b, sums, totals, 1, factor * 128, op.output.type, greatest)
 
 
 def _sum_of_squares(b: TosaBuilder, x: Value, shift: int) -> Value:

@@ -40,7 +40,7 @@ def convolve_depthwise(machine: Machine, store: WeightStore) -> None:
     )
 
 
-def _exact_float(machine: Machine, gain: int) -> type[np.floating]:
+def _exact_float(machine: Machine, gain: int) -> type[np.float32 | np.float64]:
     """Floats multiply much faster than integers, and are as exact while every partial sum fits the significand."""
     input = FeatureMap(machine, Port.IFM)
     limits = np.iinfo(input.dtype)
