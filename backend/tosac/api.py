@@ -7,17 +7,19 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 
+from tosac.building import MOST_MISCOMPILES, Miscompiled, build
 from tosac.inputs import InputSignature, count_samples, export_model, iter_samples, with_pixel_input
+from tosac.inputs.replay import recorded
 from tosac.inputs.samples import Sample
 from tosac.options import Options
-from tosac.packaging import package
-from tosac.pipeline import Analysis, analyze, lower
+from tosac.pipeline import Analysis, analyze
 from tosac.quantize.scales import Quantized
 from tosac.runtime.compiled import Compiled
 from tosac.runtime.report import Report
@@ -27,7 +29,7 @@ from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import check_decibels
 from tosac.verify.selfcheck import sample_at_hand, self_check
 from tosac.verify.widen import Widened, describe_widening, widen
-from tosac_schemas.errors import TosacError, TosacWarning
+from tosac_schemas.errors import TosacError, TosacWarning, Unsupported
 
 Model = nn.Module | ExportedProgram | str | Path
 _NEVER = 1 << 30
@@ -106,17 +108,39 @@ def _compile(
         program = with_pixel_input(program, options.mean, options.std)
     if calibration is None:
         _check_needs_no_calibration(program, targets, options)
-    samples = None if calibration is None else _samples(calibration, InputSignature.of(program), options)
-    analysis = analyze(program, targets, samples, options)
-    widened = None if options.min_sqnr_db is None else widen(analysis, options.min_sqnr_db)
-    quantized = widened.quantized if widened else analysis.quantize()
-    return [finish(analysis, quantized, target, widened) for target in targets]
+        return compile_program(program, targets, None, options)
+    samples = _Samples(calibration, InputSignature.of(program), options)
+    may_need_two_passes = options.check and options.npu_compiler and any(t.has_command_stream for t in targets)
+    if isinstance(calibration, Iterator) and may_need_two_passes:
+        with recorded(samples) as replayable:
+            return compile_program(program, targets, replayable, options)
+    return compile_program(program, targets, samples, options)
 
 
-def finish(analysis: Analysis, quantized: Quantized, target: Target, widened: Widened | None = None) -> Compiled:
+def compile_program(
+    program: ExportedProgram, targets: Sequence[Target], samples: Iterable[Sample] | None, options: Options
+) -> list[Compiled]:
+    """A layer that Vela miscompiles in every lowering goes to the host, and then `samples` are read again."""
+    miscompiled: dict[str, Unsupported] = {}
+    while True:
+        analysis = analyze(program, targets, samples, options, miscompiled)
+        widened = None if options.min_sqnr_db is None or samples is None else widen(analysis, options.min_sqnr_db)
+        quantized = widened.quantized if widened else analysis.quantize()
+        try:
+            results = [_finish(analysis, quantized, target, widened) for target in targets]
+            break
+        except Miscompiled as fault:
+            if not fault.node or fault.node in miscompiled or len(miscompiled) == MOST_MISCOMPILES:
+                raise
+            miscompiled[fault.node] = fault.reason
+    for concern in (concern for compiled in results for concern in compiled.report.warnings):
+        warnings.warn(concern, TosacWarning, stacklevel=_depth_of_caller())
+    return results
+
+
+def _finish(analysis: Analysis, quantized: Quantized, target: Target, widened: Widened | None) -> Compiled:
     options = analysis.options
-    steps = lower(quantized.graph, target, options, analysis.ties)
-    bundle = package(analysis, quantized, steps, target)
+    bundle, steps = build(analysis, quantized, target)
     blueprint = Blueprint.of(analysis, quantized, steps, sample_at_hand(analysis))
     if not bundle.manifest.partitions:
         bundle = bundle.with_fields(warnings=(f"Nothing was delegated to {target.name}: the model runs on the host.",))
@@ -125,8 +149,6 @@ def finish(analysis: Analysis, quantized: Quantized, target: Target, widened: Wi
         bundle = bundle.with_fields(notes=(*bundle.manifest.notes, note))
     if options.check:
         bundle = self_check(bundle, steps, blueprint, options.min_sqnr_db)
-    for concern in bundle.manifest.warnings:
-        warnings.warn(concern, TosacWarning, stacklevel=_depth_of_caller())
     return Compiled(bundle, blueprint=blueprint)
 
 
@@ -156,10 +178,17 @@ def _check_needs_no_calibration(program: ExportedProgram, targets: Sequence[Targ
             )
 
 
-def _samples(data: Iterable[Any], signature: InputSignature, options: Options) -> Iterator[Sample]:
-    total = count_samples(data, signature) if options.progress else None
-    mean, std = (None, None) if options.pixel_input else (options.mean, options.std)
-    for done, sample in enumerate(iter_samples(data, signature, mean=mean, std=std), 1):
-        yield sample
-        if options.progress:
-            options.progress(done, total)
+@dataclass(frozen=True)
+class _Samples:
+    data: Any
+    signature: InputSignature
+    options: Options
+
+    def __iter__(self) -> Iterator[Sample]:
+        options = self.options
+        total = count_samples(self.data, self.signature) if options.progress else None
+        mean, std = (None, None) if options.pixel_input else (options.mean, options.std)
+        for done, sample in enumerate(iter_samples(self.data, self.signature, mean=mean, std=std), 1):
+            yield sample
+            if options.progress:
+                options.progress(done, total)

@@ -8,7 +8,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tosac.api import finish
+from tosac.api import compile_program
 from tosac.inputs import export_model
 from tosac.options import Options
 from tosac.passes.partition import number_stages
@@ -53,8 +53,8 @@ def to_backend(program: ExportedProgram, partitioner: Partitioner) -> Compiled:
     """Lowers what `partitioner` would tag. The result runs, with the other nodes in PyTorch."""
     if not isinstance(partitioner, Partitioner):
         raise TosacError(f"to_backend takes a tosac.Partitioner, not a {type(partitioner).__name__}.")
-    analysis = analyze(export_model(program), [partitioner._target], None, partitioner._options)
-    return finish(analysis, analysis.quantize(), partitioner._target)
+    (compiled,) = compile_program(export_model(program), [partitioner._target], None, partitioner._options)
+    return compiled
 
 
 def delegation_tags(program: ExportedProgram, rejected: Collection[str], constant: Collection[str]) -> dict[Node, str]:

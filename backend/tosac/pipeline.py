@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
 
-from tosac.frontend.importer import Imported
+from tosac.frontend.importer import Imported, Rejections
 from tosac.frontend.program import functional
 from tosac.inputs import InputSignature
 from tosac.inputs.samples import Sample
@@ -66,14 +66,19 @@ class Part:
 
 
 def analyze(
-    program: ExportedProgram, targets: Sequence[Target], samples: Iterable[Sample] | None, options: Options
+    program: ExportedProgram,
+    targets: Sequence[Target],
+    samples: Iterable[Sample] | None,
+    options: Options,
+    rejections: Rejections | None = None,
 ) -> Analysis:
+    """`rejections` are nodes to keep on the host, whatever the targets say."""
     program = functional(program)
     numbers = numbers_of(program, targets, samples is not None)
     planner = Planner(
         targets, numbers, resolve_precisions(program, options, targets), _ports(options, Ports.FREE_LATER)
     )
-    imported = planner.plan(program)
+    imported = planner.plan(program, rejections)
     if options.fallback == "error" and (causes := host_ops(program, imported)):
         raise TosacError(_no_fallback(causes))
     graph, ties = imported.graph, find_ties(imported, InputSignature.of(program), options.tie)

@@ -1,9 +1,11 @@
 """Vela's raw output as the block stream that ExecuTorch's EthosUBackend reads on the device."""
 
+import math
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tosac_schemas.errors import TosacError
+from tosac_serializer.tflite import planned_offsets, read_tflite
 
 _HEADER = struct.Struct("<16sI12x")  # name, length, and zeros, the first of which means that the data follows
 _PORT = struct.Struct("<9i")  # six dimensions, element size, offset, region
@@ -64,6 +66,19 @@ def read_payload(payload: bytes) -> VelaRaw:
     if len(scratch) != _WORD.size:
         raise _damaged("the scratch size is not a 32-bit number")
     return VelaRaw(commands, weights, _WORD.unpack(scratch)[0], 0, _unpack_ports(inputs), _unpack_ports(outputs))
+
+
+def read_vela_tflite(data: bytes, twin: VelaRaw) -> VelaRaw:
+    """What the one operator of Vela's .tflite file holds. `twin` is the raw form, whose ports it should have."""
+    graph, ports = read_tflite(data), (*twin.inputs, *twin.outputs)
+    operands = graph.ops[0].inputs if [op.kind for op in graph.ops] == ["ethos-u"] else ()
+    sizes = [value.type.nbytes for value in (*graph.inputs, *graph.outputs)]
+    if len(operands) < 4 or sizes != [math.prod(port.shape) * port.element_size for port in ports]:
+        raise TosacError("Vela's .tflite file is not one NPU operator with the model's ports.")
+    commands, weights = (value.data.tobytes() if value.is_constant else b"" for value in operands[:2])
+    placed = [replace(port, offset=offset) for port, offset in zip(ports, planned_offsets(data), strict=True)]
+    inputs, outputs = tuple(placed[: len(twin.inputs)]), tuple(placed[len(twin.inputs) :])
+    return VelaRaw(commands, weights, operands[2].type.nbytes, operands[3].type.nbytes, inputs, outputs)
 
 
 def _pack_ports(ports: tuple[VelaPort, ...]) -> bytes:

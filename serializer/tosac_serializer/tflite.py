@@ -17,6 +17,7 @@ from tosac_serializer.tflite_format import CODES, IDENTIFIER, OPERATORS, OPTIONS
 
 _ALIGNMENT = 16
 _HIGHEST_RANK = 32
+_PLAN_HEADER_WORDS = 3
 _DTYPES = {number: dtype for dtype, number in TYPES.items()}
 _MODEL_SUBGRAPHS, _SUBGRAPH_TENSORS, _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 0, 1, 2
 
@@ -179,6 +180,18 @@ def read_tflite(data: bytes) -> Graph:
         given = [index for index in operator.ints(1) if index != -1]  # -1 leaves out an optional operand
         ops.append(Op(kind, pick(given), pick(operator.ints(2)), attrs))
     return Graph(pick(subgraph.ints(_SUBGRAPH_INPUTS)), tuple(ops), pick(subgraph.ints(_SUBGRAPH_OUTPUTS)))
+
+
+def planned_offsets(data: bytes) -> list[int]:
+    """Where in TFLite Micro's arena the file places its inputs, and then its outputs."""
+    model, subgraph = _open(data)
+    plans = [entry.scalar(1) for entry in model.tables(6) if entry.string(0) == "OfflineMemoryAllocation"]
+    ports = (*subgraph.ints(_SUBGRAPH_INPUTS), *subgraph.ints(_SUBGRAPH_OUTPUTS))
+    try:
+        plan = model.tables(4)[plans[0]].data(0)
+        return [struct.unpack_from("<i", plan, 4 * (_PLAN_HEADER_WORDS + index))[0] for index in ports]
+    except (IndexError, struct.error):
+        raise _damaged("it has no plan of its memory") from None
 
 
 def _read_code(code: Table) -> tuple[str, int]:

@@ -44,7 +44,7 @@ class Flags:
     ] = Options.calibration_method
     min_sqnr_db: Annotated[float | None, _precision("--min-sqnr-db", "DB", "Widen layers to reach this.")] = None
     no_equalize: Annotated[bool, _precision("--no-equalize", "", "Leave the channels' ranges as they are.")] = False
-    no_check: Annotated[bool, _precision("--no-check", "", "Skip the comparison with the float model.")] = False
+    no_check: Annotated[bool, _precision("--no-check", "", "Skip the checks of the result.")] = False
 
     sram_budget: Annotated[Text, _device("--sram-budget", "SIZE", "Fit into this much SRAM, such as 256K.")] = None
     flash_budget: Annotated[Text, _device("--flash-budget", "SIZE", "Fail above this much flash.")] = None

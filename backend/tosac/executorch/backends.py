@@ -18,7 +18,7 @@ from executorch.exir.tensor import dim_order_from_stride
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tosac.api import finish
+from tosac.building import build
 from tosac.executorch import payloads
 from tosac.executorch.tagging import disguised
 from tosac.options import Options
@@ -92,7 +92,7 @@ def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Del
     _with_ports_as_stored(program, inputs)
     with disguised(program):
         analysis = analyze(program, [job.target], None, job.options)
-    job.bundle = finish(analysis, analysis.quantize(), job.target)._bundle
+    job.bundle, _ = build(analysis, analysis.quantize(), job.target)
     manifest = job.bundle.manifest
     if len(manifest.program.steps) != 1 or not manifest.partitions:
         causes = "\n".join(map(describe_host_op, manifest.host_ops))

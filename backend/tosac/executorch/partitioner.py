@@ -29,7 +29,7 @@ _BETTER_WHOLE = (
     aten.upsample_bilinear2d.vec,
     aten.upsample_nearest2d.vec,
 )
-_OPTIONS = ("vela", "sram_budget", "flash_budget", "fallback", "weights")
+_OPTIONS = ("vela", "sram_budget", "flash_budget", "fallback", "weights", "check")
 
 
 class Partitioner(executorch.Partitioner):  # type: ignore[misc]
@@ -40,10 +40,7 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
 
     def __init__(self, target: str, **options: Any) -> None:
         super().__init__()
-        self._target, self._options = (
-            get_target(target),
-            Options.parse({**options, "layout": "pytorch", "check": False}),
-        )
+        self._target, self._options = get_target(target), Options.parse({**options, "layout": "pytorch"})
         if idle := sorted(options.keys() - set(_OPTIONS)):
             raise TosacError(f"{idle[0]}= has no effect under ExecuTorch. The options are: {', '.join(_OPTIONS)}.")
         self._backend = backend_for(self._target.name)

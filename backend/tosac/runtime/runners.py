@@ -10,7 +10,7 @@ import numpy as np
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array
 from tosac_schemas.manifest import Partition, Port
-from tosac_serializer.ethos_u import VelaRaw, read_payload
+from tosac_serializer.ethos_u import VelaRaw, read_payload, read_vela_tflite
 
 Runner = Callable[[Sequence[Array]], list[Array]]
 RUNTIMES = ("default", "reference", "npu")
@@ -19,7 +19,9 @@ RUNTIMES = ("default", "reference", "npu")
 def make_runner(partition: Partition, files: Mapping[str, bytes], target: str, runtime: str) -> Runner:
     """The "reference" runtime is always an outside one. The default may be tosac's own simulator."""
     if runtime == "npu":
-        return stream_runner(stored_stream(partition, files), partition.outputs)
+        fast_scratch_bytes = partition.estimate.fast_scratch_bytes if partition.estimate else 0
+        (raw,) = stored_streams({"ethos_u": files[partition.files["ethos_u"]]}, fast_scratch_bytes)
+        return _stream_runner(raw, partition.outputs)
     if "tosa" in partition.files:
         return _tosa_runner(files[partition.files["tosa"]], runtime)
     if "tflite" in partition.files:
@@ -27,12 +29,15 @@ def make_runner(partition: Partition, files: Mapping[str, bytes], target: str, r
     raise TosacError(f"A partition of this {target} bundle has no file that can run on the host.")
 
 
-def stored_stream(partition: Partition, files: Mapping[str, bytes]) -> VelaRaw:
-    fast_scratch_bytes = partition.estimate.fast_scratch_bytes if partition.estimate else 0
-    return replace(read_payload(files[partition.files["ethos_u"]]), fast_scratch_bytes=fast_scratch_bytes)
+def stored_streams(files_by_kind: Mapping[str, bytes], fast_scratch_bytes: int) -> list[VelaRaw]:
+    """The payload's stream, and that of the `.vela.tflite` if it differs in any way."""
+    raw = replace(read_payload(files_by_kind["ethos_u"]), fast_scratch_bytes=fast_scratch_bytes)
+    if "vela_tflite" not in files_by_kind:
+        return [raw]
+    return list(dict.fromkeys([raw, read_vela_tflite(files_by_kind["vela_tflite"], raw)]))
 
 
-def stream_runner(raw: VelaRaw, outputs: Sequence[Port]) -> Runner:
+def _stream_runner(raw: VelaRaw, outputs: Sequence[Port]) -> Runner:
     from tosac.runtime.npu import FunctionalModel, StreamError
 
     stored = [(math.prod(port.shape), port.element_size) for port in raw.outputs]

@@ -62,3 +62,15 @@ class Simulator:
                 for value in () if keep_all else step.last_uses:
                     del tensors[value]
         return tensors
+
+
+def simulate_once(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """One operator at a time, because a simulator of the whole graph would keep every layer's weights in float."""
+    tensors = {value: array.view(value.dtype.numpy) for value, array in zip(graph.inputs, arrays, strict=True)}
+    last_reader: dict[Value, Op | None] = {value: op for op in graph.ops for value in op.inputs}
+    last_reader |= dict.fromkeys(graph.outputs)
+    for op in graph.ops:
+        operands = tuple(dict.fromkeys(value for value in op.inputs if not value.is_constant))
+        given = [tensors.pop(value) if last_reader[value] is op else tensors[value] for value in operands]
+        tensors[op.output] = Simulator(Graph(operands, (op,), op.outputs)).trace(given)[op.output]
+    return [tensors[value] for value in graph.outputs]

@@ -39,6 +39,7 @@ class Target(abc.ABC):
     activation_types: tuple[DType, ...] = ()
     weight_types: tuple[DType, ...] = ()
     rules = QuantRules()
+    has_command_stream = False
     has_tables = True  # a chain of element-wise functions costs no more than one of them
 
     @abc.abstractmethod
@@ -55,6 +56,10 @@ class Target(abc.ABC):
     def rewrite(self, graph: Graph, options: Options) -> Graph:
         """Exact rewrites of a quantized partition that make it cheaper on this target."""
         return graph
+
+    def wary_of(self, nodes: frozenset[str]) -> Target:
+        """The same target, with its plainest lowering for FX nodes that the NPU's compiler got wrong."""
+        return self
 
     def trial(self, op: Op, precision: Precision | None = None) -> Unsupported | None:
         """Why `op` cannot be lowered: as it is or, given a precision, once it is quantized."""

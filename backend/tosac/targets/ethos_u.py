@@ -31,9 +31,11 @@ class _GraphWithScales(Graph):
 
 
 class EthosUTarget(TosaTarget):
-    def __init__(self, name: str) -> None:
+    has_command_stream = True
+
+    def __init__(self, name: str, suspects: frozenset[str] = frozenset()) -> None:
         super().__init__("TOSA-1.0+INT+int16+int4")
-        self.name = name
+        self.name, self._suspects = name, suspects
         self.limits = check_u85 if "u85" in name else check_u55
 
     def check_options(self, options: Options) -> None:
@@ -41,12 +43,15 @@ class EthosUTarget(TosaTarget):
         if "tflite" in options.formats and not options.npu_compiler:
             raise TosacError(f"Vela writes the .tflite file for {self.name}, so it needs npu_compiler=True.")
 
+    def wary_of(self, nodes: frozenset[str]) -> EthosUTarget:
+        return EthosUTarget(self.name, nodes)
+
     def rewrite(self, graph: Graph, options: Options) -> Graph:
         return rewrite_for_ethos_u(graph, self.name, options)
 
     def lower(self, graph: Graph) -> Lowered:
         tosa, values = super().lower(graph)
-        tosa = avoid_vela_faults(tosa, TosaBuilder(self.spec), self.limits is check_u85)
+        tosa = avoid_vela_faults(tosa, TosaBuilder(self.spec), self.limits is check_u85, self._suspects)
         types = tuple(value.type for value in (*graph.inputs, *graph.outputs))
         return Lowered(_GraphWithScales(tosa.inputs, tosa.ops, tosa.outputs, types), values)
 

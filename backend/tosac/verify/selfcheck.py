@@ -14,13 +14,13 @@ from tosac.pipeline import Analysis, Part
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.compiled import Executor, runners
 from tosac.runtime.runners import Runner
-from tosac.simulator import Simulator, Unpredictable
+from tosac.simulator import Unpredictable, simulate_once
 from tosac.verify.blueprint import Blueprint, describe, node_of
 from tosac.verify.compare import poor_db
 from tosac.verify.loss import Loss
 from tosac.verify.noise import Noise
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Array, DType, Graph, Op, Value
+from tosac_schemas.graph import DType, Op
 
 
 def sample_at_hand(analysis: Analysis) -> Sample | None:
@@ -39,18 +39,6 @@ def sample_at_hand(analysis: Analysis) -> Sample | None:
     )
 
 
-def _simulate(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    """One operator at a time, because a simulator of the whole graph would keep every layer's weights in float."""
-    tensors = {value: array.view(value.dtype.numpy) for value, array in zip(graph.inputs, arrays, strict=True)}
-    last_reader: dict[Value, Op | None] = {value: op for op in graph.ops for value in op.inputs}
-    last_reader |= dict.fromkeys(graph.outputs)
-    for op in graph.ops:
-        operands = tuple(dict.fromkeys(value for value in op.inputs if not value.is_constant))
-        given = [tensors.pop(value) if last_reader[value] is op else tensors[value] for value in operands]
-        tensors[op.output] = Simulator(Graph(operands, (op,), op.outputs)).trace(given)[op.output]
-    return [tensors[value] for value in graph.outputs]
-
-
 def measure(
     bundle: Bundle, steps: Sequence[Op | Part], samples: Sequence[Sample], expected: Sequence[Sequence[torch.Tensor]]
 ) -> dict[str, Noise]:
@@ -59,7 +47,7 @@ def measure(
 
     def runner(index: int) -> Runner:
         is_tosa = "tosa" in bundle.manifest.partitions[index].files
-        return functools.partial(_simulate, graphs[index]) if is_tosa else runners(bundle, "default")(index)
+        return functools.partial(simulate_once, graphs[index]) if is_tosa else runners(bundle, "default")(index)
 
     executor = Executor(bundle, runner)
     noises = {name: Noise() for name in output_names(bundle.manifest.program.output_structure)}

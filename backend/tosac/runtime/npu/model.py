@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -26,11 +26,12 @@ _U85_TABLE_BYTES = 2048
 class Program:
     """Commands and their constants, to run on any memory."""
 
-    def __init__(self, npu: Npu, commands: bytes, constants: bytes, arena_bytes: int, fast_bytes: int) -> None:
+    def __init__(self, npu: Npu, commands: bytes, constants: bytes, sizes: Mapping[int, int]) -> None:
+        """`sizes` are those of the writable regions."""
         self._npu, self._constants = npu, constants
         self._commands = list(read_commands(commands, npu))
         internal_bytes = _U85_TABLE_BYTES if npu.is_u85 else npu.internal_kib * 1024
-        self._sizes = {ARENA: arena_bytes, FAST_SCRATCH: fast_bytes, INTERNAL: internal_bytes}
+        self._sizes = {**sizes, INTERNAL: internal_bytes}
         self._weights = WeightStore()
         self._weights.decode(self._foreseen_weights())
 
@@ -83,7 +84,11 @@ class FunctionalModel:
         self._raw = raw
         with _explained():
             npu, commands = read_container(raw.command_stream)
-            self._program = Program(npu, commands, raw.weights, raw.scratch_bytes, raw.fast_scratch_bytes)
+            sizes = {ARENA: raw.scratch_bytes, FAST_SCRATCH: raw.fast_scratch_bytes}
+            for area in map(_area, (*raw.inputs, *raw.outputs)):
+                if area.region > FAST_SCRATCH:  # Vela can give the inputs and the outputs a region each.
+                    sizes[area.region] = max(sizes.get(area.region, 0), area.offset + area.shape[0])
+            self._program = Program(npu, commands, raw.weights, sizes)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         with _explained():

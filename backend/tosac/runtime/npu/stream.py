@@ -12,6 +12,7 @@ from tosac.runtime.npu.registers import U55_REGISTERS, U85_REGISTERS, WIDE
 _PRODUCTS = ("ethos-u55", "ethos-u65", "ethos-u85")
 _MACS = {"ethos-u55": (32, 64, 128, 256), "ethos-u65": (256, 512), "ethos-u85": (128, 256, 512, 1024, 2048)}
 _CONFIGURATION, _COMMANDS, _PADDING = 1, 2, 5
+_COP2_HEADER, _COP2_ENTRY = struct.Struct("<20xII12xI"), 24
 _STOP = 0
 _WITHOUT_EFFECT = {0x01, 0x11, 0x12, 0x13}  # an interrupt, two waits, and the performance counters' mask
 
@@ -63,8 +64,11 @@ class Command(NamedTuple):
 
 def read_container(data: bytes) -> tuple[Npu, bytes]:
     """The NPU that a stream was made for, and its commands."""
+    if data.startswith(b"COP2") and len(data) >= _COP2_HEADER.size:
+        entry_bytes, metadata_bytes, config = _COP2_HEADER.unpack_from(data)
+        return Npu.from_config(config), data[_COP2_ENTRY + 4 + metadata_bytes : _COP2_ENTRY + entry_bytes]
     if not data.startswith(b"COP1"):
-        raise not_modelled("the container COP2") if data.startswith(b"COP2") else StreamError("it lacks its header")
+        raise StreamError("it lacks its header")
     npu, position = None, 4
     while position + 4 <= len(data):
         action, length_high, length_low = struct.unpack_from("<BBH", data, position)
