@@ -97,10 +97,10 @@ def _on_u55(machine: Machine, mode: int) -> Array:
         b = _scalar(second.number(machine.registers[Register.IFM2_SCALAR]), second)
     else:
         b = _broadcast(machine, second, flags)
-    if mode in (_Mode.ADD, _Mode.SUB) and first.bits < 32:
-        a, b = _u55_summands(machine, a, b, first.bits)
     if flags & _SWAPPED:
         a, b = b, a
+    if mode in (_Mode.ADD, _Mode.SUB) and first.bits < 32:
+        a, b = _u55_summands(machine, a, b, first.bits)
     if mode in _SHIFTS:
         # Unlike a scale, this shift drops bits when it is told to truncate.
         return _shift(mode, a, b, first, Rounding.DOWN if scale.rounding is Rounding.TOWARD_ZERO else scale.rounding)
