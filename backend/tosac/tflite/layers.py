@@ -16,6 +16,7 @@ from tosac_schemas.graph import DType, Op, Quant, Shape, TensorType, Value
 from tosac_serializer.tflite_format import SAME, VALID
 
 _ALL = slice(None)
+_WIDEST_IMAGE = 32767
 _LARGEST_DRIFT = 1 / 128  # of a pixel
 
 
@@ -77,9 +78,23 @@ def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
 
 @lowers("linear")
 def _linear(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
-    rows = b.reshape(x, (-1, x.shape[-1]))
-    result = op.output.type.with_shape((rows.shape[0], weight.shape[0]))
-    return b.reshape(b.emit("FULLY_CONNECTED", result, rows, *_parameters(op)), op.output.shape)
+    (outputs, inputs), (weights, bias) = weight.shape, _parameters(op)
+    count, result = x.type.size // inputs, op.output.type
+
+    def fully_connected() -> Value:
+        return b.emit(
+            "FULLY_CONNECTED", result.with_shape((count, outputs)), b.reshape(x, (count, inputs)), weights, bias
+        )
+
+    def pointwise() -> Value:
+        # CMSIS-NN holds an image's sides in 16 bits.
+        width = max(size for size in range(1, min(count, _WIDEST_IMAGE) + 1) if count % size == 0)
+        image, kernels = b.reshape(x, (-1, 1, width, inputs)), b.reshape(weights, (outputs, 1, 1, inputs))
+        options = dict.fromkeys(("stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"), 1)
+        shape = (*image.shape[:3], outputs)
+        return b.emit("CONV_2D", result.with_shape(shape), image, kernels, bias, padding=VALID, **options)
+
+    return b.reshape(first_of(fully_connected, pointwise), result.shape)
 
 
 @lowers("matmul")

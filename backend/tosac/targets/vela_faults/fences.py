@@ -14,6 +14,7 @@ _WINDOWED = CONVOLUTIONS | {"MAX_POOL2D", "AVG_POOL2D"}
 _BROADCASTING = frozenset({"ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "LOGICAL_LEFT_SHIFT", "ARITHMETIC_RIGHT_SHIFT"})
 _ENDS_A_CHAIN = _WINDOWED | {"MATMUL", "RESIZE", "ARGMAX", "GATHER", "REDUCE_SUM"}
 _FREE_IN_A_CHAIN = FOLDING | {"CLAMP", "TABLE", "SLICE", "TRANSPOSE", "REVERSE"}
+_WRITTEN_IN_SLICES = frozenset({"CONCAT", "PAD", "TILE"})
 _LONGEST_CHAIN = 4
 _LONGEST_AXIS = 65536
 
@@ -52,8 +53,19 @@ def needs_fence(view: VelaView, op: Op, index: int) -> bool:
         return _ignores_output_slice(view, x)
     if op.kind in CONVOLUTIONS:
         return _absorbs_a_pad_wrongly(view, op)
+    if op.kind == "SELECT":
+        return _is_stored_in_another_shape(view, x)
+    if op.kind == "TRANSPOSE":  # Vela merges a reshape into the transpose after it, even one that makes an output.
+        return None in view.users(x) and view.comes_from(x, {"RESHAPE"}, ())
     if op.kind == "RESHAPE":
         return _copies_a_rescale_wrongly(view, op)
+    if (
+        op.kind == "RESCALE"
+        and not view.is_u85
+        and view.comes_from(x, _WRITTEN_IN_SLICES)
+        and _becomes_a_product(view, op)
+    ):
+        return True  # Vela would make a rescale for each slice.
     if _is_reshaped_reduction(op):
         return _overruns_its_tensor(view, op)
     return not view.is_u85 and index == 0 and _broadcasts_in_a_stale_shape(view, op)
@@ -134,6 +146,13 @@ def _copies_a_rescale_wrongly(view: VelaView, reshape: Op) -> bool:
     if rescale is None or rescale.kind != "RESCALE" or view.comes_from(rescale.inputs[0], CONVOLUTIONS):
         return False
     return len(list(view.users(reshape.output))) > 1
+
+
+def _is_stored_in_another_shape(view: VelaView, x: Value) -> bool:
+    """Vela keeps one tensor for both sides of a reshape, and some of its rewrites go by the shape that it has last."""
+    producer = view.producers.get(x)
+    has_siblings = producer is not None and producer.kind == "RESHAPE" and not view.only_reader(producer.inputs[0])
+    return has_siblings or any(reader and reader.kind == "RESHAPE" for reader in view.readers[x])
 
 
 def _broadcasts_in_a_stale_shape(view: VelaView, op: Op) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tosac.targets.vela_faults.fences import fence
 from tosac.targets.vela_faults.view import CONVOLUTIONS, MOST_PADDING, VelaView, gain
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.graph import DType, Op, constant
@@ -12,7 +13,9 @@ from tosac_schemas.graph import DType, Op, constant
 def respelled(b: TosaBuilder, view: VelaView, original: Op, op: Op) -> Op:
     """What takes the place of `op`, which is `original` with its operands fenced. Any more operators go into `b`."""
     if max(op.attrs.get("pad", (0,))) > MOST_PADDING:
-        return _with_explicit_padding(b, op)
+        return _with_explicit_padding(b, op, MOST_PADDING)
+    if op.kind in CONVOLUTIONS and _has_a_phase_of_padding_alone(op):
+        return _with_explicit_padding(b, op, 0)
     if op.kind == "RESCALE" and _would_be_clamped(view, original):
         return _as_a_product(b, op)
     if op.kind == "RESCALE" and view.is_u85 and _rescales_48_bits(view, original):
@@ -20,13 +23,19 @@ def respelled(b: TosaBuilder, view: VelaView, original: Op, op: Op) -> Op:
     return op
 
 
-def _with_explicit_padding(b: TosaBuilder, op: Op) -> Op:
-    """The operator keeps what fits, and so Vela will not absorb the rest again."""
-    x, kept = op.inputs[0], tuple(min(size, MOST_PADDING) for size in op.attrs["pad"])
+def _has_a_phase_of_padding_alone(convolution: Op) -> bool:
+    """Vela splits a long dilation into phases, and gives the NPU even one that has no input."""
+    sizes, dilation = convolution.inputs[0].shape[1:3], convolution.attrs["dilation"]
+    return any(convolution.attrs["pad"]) and any(size < gap > 2 for size, gap in zip(sizes, dilation, strict=True))
+
+
+def _with_explicit_padding(b: TosaBuilder, op: Op, most: int) -> Op:
+    """Vela would absorb the pad again, unless the operator keeps some padding or a fence is between them."""
+    x, kept = op.inputs[0], tuple(min(size, most) for size in op.attrs["pad"])
     fill = op.inputs[3] if op.kind in CONVOLUTIONS else b.scalar(x.dtype.limits[0], x.dtype)
     rest = (size - own for size, own in zip(op.attrs["pad"], kept, strict=True))
     padded = b.emit("PAD", x, fill, padding=(0, 0, *rest, 0, 0))
-    return replace(op, inputs=(padded, *op.inputs[1:]), attrs={**op.attrs, "pad": kept})
+    return replace(op, inputs=(padded if most else fence(b, padded), *op.inputs[1:]), attrs={**op.attrs, "pad": kept})
 
 
 def _would_be_clamped(view: VelaView, rescale: Op) -> bool:
