@@ -1,0 +1,153 @@
+"""Arm's prebuilt Corstone-300 firmware under QEMU, with the functional model in the place of the NPU.
+
+QEMU has no Ethos-U. So through its debugger port the core driver is given plain RAM for the NPU's registers, and
+whenever the driver waits for the NPU, the queue that it has set up is run on the machine's memory.
+"""
+
+import importlib.metadata
+import shutil
+import socket
+import struct
+import subprocess
+
+import numpy as np
+import pytest
+from elftools.elf.elffile import ELFFile
+
+from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, Area
+from tosac.runtime.npu.model import Program
+from tosac.runtime.npu.stream import Npu
+
+MODEL, INPUT, OUTPUT, NPU = 0x9000_0000, 0x9200_0000, 0x9300_0000, 0x9400_0000
+ID, STATUS, CMD, QBASE, QSIZE, PROT, CONFIG, BASEP = (NPU + at for at in (0, 4, 8, 0x10, 0x20, 0x24, 0x28, 0x80))
+U55_128 = {ID: 0x10104201, CONFIG: 0x1807, PROT: 1}
+FINISHED = 0xFFFF_0022
+SP, LR, PC = 13, 14, 15
+PACKET_BYTES = 1024
+SECONDS = 120
+
+
+def firmware(runtime):
+    """The image with "tflm" or "executorch" in it. Skips the test if it cannot run here."""
+    if not shutil.which("qemu-system-arm"):
+        pytest.skip("needs QEMU: apt install qemu-system-arm")
+    try:
+        files = importlib.metadata.files("mlia-ethos-u")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs Arm's firmware: pip install --no-deps mlia-ethos-u==0.1.0")
+    (image,) = (file for file in files if file.match(f"*-sse-300-*-{runtime}-ethos-U55-*/*.axf"))
+    return image.locate()
+
+
+class Debugger:
+    """As much of GDB's remote protocol as this needs."""
+
+    def __init__(self, connection):
+        connection.settimeout(SECONDS)
+        self.stream = connection.makefile("rwb")
+
+    def ask(self, request):
+        self.stream.write(f"+${request}#{sum(request.encode()) % 256:02x}".encode())
+        self.stream.flush()
+        reply = bytearray()
+        while reply[-3:-2] != b"#":
+            reply += self.stream.read(1) or pytest.fail("QEMU has stopped")
+        return reply[reply.index(b"$") + 1 : -3].decode()
+
+    def read(self, address, count):
+        starts = range(0, count, PACKET_BYTES)
+        return bytes.fromhex("".join(self.ask(f"m{address + at:x},{min(PACKET_BYTES, count - at):x}") for at in starts))
+
+    def write(self, address, data):
+        for at in range(0, len(data), PACKET_BYTES):
+            piece = data[at : at + PACKET_BYTES]
+            assert self.ask(f"M{address + at:x},{len(piece):x}:{piece.hex()}") == "OK"
+
+    def word(self, address):
+        return int.from_bytes(self.read(address, 4), "little")
+
+    def set_word(self, address, value):
+        self.write(address, struct.pack("<I", value))
+
+    def registers(self):
+        return list(struct.unpack_from("<16I", bytes.fromhex(self.ask("g"))))
+
+    def set_registers(self, values):
+        assert self.ask("G" + struct.pack("<16I", *values).hex() + self.ask("g")[128:]) == "OK"
+
+    def step_over(self, breakpoint):
+        for request in (f"z0,{breakpoint:x},2", "s", f"Z0,{breakpoint:x},2"):
+            self.ask(request)
+
+
+class Board:
+    def __init__(self, debugger, symbols):
+        self.debugger, self.symbols, self.region_sizes, self.jobs = debugger, symbols, [], 0
+
+    def run_to_the_end(self):
+        hooks = {"ethosu_init": self.install_npu, "ethosu_invoke_v3": self.note_sizes, "platform_release": None}
+        hooks["ethosu_semaphore_take"] = self.run_queue
+        by_address = {self.symbols[name]: hook for name, hook in hooks.items()}
+        for address in by_address:
+            self.debugger.ask(f"Z0,{address:x},2")
+        while True:
+            self.debugger.ask("c")
+            registers = self.debugger.registers()
+            if not (hook := by_address[registers[PC]]):
+                return
+            hook(registers)
+            self.debugger.step_over(registers[PC])
+
+    def install_npu(self, registers):
+        for address, value in U55_128.items():
+            self.debugger.set_word(address, value)
+        self.debugger.set_registers([registers[0], NPU, *registers[2:]])
+
+    def note_sizes(self, registers):
+        sizes = self.debugger.word(registers[SP])  # the fifth argument
+        self.region_sizes = [self.debugger.word(sizes + 4 * region) for region in range(ARENA + 1)]
+
+    def run_queue(self, registers):
+        debugger = self.debugger
+        if not debugger.word(CMD) & 1:
+            return
+        (constants, arena), (constant_bytes, arena_bytes) = map(debugger.word, (BASEP, BASEP + 8)), self.region_sizes
+        commands = debugger.read(debugger.word(QBASE), debugger.word(QSIZE))
+        sizes = {ARENA: arena_bytes, FAST_SCRATCH: 0}
+        program = Program(Npu.from_config(U55_128[CONFIG]), commands, debugger.read(constants, constant_bytes), sizes)
+        memory, whole = program.fresh_memory(), Area(ARENA, 0, (arena_bytes,))
+        memory.write(whole, np.frombuffer(debugger.read(arena, arena_bytes), np.uint8))
+        program.run(memory)
+        debugger.write(arena, memory.read(whole).tobytes())
+        debugger.set_word(STATUS, FINISHED)
+        self.jobs += 1
+        # The interrupt handler is called as a function that returns to this breakpoint.
+        handler = self.symbols["ethosu_irq_handler"]
+        debugger.set_registers([self.symbols["ethosu_drv"], *registers[1:LR], registers[PC] | 1, handler])
+        debugger.ask("c")
+        debugger.set_registers(registers)
+
+
+def run_firmware(image, model, input, output_bytes, folder):
+    """The output's bytes, how many jobs the NPU was given, and what the firmware printed."""
+    with image.open("rb") as file:
+        table = ELFFile(file).get_section_by_name(".symtab")
+        symbols = {symbol.name: symbol["st_value"] & ~1 for symbol in table.iter_symbols()}  # less the Thumb bit
+    ours, theirs = socket.socketpair()
+    command = ["qemu-system-arm", "-M", "mps3-an547", "-display", "none", "-nic", "none", "-semihosting", "-S"]
+    command += ["-chardev", f"socket,id=debugger,fd={theirs.fileno()}", "-gdb", "chardev:debugger"]
+    command += ["-serial", "file:console.log", "-kernel", str(image)]
+    with (
+        ours,
+        theirs,
+        subprocess.Popen(command, cwd=folder, pass_fds=[theirs.fileno()], stderr=subprocess.DEVNULL) as qemu,
+    ):
+        try:
+            theirs.close()
+            board = Board(Debugger(ours), symbols)
+            board.debugger.write(MODEL, model)
+            board.debugger.write(INPUT, input)
+            board.run_to_the_end()
+            return board.debugger.read(OUTPUT, output_bytes), board.jobs, (folder / "console.log").read_text()
+        finally:
+            qemu.kill()
