@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from tosac.targets.base import Target
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import check_decibels
 from tosac.verify.selfcheck import sample_at_hand, self_check
+from tosac.verify.user_module import UserModule
 from tosac.verify.widen import Widened, describe_widening, widen
 from tosac_schemas.errors import TosacError, TosacWarning, Unsupported
 
@@ -104,21 +105,26 @@ def _compile(
     if options.min_sqnr_db is not None and calibration is None:
         raise TosacError("min_sqnr_db chooses precisions by measuring, so it needs calibration= (--calibration).")
     program = export_model(model, args, kwargs)
+    module = UserModule.of(model, program, options.mean, options.std)
     if options.pixel_input:
         program = with_pixel_input(program, options.mean, options.std)
     if calibration is None:
         _check_needs_no_calibration(program, targets, options)
-        return compile_program(program, targets, None, options)
+        return compile_program(program, targets, None, options, module)
     samples = _Samples(calibration, InputSignature.of(program), options)
     may_need_two_passes = options.check and options.npu_compiler and any(t.has_command_stream for t in targets)
     if isinstance(calibration, Iterator) and may_need_two_passes:
         with recorded(samples) as replayable:
-            return compile_program(program, targets, replayable, options)
-    return compile_program(program, targets, samples, options)
+            return compile_program(program, targets, replayable, options, module)
+    return compile_program(program, targets, samples, options, module)
 
 
 def compile_program(
-    program: ExportedProgram, targets: Sequence[Target], samples: Iterable[Sample] | None, options: Options
+    program: ExportedProgram,
+    targets: Sequence[Target],
+    samples: Iterable[Sample] | None,
+    options: Options,
+    module: UserModule | None,
 ) -> list[Compiled]:
     """A layer that Vela miscompiles in every lowering goes to the host, and then `samples` are read again."""
     miscompiled: dict[str, Unsupported] = {}
@@ -127,7 +133,7 @@ def compile_program(
         widened = None if options.min_sqnr_db is None or samples is None else widen(analysis, options.min_sqnr_db)
         quantized = widened.quantized if widened else analysis.quantize()
         try:
-            results = [_finish(analysis, quantized, target, widened) for target in targets]
+            results = [_finish(analysis, quantized, target, widened, module) for target in targets]
             break
         except Miscompiled as fault:
             if not fault.node or fault.node in miscompiled or len(miscompiled) == MOST_MISCOMPILES:
@@ -138,18 +144,20 @@ def compile_program(
     return results
 
 
-def _finish(analysis: Analysis, quantized: Quantized, target: Target, widened: Widened | None) -> Compiled:
+def _finish(
+    analysis: Analysis, quantized: Quantized, target: Target, widened: Widened | None, module: UserModule | None
+) -> Compiled:
     options = analysis.options
     bundle, steps = build(analysis, quantized, target)
-    blueprint = Blueprint.of(analysis, quantized, steps, sample_at_hand(analysis))
+    blueprint = replace(Blueprint.of(analysis, quantized, steps, sample_at_hand(analysis)), module=module)
     if not bundle.manifest.partitions:
         bundle = bundle.with_fields(warnings=(f"Nothing was delegated to {target.name}: the model runs on the host.",))
     if widened:
         note = describe_widening(analysis, widened, target, Report(bundle.manifest).cycles)
         bundle = bundle.with_fields(notes=(*bundle.manifest.notes, note))
     if options.check:
-        bundle = self_check(bundle, steps, blueprint, options.min_sqnr_db)
-    return Compiled(bundle, blueprint=blueprint)
+        bundle = self_check(bundle, steps, blueprint, analysis.samples, options.min_sqnr_db)
+    return Compiled(bundle.sealed(), blueprint=blueprint)
 
 
 def _depth_of_caller() -> int:

@@ -16,6 +16,7 @@ from tosac.pipeline import analyze
 from tosac.planning import host_ops
 from tosac.runtime.compiled import Compiled
 from tosac.targets import get_target
+from tosac.verify.user_module import UserModule
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import HostOp
 
@@ -53,7 +54,9 @@ def to_backend(program: ExportedProgram, partitioner: Partitioner) -> Compiled:
     """Lowers what `partitioner` would tag. The result runs, with the other nodes in PyTorch."""
     if not isinstance(partitioner, Partitioner):
         raise TosacError(f"to_backend takes a tosac.Partitioner, not a {type(partitioner).__name__}.")
-    (compiled,) = compile_program(export_model(program), [partitioner._target], None, partitioner._options)
+    exported = export_model(program)
+    module = UserModule.of(program, exported)
+    (compiled,) = compile_program(exported, [partitioner._target], None, partitioner._options, module)
     return compiled
 
 

@@ -127,6 +127,11 @@ class Program(_Entry):
     pixel_input: bool = False  # this program takes the pixels
 
 
+class Checksum(_Entry):
+    size: NonNegativeInt
+    sha256: str
+
+
 class Manifest(_Entry):
     format_version: int = FORMAT_VERSION
     target: str
@@ -137,7 +142,13 @@ class Manifest(_Entry):
     files: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    sqnr_db: dict[str, float] = {}  # of each output against the float model, on one calibration sample
+    sqnr_db: dict[str, float] = {}  # of each output against the float model, on the first calibration samples
+    versions: dict[str, str] = {}  # of tosac, torch and, if it ran, vela. The first bundles have none.
+    checksums: dict[str, Checksum] = {}
+
+    @property
+    def has_command_streams(self) -> bool:
+        return bool(self.partitions) and all("ethos_u" in partition.files for partition in self.partitions)
 
     @model_validator(mode="after")
     def _is_wired(self) -> "Manifest":

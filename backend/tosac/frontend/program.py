@@ -1,10 +1,11 @@
 """Reading an ExportedProgram: its operators, its weights and where each node came from."""
 
-import copy
 import functools
+import itertools
 import operator
+import os
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, cast
 
 import torch
@@ -14,14 +15,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
+from tosac.frontend.aliases import may_alias_undeclared, with_aliases_declared
 from tosac.inputs.isolation import quiet_tracing
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = str(Path(torch.__file__).parent)
-# These may return their input although their schemas do not say so.
-_UNDECLARED_ALIASES = re.compile(r"dropout|type_as|atleast_|broadcast_|einsum|meshgrid|_unsafe_view|unsafe_")
 
 
 def operator_of(node: Node) -> Any:
@@ -47,7 +47,7 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
 def _may_alias(op: Any) -> bool:
     if not isinstance(op, OpOverload):
         return op is operator.getitem
-    return any(result.alias_info for result in op._schema.returns) or bool(_UNDECLARED_ALIASES.search(op._opname))
+    return any(result.alias_info for result in op._schema.returns) or may_alias_undeclared(op)
 
 
 def writes_are_private(program: ExportedProgram) -> bool:
@@ -61,7 +61,7 @@ def writes_are_private(program: ExportedProgram) -> bool:
         if isinstance(op, HigherOrderOperator):
             return False
         aliased = {storage[source] for source in node.all_input_nodes[:1] if _may_alias(op)}
-        if aliased and _UNDECLARED_ALIASES.search(str(op)):
+        if aliased and may_alias_undeclared(op):
             for source in node.all_input_nodes:
                 last_read[storage[source]] = len(order) if len(node.all_input_nodes) > 1 else last_read[storage[source]]
         root = storage[node] = aliased.pop() if aliased else node
@@ -79,27 +79,13 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         return program
     try:
         with quiet_tracing():
-            return cast(ExportedProgram, _with_dropouts_as_aliases(program).run_decompositions({}))
+            modules = (module for module in program.graph_module.modules() if isinstance(module, GraphModule))
+            if any(may_alias_undeclared(node.target) for module in modules for node in module.graph.nodes):
+                program = program._update(with_aliases_declared(program.graph_module), program.graph_signature)
+            return cast(ExportedProgram, program.run_decompositions({}))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise TosacError(f"PyTorch could not remove the model's in-place writes: {reason}") from error
-
-
-def _with_dropouts_as_aliases(program: ExportedProgram) -> ExportedProgram:
-    """An idle dropout returns its input, but would be retraced as a copy, and a write through it would be lost."""
-    idle = {
-        node.name for node in program.graph.nodes if "dropout.default" in str(node.target) and node.args[2:] == (False,)
-    }
-    if not idle:
-        return program
-    module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
-    module.meta.update(program.graph_module.meta)
-    for original, node in zip(program.graph.nodes, module.graph.nodes, strict=True):
-        node.name = original.name
-        if node.name in idle:
-            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
-    module.recompile()
-    return program._update(module, program.graph_signature)
 
 
 def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -131,4 +117,12 @@ def origin_of(node: Node) -> Origin:
 def _users_line(stack_trace: str) -> tuple[str, int]:
     """The innermost frame outside PyTorch, if there is one."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
-    return next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), ("", 0))
+    file, line = next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), ("", 0))
+    return _from_its_package(file), line
+
+
+def _from_its_package(file: str) -> str:
+    """Such as "timm/models/resnet.py". A bundle is passed around, and must not tell where its maker keeps things."""
+    packages = itertools.takewhile(lambda folder: os.path.isfile(folder / "__init__.py"), Path(file).parents)  # noqa: PTH113 (it never raises)
+    names = [folder.name for folder in packages if folder.name]
+    return "/".join([*reversed(names), PureWindowsPath(file).name])  # which splits at both kinds of slash

@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tosac.inputs.checks import check_module, check_program
+from tosac.inputs.hidden_state import check_for_hidden_state
 from tosac.inputs.isolation import TRACING_LOCK, attributes_restored, quiet_tracing
 from tosac.inputs.signature import InputSignature
 from tosac.inputs.tensors import dtype_name, is_array, to_tensor
@@ -97,6 +98,7 @@ def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
         float_type = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         # Copies, because export would take one tensor passed twice for one input, and would record odd strides.
         args, kwargs = pytree.tree_map_only(is_array, lambda array: to_tensor(array, float_type), (args, kwargs))
+        check_for_hidden_state(model, args, kwargs)
         try:
             program = torch.export.export(model, args, kwargs, strict=False)
         except Exception as error:

@@ -78,6 +78,12 @@ def with_pixel_input(program: ExportedProgram, mean: PerChannel, std: PerChannel
         )
 
 
+def as_normalized_image(pixels: torch.Tensor, mean: PerChannel, std: PerChannel) -> torch.Tensor:
+    """What the original model takes in place of these pixels."""
+    means, deviations = map(torch.from_numpy, normalization(mean, std, pixels.shape[3]))
+    return ((pixels / 255 - means) / deviations).permute(0, 3, 1, 2).contiguous()
+
+
 def _is_unpadded_convolution(node: Node) -> bool:
     padding = node.args[4] if len(node.args) > 4 else node.kwargs.get("padding")
     return "conv2d" in str(node.target) and padding in (None, "valid", [0], [0, 0])

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tosac.runtime.folder import read_member, write_folder
+from tosac.runtime.seal import check_files, checksum_of, tool_versions
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST, Manifest
 
@@ -32,6 +33,10 @@ class Bundle:
         every = {**self.files, **files}
         return Bundle(self.with_fields(files=tuple(every)).manifest, every)
 
+    def sealed(self) -> "Bundle":
+        checksums = {name: checksum_of(data) for name, data in self.files.items()}
+        return self.with_fields(versions=tool_versions(self.manifest), checksums=checksums)
+
     def save(self, path: str | Path) -> None:
         write_folder(path, {**self.files, MANIFEST: self.manifest.to_bytes()})
 
@@ -40,7 +45,9 @@ class Bundle:
         folder = Path(path).expanduser()
         folder = folder.parent if folder.name == MANIFEST else folder
         manifest = Manifest.from_bytes(read_member(folder, MANIFEST))
-        return cls(manifest, {name: read_member(folder, name) for name in manifest.files})
+        files = {name: read_member(folder, name) for name in manifest.files}
+        check_files(manifest, files)
+        return cls(manifest, files)
 
     def constants(self) -> "dict[str, torch.Tensor]":
         name = self.manifest.program.constants

@@ -78,7 +78,7 @@ class Executor:
 
 def runners(bundle: Bundle, runtime: str) -> Callable[[int], Runner]:
     manifest = bundle.manifest
-    if runtime == "npu" and not (manifest.partitions and all("ethos_u" in p.files for p in manifest.partitions)):
+    if runtime == "npu" and not manifest.has_command_streams:
         raise TosacError(
             f"This {manifest.target} bundle has no command stream to run. "
             "Only a model that Vela compiled for an Ethos-U has one."

@@ -31,6 +31,10 @@ _PACKAGES = {"litert": _LITERT, "litert-reference": _LITERT, "micro": ("TFLite M
 _LARGEST_ARENA = 2**31 - 1
 
 
+class RuntimeMissing(TosacError):
+    """The package that would run a file is not installed."""
+
+
 def is_installed(engine: Engine) -> bool:
     return importlib.util.find_spec(_PACKAGES[engine][1]) is not None
 
@@ -95,7 +99,7 @@ class Interpreter:
     def __init__(self, data: bytes, engine: Engine, graph: Graph | None = None) -> None:
         self._title, _, extra = _PACKAGES[engine]
         if not is_installed(engine):
-            raise TosacError(f"Running this model needs {self._title}. Run `pip install 'tosac[{extra}]'`.")
+            raise RuntimeMissing(f"Running this model needs {self._title}. Run `pip install 'tosac[{extra}]'`.")
         self._graph, self._number = graph or read_tflite(data), next(_numbers)
         self._model = engine, data, _ample_arena(self._graph), len(self._graph.outputs)
 

@@ -116,5 +116,9 @@ class Report:
             yield "Signal to noise against float: " + ", ".join(
                 f"{name} {db:.1f} dB" for name, db in self.sqnr_db.items()
             )
+        if versions := self._manifest.versions:
+            yield "Made with " + ", ".join(f"{tool} {version}" for tool, version in versions.items())
+        elif self._manifest.files and self._manifest.has_command_streams:
+            yield "No version is recorded, so its command streams may be wrong. Verify it, or compile it again."
         yield from self._manifest.notes
         yield from (f"Warning: {warning}" for warning in self.warnings)

@@ -42,7 +42,7 @@ def _stream_runner(raw: VelaRaw, outputs: Sequence[Port]) -> Runner:
 
     stored = [(math.prod(port.shape), port.element_size) for port in raw.outputs]
     if stored != [(math.prod(port.shape), port.dtype.numpy.itemsize) for port in outputs]:
-        raise StreamError("The command stream does not have the outputs that the manifest names.")
+        raise StreamError("it does not have the outputs that the manifest names")
     model = FunctionalModel(raw)
     return lambda arrays: [
         result.astype(port.dtype.numpy).reshape(port.shape) for result, port in zip(model(arrays), outputs, strict=True)

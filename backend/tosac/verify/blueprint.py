@@ -12,6 +12,7 @@ from tosac.ir.primitives import HOST
 from tosac.pipeline import Analysis, Part
 from tosac.quantize.scales import Quantized
 from tosac.verify.original import Original
+from tosac.verify.user_module import Step, UserModule
 from tosac_schemas.graph import Graph, Op, Value
 
 
@@ -41,6 +42,7 @@ class Blueprint:
     partitions: Sequence[Emitted]
     states: Sequence[Tensor]
     sample: Sample | None
+    module: UserModule | None = None
 
     @classmethod
     def of(
@@ -49,6 +51,9 @@ class Blueprint:
         partitions = [_emitted(step) for step in steps if isinstance(step, Part)]
         states = [state.initial for state in analysis.imported.states]
         return cls(Original(analysis.program), analysis.imported.graph, quantized, partitions, states, sample)
+
+    def start_the_model(self) -> Step:
+        return (self.module or self.original).start()
 
     def layers(self) -> dict[str, Layer]:
         """By node, in the model's order. The inputs count as layers, because they are rounded too."""

@@ -1,4 +1,4 @@
-"""`Compiled.verify`: the emitted files on an outside runtime, against the user's program."""
+"""`Compiled.verify`: the emitted files on an outside runtime, against the user's module."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +19,8 @@ from tosac.verify.faults import Audit
 from tosac.verify.loss import Loss
 from tosac.verify.noise import Noise
 from tosac.verify.original import Original
+from tosac.verify.streams import StreamAudit
+from tosac.verify.user_module import Step, UserModule
 from tosac.verify.verification import Fault, LayerResult, OutputResult, Verification
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType
@@ -55,7 +57,7 @@ def verify(
                 "The model's weights have changed since it was compiled. Compile it again, or pass model=."
             )
         blueprint = None
-    original = blueprint.original if blueprint and model is None else _original(model, manifest)
+    the_model = blueprint.start_the_model() if blueprint and model is None else _start(model, manifest)
     program = manifest.program
     mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
     samples = iter_samples(data, InputSignature.from_json(program.signature), mean=mean, std=std, allow_arrays=True)
@@ -63,12 +65,14 @@ def verify(
     noises, agreements = [Noise() for _ in names], [list[bool]() for _ in names]
     inspection = blueprint and _Inspection(bundle, blueprint, names)
 
+    streams = StreamAudit(bundle)
+
     def runner(index: int) -> Runner:
-        run = runners(bundle, "reference")(index)
+        run = streams.audited(index, runners(bundle, "reference")(index))
         return inspection.audited(index, run) if inspection else run
 
     executor, count = Executor(bundle, runner), 0
-    for sample, expected in _with_results(original, samples):
+    for sample, expected in _with_results(the_model, samples):
         actual = executor.run(sample)[: len(names)]
         if len(expected) != len(names):
             raise TosacError(f"The model has {len(expected)} outputs and the bundle {len(names)}. Is it the right one?")
@@ -89,7 +93,7 @@ def verify(
         poor_db(manifest) if min_sqnr_db is None else float(min_sqnr_db),
         tuple(outputs),
         layer_results(inspection.blueprint, inspection.loss) if inspection else (),
-        tuple(inspection.faults()) if inspection else (),
+        streams.faults() or (tuple(inspection.faults()) if inspection else ()),
     )
 
 
@@ -105,29 +109,29 @@ def _is_scores(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.ndim >= 2 and math.prod(tensor.shape[1:]) == tensor.shape[1] > 1
 
 
-def _with_results(original: Original, samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[Tensor]]]:
-    step = original.start()
+def _with_results(step: Step, samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[Tensor]]]:
     for number, sample in enumerate(samples):
         try:
             yield sample, step(sample)
-        except (IndexError, RuntimeError) as error:
+        except (AssertionError, IndexError, RuntimeError, ValueError) as error:
             raise TosacError(f"The PyTorch model cannot take sample {number}: {error}") from None
 
 
-def _original(model: Any, manifest: Manifest) -> Original:
+def _start(model: Any, manifest: Manifest) -> Step:
     program = manifest.program
     signature = InputSignature.from_json(program.signature)
     examples = [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in signature.tensors]
     if program.pixel_input:  # the model itself takes float NCHW images
         examples = [x.permute(0, 3, 1, 2).float() if x.dtype == torch.uint8 and x.ndim == 4 else x for x in examples]
     exported = export_model(model, *assemble(signature.structure, examples) if isinstance(model, nn.Module) else ())
+    module = UserModule.of(model, exported, program.mean, program.std)
     if program.pixel_input:
         exported = with_pixel_input(exported, program.mean, program.std)
     theirs = InputSignature.of(exported).tensors
     if [(t.shape, t.dtype) for t in theirs] != [(t.shape, t.dtype) for t in signature.tensors]:
         taken = (", ".join(map(str, tensors)) for tensors in (theirs, signature.tensors))
         raise TosacError("The model takes {}, and the bundle {}. Pass the model that was compiled.".format(*taken))
-    return Original(functional(exported))
+    return (module or Original(functional(exported))).start()
 
 
 class _Inspection:

@@ -34,15 +34,14 @@ def find_miscompile(
     bundle: Bundle, parts: Sequence[Part], target: Target, options: Options, sample: Sample | None
 ) -> Miscompile | None:
     """`options` are those that the partitions were built with."""
-    partitions = bundle.manifest.partitions
-    if not any("ethos_u" in partition.files for partition in partitions):
+    if not bundle.manifest.has_command_streams:
         return None
     real = _real_trials(bundle, parts, sample)
-    for index, (part, partition) in enumerate(zip(parts, partitions, strict=True)):
+    for index, (part, partition) in enumerate(zip(parts, bundle.manifest.partitions, strict=True)):
         streams, graph = Streams.of(partition, bundle.files), part.laid_out.graph
         simulate = functools.partial(simulate_once, part.lowered.graph)
         for trial in trials([value.type for value in graph.inputs], simulate, real.get(index)):
-            if symptom := streams.difference(trial):
+            if symptom := streams.compare(trial).symptom:
                 return Miscompile(_first_wrong_layer(graph, target, options, trial[0]), symptom)
     return None
 
@@ -78,7 +77,7 @@ def _first_wrong_layer(graph: Graph, target: Target, options: Options, inputs: S
         except VelaError:
             return True
         streams = Streams(built.files, built.details["estimate"]["fast_scratch_bytes"])
-        return streams.difference((arrays, simulate_once(lowered, arrays))) is not None
+        return streams.compare((arrays, simulate_once(lowered, arrays))).symptom is not None
 
     length = bisect.bisect_left(range(len(graph.ops)), True, min(1, len(graph.ops)), key=is_wrong)
     nearest_first = (*reversed(graph.ops[:length]), *graph.ops[length:])

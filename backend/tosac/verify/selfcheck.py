@@ -1,7 +1,8 @@
-"""The check that every compile makes of itself, on one sample."""
+"""The check that every compile makes of itself: a few calls in order, against the user's own module."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch._subclasses import FakeTensor
@@ -13,6 +14,7 @@ from tosac.inputs.structure import output_names
 from tosac.pipeline import Analysis, Part
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.compiled import Executor, runners
+from tosac.runtime.litert import RuntimeMissing
 from tosac.runtime.runners import Runner
 from tosac.simulator import Unpredictable, simulate_once
 from tosac.verify.blueprint import Blueprint, describe, node_of
@@ -20,7 +22,9 @@ from tosac.verify.compare import poor_db
 from tosac.verify.loss import Loss
 from tosac.verify.noise import Noise
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import DType, Op
+from tosac_schemas.graph import Array, DType, Op
+
+_CALLS = 3
 
 
 def sample_at_hand(analysis: Analysis) -> Sample | None:
@@ -39,6 +43,19 @@ def sample_at_hand(analysis: Analysis) -> Sample | None:
     )
 
 
+class _Refused(TosacError):
+    """A runtime would not load or run a file."""
+
+
+def _run_file(load: Callable[[], Runner], arrays: Sequence[Array]) -> list[Array]:
+    try:
+        return load()(arrays)
+    except RuntimeMissing:
+        raise
+    except TosacError as error:
+        raise _Refused(str(error)) from None
+
+
 def measure(
     bundle: Bundle, steps: Sequence[Op | Part], samples: Sequence[Sample], expected: Sequence[Sequence[torch.Tensor]]
 ) -> dict[str, Noise]:
@@ -47,7 +64,9 @@ def measure(
 
     def runner(index: int) -> Runner:
         is_tosa = "tosa" in bundle.manifest.partitions[index].files
-        return functools.partial(simulate_once, graphs[index]) if is_tosa else runners(bundle, "default")(index)
+        if is_tosa:
+            return functools.partial(simulate_once, graphs[index])
+        return functools.partial(_run_file, functools.cache(lambda: runners(bundle, "default")(index)))
 
     executor = Executor(bundle, runner)
     noises = {name: Noise() for name in output_names(bundle.manifest.program.output_structure)}
@@ -57,25 +76,32 @@ def measure(
     return noises
 
 
-def self_check(bundle: Bundle, steps: Sequence[Op | Part], blueprint: Blueprint, least_db: float | None) -> Bundle:
-    """The bundle, with the figures and any warnings in its manifest."""
+def self_check(
+    bundle: Bundle, steps: Sequence[Op | Part], blueprint: Blueprint, samples: Sequence[Sample], least_db: float | None
+) -> Bundle:
+    """The bundle, with the figures and any warnings in its manifest. Raises `TosacError` if a runtime refuses it."""
     manifest = bundle.manifest
     figures, concerns, notes = dict[str, float](), list(_crowded(blueprint)), list[str]()
     try:
-        if (sample := blueprint.sample) is not None and manifest.partitions:
+        if blueprint.sample is not None and manifest.partitions:
+            calls = list(itertools.islice(itertools.cycle(samples or [blueprint.sample]), _CALLS))
             with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
-                noises = measure(bundle, steps, [sample], [blueprint.original.start()(sample)])
+                noises = measure(bundle, steps, calls, list(map(blueprint.start_the_model(), calls)))
                 figures = {name: round(noise.db, 1) for name, noise in noises.items()}
                 poor = min(poor_db(manifest), least_db if least_db is not None else torch.inf)
                 # An output that happens to be all zeros has no ratio to speak of.
                 if below := {name: db for name, db in figures.items() if db < poor and noises[name].signal}:
                     worst = min(below, key=below.__getitem__)
-                    cause = _cause(blueprint, sample, list(figures).index(worst), below[worst], poor)
+                    cause = _cause(blueprint, calls, list(figures).index(worst), below[worst], poor)
                     concerns.append(f"{worst} is only {below[worst]:.1f} dB above its noise. {cause}")
     except Unpredictable as error:
         concerns.append(f"On the self-check's sample, {error}.")
-    except TosacError as error:  # such as a runtime that is not installed
+    except RuntimeMissing as error:
         notes.append(f"The self-check was skipped: {error}")
+    except _Refused as error:
+        raise TosacError(
+            f"The self-check failed. {error} To get the files anyway, pass check=False (--no-check)."
+        ) from None
     except Exception as error:  # the files may well be right, so the user still gets them
         concerns.append(f"The self-check failed to run ({type(error).__name__}: {error}). Try compiled.verify(data).")
     return bundle.with_fields(
@@ -83,10 +109,11 @@ def self_check(bundle: Bundle, steps: Sequence[Op | Part], blueprint: Blueprint,
     )
 
 
-def _cause(blueprint: Blueprint, sample: Sample, output: int, actual_db: float, poor: float) -> str:
+def _cause(blueprint: Blueprint, calls: Sequence[Sample], output: int, actual_db: float, poor: float) -> str:
     loss, predicted = Loss(blueprint), Noise()
-    floats, simulated = loss.add(sample, [output])
-    predicted.add(floats[output], simulated[output])
+    for sample in calls:
+        floats, simulated = loss.add(sample, [output])
+        predicted.add(floats[output], simulated[output])
     shares = loss.shares()
     is_unexplained = floats[output].is_floating_point() and predicted.db > max(actual_db + 10, poor)
     if is_unexplained or not any(shares.values()):

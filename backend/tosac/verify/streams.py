@@ -2,17 +2,26 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tosac.runtime.npu import FunctionalModel
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.compiled import runners
+from tosac.runtime.npu import FunctionalModel, StreamError
 from tosac.runtime.runners import Runner, stored_streams
 from tosac.simulator import Unpredictable
+from tosac.verify.verification import Fault
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Array, DType, TensorType
-from tosac_schemas.manifest import Partition
+from tosac_schemas.graph import Array, DType, Quant, TensorType
+from tosac_schemas.manifest import Partition, Port
 
 Trial = tuple[Sequence[Array], Sequence[Array]]  # inputs, and the outputs that they must give
+
+
+class Comparison(NamedTuple):
+    symptom: str | None  # what is wrong, as a clause about the stream
+    outputs: Sequence[Array]  # the stream's, or the expected ones if it gave none
 
 
 class Streams:
@@ -27,25 +36,59 @@ class Streams:
         by_kind = {kind: files[name] for kind, name in partition.files.items()}
         return cls(by_kind, partition.estimate.fast_scratch_bytes if partition.estimate else 0)
 
-    def difference(self, trial: Trial) -> str | None:
-        """What is wrong, as a clause whose subject is the stream."""
+    def compare(self, trial: Trial) -> Comparison:
         inputs, expected = trial
         try:
             streams = () if self._models else stored_streams(self._files, self._fast_scratch_bytes)
             self._models += [FunctionalModel(raw) for raw in streams]
             runs = [model(inputs) for model in self._models]
         except TosacError as error:
-            return f"cannot run ({str(error).removeprefix('The command stream cannot run: ').rstrip('.')})"
-        if any([got.nbytes for got in run] != [wanted.nbytes for wanted in expected] for run in runs):
-            return "has other outputs than the graph"
-        pairs = (pair for run in runs for pair in zip(run, expected, strict=True))
-        steps = max(_steps_apart(got, wanted) for got, wanted in pairs)
-        return f"is up to {steps} step{'s' * (steps > 1)} from the right result" if steps else None
+            reason = error.reason if isinstance(error, StreamError) else str(error).rstrip(".")
+            return Comparison(f"cannot run ({reason})", expected)
+        for run in runs:
+            if [(x.size, x.itemsize) for x in run] != [(x.size, x.itemsize) for x in expected]:
+                return Comparison("has other outputs than the graph", expected)
+            pairs = [(got.reshape(right.shape), right) for got, right in zip(run, expected, strict=True)]
+            if steps := max(int(np.abs(got.astype(np.int64) - right.view(got.dtype)).max()) for got, right in pairs):
+                symptom = f"is up to {steps} step{'s' * (steps > 1)} from the right result"
+                return Comparison(symptom, [got.astype(right.dtype) for got, right in pairs])
+        return Comparison(None, expected)
 
 
-def _steps_apart(got: Array, wanted: Array) -> int:
-    right = wanted.ravel().view(got.dtype)
-    return int(np.abs(got.astype(np.int64) - right).max())
+class StreamAudit:
+    """For `verify`: runs each stream beside the outside runtime, and passes on what a board would get."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle, self._symptoms = bundle, dict[int, str]()
+
+    def audited(self, index: int, reference: Runner) -> Runner:
+        if not self._bundle.manifest.has_command_streams:
+            return reference
+        partition, is_first = self._bundle.manifest.partitions[index], True
+        streams = Streams.of(partition, self._bundle.files)
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            nonlocal is_first
+            real: Trial = arrays, reference(arrays)
+            simulate = runners(self._bundle, "default")(index) if is_first else None
+            chosen = trials(list(map(_type_of, partition.inputs)), simulate, real) if simulate else [real]
+            comparisons, is_first = list(map(streams.compare, chosen)), False
+            for symptom in filter(None, (each.symptom for each in comparisons)):
+                self._symptoms.setdefault(index, symptom)
+            return list(comparisons[0].outputs)
+
+        return run
+
+    def faults(self) -> tuple[Fault, ...]:
+        advice = "A board would give wrong results. Compile the model again with this tosac, and leave its check on."
+        return tuple(
+            Fault("", "", f"The command stream of partition {index} {symptom}. {advice}")
+            for index, symptom in self._symptoms.items()
+        )
+
+
+def _type_of(port: Port) -> TensorType:
+    return TensorType(port.shape, port.dtype, Quant(port.scale, port.zero_point or 0) if port.scale else None)
 
 
 def trials(types: Sequence[TensorType], simulate: Runner, real: Trial | None) -> Iterator[Trial]:

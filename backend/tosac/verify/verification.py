@@ -77,6 +77,6 @@ class Verification:
         if below:
             yield f"FAILED: {', '.join(below)} under {self.min_sqnr_db:g} dB."
         elif self.faults:
-            yield "FAILED: this is a bug in tosac or in the runtime. Please report it."
+            yield "FAILED: if a fresh compile fails too, this is a bug in tosac or in a runtime. Please report it."
         else:
             yield f"Passed: every output reaches {self.min_sqnr_db:g} dB."

@@ -6,6 +6,13 @@ from tosac_schemas.errors import TosacError
 class StreamError(TosacError):
     """A command stream is damaged, or asks for something that has no defined result."""
 
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"The command stream cannot run: {self.reason}."
+
 
 def not_modelled(what: str) -> StreamError:
     return StreamError(f"it uses {what}, which the functional model does not know")

@@ -46,7 +46,7 @@ class Program:
                 self._execute(machine, command)
             except StreamError as error:
                 place = f"operation {number} of {len(self._commands)} ({command.operation.name.lower()})"
-                raise StreamError(f"at {place}, {error}") from None
+                raise StreamError(f"at {place}, {error.reason}") from None
 
     def _execute(self, machine: Machine, command: Command) -> None:
         if command.operation is Operation.DMA:
@@ -82,7 +82,7 @@ class FunctionalModel:
 
     def __init__(self, raw: VelaRaw) -> None:
         self._raw = raw
-        with _explained():
+        with _within_this_computers_memory():
             npu, commands = read_container(raw.command_stream)
             sizes = {ARENA: raw.scratch_bytes, FAST_SCRATCH: raw.fast_scratch_bytes}
             for area in map(_area, (*raw.inputs, *raw.outputs)):
@@ -91,7 +91,7 @@ class FunctionalModel:
             self._program = Program(npu, commands, raw.weights, sizes)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        with _explained():
+        with _within_this_computers_memory():
             given, wanted = [array.nbytes for array in inputs], [_area(port).shape[0] for port in self._raw.inputs]
             if given != wanted:
                 raise StreamError(f"its inputs have {wanted} bytes, not {given}")
@@ -109,10 +109,8 @@ def _area(port: VelaPort) -> Area:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _within_this_computers_memory() -> Iterator[None]:
     try:
         yield
-    except StreamError as error:
-        raise StreamError(f"The command stream cannot run: {error}.") from None
     except MemoryError:
-        raise StreamError("The command stream cannot run: it needs more memory than this computer has.") from None
+        raise StreamError("it needs more memory than this computer has") from None

@@ -1,0 +1,79 @@
+"""Operators that can return a view of an operand although their schemas do not say so.
+
+PyTorch takes their results for copies when it removes in-place writes, and a write through one would be lost.
+"""
+
+import copy
+import operator
+import re
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+_UNDECLARED = re.compile(
+    r"dropout|type_as|atleast_|broadcast_|einsum|meshgrid|unsafe_|cartesian_prod|conj_physical|sum_to_size|to_dense"
+)
+
+
+def may_alias_undeclared(op: Any) -> bool:
+    return isinstance(op, OpOverload) and not op._schema.is_mutable and bool(_UNDECLARED.search(op._opname))
+
+
+def with_aliases_declared(module: GraphModule) -> GraphModule:
+    """A copy in which each such operator that does return a view is spelled as the views that it takes."""
+    regions = {name: child for name, child in module.named_children() if isinstance(child, GraphModule)}
+    result = GraphModule(module, copy.deepcopy(module.graph))
+    result.meta.update(module.meta)
+    for name, region in regions.items():
+        setattr(result, name, with_aliases_declared(region))
+    for original, node in zip(module.graph.nodes, result.graph.nodes, strict=True):
+        node.name = original.name
+    for node in list(result.graph.nodes):
+        if may_alias_undeclared(node.target) and (views := _as_views(node)):
+            _inline(views, node)
+    result.recompile()
+    return result
+
+
+def _as_views(node: Node) -> GraphModule | None:
+    """Whether the result is a view depends on the arguments, so the operator is tried on tensors without data."""
+    sources, op = node.all_input_nodes, node.target
+    examples: list[Any] = [source.meta.get("val") for source in sources]
+    if not callable(op) or not all(
+        isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in examples
+    ):
+        return None
+
+    def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        args, kwargs = map_arg((node.args, node.kwargs), dict(zip(sources, tensors, strict=True)).__getitem__)
+        return tree_leaves(op(*args, **kwargs))
+
+    operands = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in examples]
+    given, returned = ({StorageWeakRef(x.untyped_storage()) for x in each} for each in (operands, call(*operands)))
+    declared = {torch.ops.aten._unsafe_view.default: torch.ops.aten.view.default}
+    return make_fx(call, decomposition_table=declared)(*operands) if given & returned else None
+
+
+def _inline(views: GraphModule, node: Node) -> None:
+    """The nodes that hold the results keep their names, which the program's signature may use."""
+    graph = node.graph
+    copies = dict(zip(views.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
+    with graph.inserting_before(node):
+        for step in views.graph.nodes:
+            if step.op == "call_function":
+                args, kwargs = map_arg((step.args, step.kwargs), copies.__getitem__)
+                copies[step] = graph.create_node("call_function", step.target, args, kwargs, f"{node.name}_view")
+                copies[step].meta = {key: value for key, value in node.meta.items() if key != "val"}
+    results = [copies[each] for each in tree_leaves(views.graph.output_node().args)]
+    items = {user: user.args[1] for user in node.users if user.target is operator.getitem}
+    for holder, index in (items or {node: 0}).items():
+        assert isinstance(index, int)
+        holder.target, holder.args, holder.kwargs = torch.ops.aten.alias.default, (results[index],), {}
+    if items:
+        graph.erase_node(node)
