@@ -4,6 +4,7 @@ QEMU has no Ethos-U. So through its debugger port the core driver is given plain
 whenever the driver waits for the NPU, the queue that it has set up is run on the machine's memory.
 """
 
+import functools
 import importlib.metadata
 import shutil
 import socket
@@ -86,7 +87,7 @@ class Board:
 
     def run_to_the_end(self):
         hooks = {"ethosu_init": self.install_npu, "ethosu_invoke_v3": self.note_sizes, "platform_release": None}
-        hooks["ethosu_semaphore_take"] = self.run_queue
+        hooks |= {"ethosu_semaphore_take": self.run_queue, "abort": self.give_up}
         by_address = {self.symbols[name]: hook for name, hook in hooks.items()}
         for address in by_address:
             self.debugger.ask(f"Z0,{address:x},2")
@@ -97,6 +98,9 @@ class Board:
                 return
             hook(registers)
             self.debugger.step_over(registers[PC])
+
+    def give_up(self, _):
+        pytest.fail("The firmware aborted.")
 
     def install_npu(self, registers):
         for address, value in U55_128.items():
@@ -128,11 +132,15 @@ class Board:
         debugger.set_registers(registers)
 
 
-def run_firmware(image, model, input, output_bytes, folder):
-    """The output's bytes, how many jobs the NPU was given, and what the firmware printed."""
+@functools.cache
+def symbols_of(image):
     with image.open("rb") as file:
         table = ELFFile(file).get_section_by_name(".symtab")
-        symbols = {symbol.name: symbol["st_value"] & ~1 for symbol in table.iter_symbols()}  # less the Thumb bit
+        return {symbol.name: symbol["st_value"] & ~1 for symbol in table.iter_symbols()}  # less the Thumb bit
+
+
+def run_firmware(image, model, input, output_bytes, folder):
+    """The output's bytes, how many jobs the NPU was given, and what the firmware printed."""
     ours, theirs = socket.socketpair()
     command = ["qemu-system-arm", "-M", "mps3-an547", "-display", "none", "-nic", "none", "-semihosting", "-S"]
     command += ["-chardev", f"socket,id=debugger,fd={theirs.fileno()}", "-gdb", "chardev:debugger"]
@@ -144,7 +152,7 @@ def run_firmware(image, model, input, output_bytes, folder):
     ):
         try:
             theirs.close()
-            board = Board(Debugger(ours), symbols)
+            board = Board(Debugger(ours), symbols_of(image))
             board.debugger.write(MODEL, model)
             board.debugger.write(INPUT, input)
             board.run_to_the_end()

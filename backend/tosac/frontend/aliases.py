@@ -69,7 +69,7 @@ def _inline(views: GraphModule, node: Node) -> None:
             if step.op == "call_function":
                 args, kwargs = map_arg((step.args, step.kwargs), copies.__getitem__)
                 copies[step] = graph.create_node("call_function", step.target, args, kwargs, f"{node.name}_view")
-                copies[step].meta = {key: value for key, value in node.meta.items() if key != "val"}
+                copies[step].meta = dict(node.meta)  # The retrace that follows corrects the example value.
     results = [copies[each] for each in tree_leaves(views.graph.output_node().args)]
     items = {user: user.args[1] for user in node.users if user.target is operator.getitem}
     for holder, index in (items or {node: 0}).items():
