@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from tosac.building import MOST_MISCOMPILES, Miscompiled, build
+from tosac.building import MOST_RETRIES, LayerRejected, build
 from tosac.inputs import InputSignature, count_samples, export_model, iter_samples, with_pixel_input
 from tosac.inputs.replay import recorded
 from tosac.inputs.samples import Sample
@@ -126,19 +126,19 @@ def compile_program(
     options: Options,
     module: UserModule | None,
 ) -> list[Compiled]:
-    """A layer that Vela miscompiles in every lowering goes to the host, and then `samples` are read again."""
-    miscompiled: dict[str, Unsupported] = {}
+    """A layer that fails late, as one that Vela miscompiles does, goes to the host, and then `samples` are read again."""
+    rejected: dict[str, Unsupported] = {}
     while True:
-        analysis = analyze(program, targets, samples, options, miscompiled)
+        analysis = analyze(program, targets, samples, options, rejected)
         widened = None if options.min_sqnr_db is None or samples is None else widen(analysis, options.min_sqnr_db)
         quantized = widened.quantized if widened else analysis.quantize()
         try:
             results = [_finish(analysis, quantized, target, widened, module) for target in targets]
             break
-        except Miscompiled as fault:
-            if not fault.node or fault.node in miscompiled or len(miscompiled) == MOST_MISCOMPILES:
+        except LayerRejected as fault:
+            if not fault.node or fault.node in rejected or len(rejected) == MOST_RETRIES:
                 raise
-            miscompiled[fault.node] = fault.reason
+            rejected[fault.node] = fault.reason
     for concern in (concern for compiled in results for concern in compiled.report.warnings):
         warnings.warn(concern, TosacWarning, stacklevel=_depth_of_caller())
     return results

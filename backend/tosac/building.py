@@ -1,6 +1,7 @@
 """From a quantized graph to a bundle whose command streams are known to be right."""
 
 from tosac.firmware import memory
+from tosac.ir.primitives import HOST
 from tosac.packaging import package
 from tosac.pipeline import Analysis, Part, lower
 from tosac.quantize.scales import Quantized
@@ -9,43 +10,53 @@ from tosac.targets.base import Target
 from tosac.verify.miscompiles import Miscompile, find_miscompile
 from tosac.verify.selfcheck import sample_at_hand
 from tosac_schemas.errors import TosacError, Unsupported
-from tosac_schemas.graph import Op
+from tosac_schemas.graph import Op, Origin
 
-MOST_MISCOMPILES = 16  # Each costs a dozen runs of Vela, and so many mean that the cause is not in any one layer.
-WHEN_STUCK = "Try another memory mode or NPU, or another version of ethos-u-vela."
+MOST_RETRIES = 16  # Each can cost a dozen runs of Vela, and so many mean that the cause is not in any one layer.
 
 
-class Miscompiled(TosacError):
-    """No lowering of a layer gave a right command stream."""
+class LayerRejected(TosacError):
+    """A layer passed every trial, and failed once it had its real scales or went through Vela."""
 
-    def __init__(self, fault: Miscompile) -> None:
-        super().__init__(f"Vela miscompiles {_name(fault)}: its command stream {fault.symptom}. {WHEN_STUCK}")
-        self.node = fault.node
-        self.reason = Unsupported(
-            f"Vela miscompiles it: the command stream {fault.symptom}", "try another version of ethos-u-vela"
-        )
+    def __init__(self, origin: Origin, reason: Unsupported) -> None:
+        advice = f" To fix: {reason.advice}." * bool(reason.advice)
+        super().__init__(f"{_name(origin)} cannot be delegated: {reason.reason}.{advice}")
+        self.node, self.reason = next(iter(origin.nodes), ""), reason
 
 
 def build(analysis: Analysis, quantized: Quantized, target: Target) -> tuple[Bundle, list[Op | Part]]:
-    """Raises `Miscompiled` rather than return a wrong stream."""
-    options, mended = analysis.options, dict[str, Miscompile]()
+    """Raises `LayerRejected` rather than return a wrong stream."""
+    options, graph, mended = analysis.options, quantized.graph, dict[str, Miscompile]()
     while True:
         wary = target.wary_of(frozenset(mended))
-        steps = lower(quantized.graph, wary, options, analysis.ties)
+        steps = _lower(analysis, quantized, wary)
         bundle = package(analysis, quantized, steps, wary)
-        reserved = memory.state_bytes(quantized.graph, analysis.ties) + memory.host_bytes(quantized.graph, steps)
+        if not options.check:
+            return bundle, steps
+        reserved = memory.state_bytes(graph, analysis.ties) + memory.host_bytes(graph, steps)
         parts, as_built = [step for step in steps if isinstance(step, Part)], memory.leaving_room(options, reserved)
-        fault = find_miscompile(bundle, parts, wary, as_built, sample_at_hand(analysis)) if options.check else None
+        fault = find_miscompile(bundle, parts, wary, as_built, sample_at_hand(analysis))
         if fault is None:
-            notes = (
-                f"Vela miscompiled {_name(each)}, so it is kept apart from its neighbours." for each in mended.values()
-            )
+            names = (_name(each.origin) for each in mended.values())
+            notes = (f"Vela miscompiled {name}, so it is kept apart from its neighbours." for name in names)
             return bundle.with_fields(notes=(*bundle.manifest.notes, *notes)), steps
-        if fault.node in mended or len(mended) == MOST_MISCOMPILES:
-            raise Miscompiled(fault)
+        if fault.node in mended or len(mended) == MOST_RETRIES:
+            advice = "try another memory mode or NPU, or another version of ethos-u-vela"
+            reason = Unsupported(f"Vela miscompiles it, and the command stream {fault.symptom}", advice)
+            raise LayerRejected(fault.origin, reason)
         mended[fault.node] = fault
 
 
-def _name(fault: Miscompile) -> str:
-    name, source = fault.origin.module or fault.node or "a copy", fault.origin.source
-    return f"{name} ({source})" if source else name
+def _lower(analysis: Analysis, quantized: Quantized, target: Target) -> list[Op | Part]:
+    try:
+        return lower(quantized.graph, target, analysis.options, analysis.ties)
+    except Unsupported:
+        for op in quantized.graph.ops:
+            if op.kind != HOST and (reason := target.trial(op)):
+                raise LayerRejected(op.origin, reason) from None
+        raise
+
+
+def _name(origin: Origin) -> str:
+    name = origin.module or next(iter(origin.nodes), "A copy")
+    return f"{name} ({origin.source})" if origin.source else name

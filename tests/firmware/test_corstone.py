@@ -49,6 +49,11 @@ def test_the_npu_gives_the_simulators_answer(runtime, format, suffix, tmp_path):
         pytest.param(nn.Linear(24, 10), (3, 5, 24), "int16", id="linear"),
         pytest.param(nn.Conv2d(8, 12, 3, groups=2), (1, 8, 7, 7), "int16", id="grouped"),
         pytest.param(lambda x: x.permute(4, 2, 0, 3, 1).flatten() + 1, (2, 3, 4, 5, 6), "int8", id="five_axes"),
+        pytest.param(lambda x: x.t() + 1, (3, 10000), "int8", id="long_rows"),
+        pytest.param(nn.Conv1d(32, 16, 3, groups=2), (1, 32, 7), "int8", id="grouped_row"),
+        pytest.param(nn.Conv2d(4, 4, 3, groups=4), (2, 4, 6, 7), "int8", id="depthwise_batch"),
+        pytest.param(nn.MaxPool2d(2), (3, 4, 6, 8), "int8", id="pool_batch"),
+        pytest.param(nn.ConstantPad1d((1, 2), 0.5), (3, 5), "int8", id="pad_of_rows"),
     ],
 )
 def test_cmsis_nn_agrees_with_the_reference_kernels(model, shape, activations, tmp_path):

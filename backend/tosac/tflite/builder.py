@@ -102,9 +102,15 @@ class TfliteBuilder:
         if result.shape == x.shape:
             return x
         quant = x.type.quant
-        if fill == 0 or (quant and to_integers(fill, x.type) == quant.zero_point):
-            return self.emit("PAD", result, x, self.ints(pads))
-        return self.emit("PADV2", result, x, self.ints(pads), self.reshape(self.scalar(fill, x), [1]))
+        is_zero = fill == 0 or (quant and to_integers(fill, x.type) == quant.zero_point)
+        kind, fills = ("PAD", ()) if is_zero else ("PADV2", (self.reshape(self.scalar(fill, x), [1]),))
+
+        def with_leading_axes(count: int) -> Value:
+            source, amounts = self.reshape(x, (1,) * count + x.shape), self.ints([(0, 0)] * count + list(pads))
+            padded = self.emit(kind, result.with_shape((1,) * count + result.shape), source, amounts, *fills)
+            return self.reshape(padded, result.shape)
+
+        return first_of(lambda: with_leading_axes(0), lambda: with_leading_axes(max(4 - x.rank, 0)))
 
     def elementwise(self, kind: str, result: TensorType, *operands: Value, **options: Any) -> Value:
         """Operands have equal ranks. Where the kernel cannot broadcast them as they are, some are repeated first."""

@@ -6,6 +6,7 @@ Both runtimes abort on some bad operators and compute nonsense from others, so e
 from typing import NamedTuple
 
 from tosac.quantize.grids import scale_of
+from tosac.tflite.cmsis_nn import failing_form
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, Quant, Value
 
@@ -101,7 +102,7 @@ def check_kernel(op: Op, micro: bool) -> None:
     rank, highest = max(x.rank, y.rank), _HIGHEST_RANK.get(op.kind, 4)
     if rank > highest:
         raise Unsupported(f"{op.kind} takes up to {highest} axes, not {rank}", "merge axes that are treated alike")
-    if micro and (form := _fails_in_cmsis_nn(op)):
+    if micro and (form := failing_form(op)):
         raise Unsupported(f"TFLite Micro's CMSIS-NN kernels cannot do {form}")
     if y.type.nbytes >= 2**31:
         raise Unsupported(f"{y.type} is larger than 2 GiB")
@@ -115,21 +116,6 @@ def check_kernel(op: Op, micro: bool) -> None:
         raise Unsupported(f"{op.kind} needs one scale for its operands and its result")
     if op.kind == "SOFTMAX" and not op.attrs.get("beta"):
         raise Unsupported("SOFTMAX needs a beta")
-
-
-def _fails_in_cmsis_nn(op: Op) -> str | None:
-    """Firmware runs these kernels in place of the reference ones. Two of the three report success and give garbage."""
-    x = data_of(op)
-    match op.kind:
-        case "TRANSPOSE" if x.rank > 4:
-            return "a TRANSPOSE of five axes"
-        case "CONV_2D" if x.dtype is DType.INT16 and x.shape[3] != op.inputs[1].shape[3]:
-            return "a grouped CONV_2D in int16"
-        case "FULLY_CONNECTED" if (
-            x.dtype is DType.INT16 and (grid := op.inputs[1].type.quant) and grid.axis is not None
-        ):
-            return "a FULLY_CONNECTED in int16 with a scale for each channel"
-    return None
 
 
 def version_of(op: Op) -> int:

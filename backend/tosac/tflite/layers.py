@@ -36,6 +36,19 @@ def _window(b: TfliteBuilder, op: Op, x: Value, spans: Shape, fill: float | None
     return b.pad(x, [(0, 0), *pads, (0, 0)], fill or 0), {"padding": VALID, **options}
 
 
+def _on_images(b: TfliteBuilder, kind: str, result: TensorType, x: Value, *parameters: Value, **options: Any) -> Value:
+    """On the whole batch at once or, for a kernel that takes only one image, on each in turn."""
+
+    def one_image(index: int) -> Value:
+        image = b.slice(x, (index, 0, 0, 0), resized(x.shape, 0, 1))
+        return b.emit(kind, result.with_shape(resized(result.shape, 0, 1)), image, *parameters, **options)
+
+    return first_of(
+        lambda: b.emit(kind, result, x, *parameters, **options),
+        lambda: b.concat([one_image(index) for index in range(x.shape[0])], 0),
+    )
+
+
 def _parameters(op: Op, channels: slice = _ALL, depthwise: bool = False) -> tuple[Value, Value]:
     """The weights and the bias of some output channels. Depthwise weights have the channels last."""
     x, weight, bias = op.inputs
@@ -63,7 +76,9 @@ def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
     options |= {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]}
     each, depth = weight.shape[0] // groups, weight.shape[3]
     if groups > 1 and depth == 1:
-        return b.emit("DEPTHWISE_CONV_2D", result, x, *_parameters(op, _ALL, True), depth_multiplier=each, **options)
+        return _on_images(
+            b, "DEPTHWISE_CONV_2D", result, x, *_parameters(op, _ALL, True), depth_multiplier=each, **options
+        )
 
     def one_group(group: int) -> Value:
         image = b.slice(x, (0, 0, 0, group * depth), resized(x.shape, 3, depth))
@@ -110,7 +125,7 @@ def _pool(b: TfliteBuilder, op: Op, x: Value) -> Value:
     check_sum_fits(math.prod(kernel) * averages, x)
     x, options = _window(b, op, x, kernel, None if averages else -math.inf)
     kind = "AVERAGE_POOL_2D" if averages else "MAX_POOL_2D"
-    return b.emit(kind, op.output.type, x, filter_height=kernel[0], filter_width=kernel[1], **options)
+    return _on_images(b, kind, op.output.type, x, filter_height=kernel[0], filter_width=kernel[1], **options)
 
 
 @lowers("resize")

@@ -8,11 +8,20 @@ from tosac.ir.lowering import first_of
 from tosac.ir.shuffle import Shuffle
 from tosac.tflite.builder import TfliteBuilder, around, resized
 from tosac.tflite.lowering import lowers
+from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Op, Shape, Value
 
 
 def _transpose(b: TfliteBuilder, x: Value, shape: Sequence[int], perm: Shape) -> Value:
-    return b.emit("TRANSPOSE", x.type.with_shape(shape[axis] for axis in perm), b.reshape(x, shape), b.ints(perm))
+    result = x.type.with_shape(shape[axis] for axis in perm)
+
+    def as_three_axes() -> Value:
+        """CMSIS-NN has a faulty shortcut for swapping the last two of two or four axes."""
+        if tuple(perm) != (*range(len(perm) - 2), len(perm) - 1, len(perm) - 2) or len(perm) == 3:
+            raise Unsupported("it does more than swap the last two axes")
+        return b.reshape(_transpose(b, x, (math.prod(shape[:-2]), *shape[-2:]), (0, 2, 1)), result.shape)
+
+    return first_of(lambda: b.emit("TRANSPOSE", result, b.reshape(x, shape), b.ints(perm)), as_three_axes)
 
 
 def _transpose_in_steps(b: TfliteBuilder, x: Value, split: Shape, perm: Shape) -> Value:
