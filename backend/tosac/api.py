@@ -126,7 +126,7 @@ def compile_program(
     options: Options,
     module: UserModule | None,
 ) -> list[Compiled]:
-    """A layer that fails late, as one that Vela miscompiles does, goes to the host, and then `samples` are read again."""
+    """A layer that fails late, as in Vela, goes to the host. Then `samples` are read again."""
     rejected: dict[str, Unsupported] = {}
     while True:
         analysis = analyze(program, targets, samples, options, rejected)

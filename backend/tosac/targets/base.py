@@ -44,7 +44,7 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def lower(self, graph: Graph) -> Lowered:
-        """To the target's own operators. Raises `Unsupported`, and reads no weights until the result is serialized."""
+        """To the target's own operators. Raises `Unsupported`."""
 
     @abc.abstractmethod
     def build(self, graph: Graph, options: Options) -> Built:
@@ -57,6 +57,10 @@ class Target(abc.ABC):
         """Exact rewrites of a quantized partition that make it cheaper on this target."""
         return graph
 
+    def lower_on_trial(self, graph: Graph) -> Lowered:
+        """As much of `lower` as can fail. It reads no weights."""
+        return self.lower(graph)
+
     def wary_of(self, nodes: frozenset[str]) -> Target:
         """The same target, with its plainest lowering for FX nodes that the NPU's compiler got wrong."""
         return self
@@ -65,7 +69,9 @@ class Target(abc.ABC):
         """Why `op` cannot be lowered: as it is or, given a precision, once it is quantized."""
         op = op if precision is None else _as_if_quantized(op, precision, self.rules)
         try:
-            self.lower(Graph(tuple(dict.fromkeys(v for v in op.inputs if not v.is_constant)), (op,), op.outputs))
+            self.lower_on_trial(
+                Graph(tuple(dict.fromkeys(v for v in op.inputs if not v.is_constant)), (op,), op.outputs)
+            )
         except Unsupported as reason:
             return reason
         return None

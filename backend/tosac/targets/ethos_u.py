@@ -49,6 +49,9 @@ class EthosUTarget(TosaTarget):
     def rewrite(self, graph: Graph, options: Options) -> Graph:
         return rewrite_for_ethos_u(graph, self.name, options)
 
+    def lower_on_trial(self, graph: Graph) -> Lowered:
+        return super().lower(graph)
+
     def lower(self, graph: Graph) -> Lowered:
         tosa, values = super().lower(graph)
         tosa = avoid_vela_faults(tosa, TosaBuilder(self.spec), self.limits is check_u85, self._suspects)

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tosac.targets.vela_faults.fences import fence, needs_fence, needs_wall, wall
-from tosac.targets.vela_faults.respellings import respelled
+from tosac.targets.vela_faults.respellings import respelled, with_distinct_scales
 from tosac.targets.vela_faults.view import VelaView
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.graph import Graph, Op, Value
 
 
 def avoid_vela_faults(graph: Graph, b: TosaBuilder, is_u85: bool, suspects: Collection[str]) -> Graph:
-    """With the same results in the same tensors. Nothing fuses with the operators of the FX nodes in `suspects`."""
+    """With its results in the same tensors. Nothing fuses with the operators of the FX nodes in `suspects`."""
     view = VelaView(graph, is_u85)
 
     def operand(op: Op, index: int) -> Value:
@@ -26,4 +26,4 @@ def avoid_vela_faults(graph: Graph, b: TosaBuilder, is_u85: bool, suspects: Coll
         b.origin = op.origin
         fenced = replace(op, inputs=tuple(operand(op, index) for index in range(len(op.inputs))))
         b.ops.append(respelled(b, view, op, fenced))
-    return Graph(graph.inputs, tuple(b.ops), graph.outputs)
+    return with_distinct_scales(Graph(graph.inputs, tuple(b.ops), graph.outputs))

@@ -66,7 +66,7 @@ def needs_fence(view: VelaView, op: Op, index: int) -> bool:
         and _becomes_a_product(view, op)
     ):
         return True  # Vela would make a rescale for each slice.
-    if _is_reshaped_reduction(op):
+    if _is_reshaped_reduction(view, op):
         return _overruns_its_tensor(view, op)
     return not view.is_u85 and index == 0 and _broadcasts_in_a_stale_shape(view, op)
 
@@ -75,15 +75,15 @@ def _ignores_input_slice(view: VelaView, op: Op, index: int) -> bool:
     if op.kind in _WINDOWED:
         return any(op.attrs["pad"]) and _is_cut_into_pieces(op)
     if view.is_u85 or index:
-        return _is_reshaped_reduction(op)
+        return _is_reshaped_reduction(view, op)
     if op.kind == "RESCALE":
         return _becomes_a_product(view, op)
-    return op.kind == "MATMUL" or _is_reshaped_reduction(op)
+    return op.kind == "MATMUL" or _is_reshaped_reduction(view, op)
 
 
 def _ignores_output_slice(view: VelaView, x: Value) -> bool:
     layer, last = view.source(x, FOLDING), view.source(x)
-    if _is_reshaped_reduction(layer):
+    if _is_reshaped_reduction(view, layer):
         return True
     if view.is_u85 or last is None:
         return False
@@ -104,12 +104,12 @@ def _becomes_a_product(view: VelaView, rescale: Op) -> bool:
     return result.dtype is DType.INT32 and not view.takes_narrow_operands(view.only_reader(result))
 
 
-def _is_reshaped_reduction(op: Op | None) -> bool:
+def _is_reshaped_reduction(view: VelaView, op: Op | None) -> bool:
     """Vela reshapes a reduction that the NPU cannot do as it stands, and drops the slices of both its tensors."""
     if op is None or not op.kind.startswith("REDUCE_"):
         return False
     shape = op.inputs[0].shape
-    native_axes = (-1,) if op.kind == "REDUCE_SUM" else (-3, -2)
+    native_axes = (-1,) if op.kind == "REDUCE_SUM" else (-3, -2) if view.is_u85 else (-2,)
     return op.attrs["axis"] - len(shape) not in native_axes or math.prod(shape[:-3]) > 1
 
 

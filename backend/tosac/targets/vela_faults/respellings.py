@@ -1,5 +1,7 @@
-"""Other ways to write the operators whose numbers Vela would cut to fit a register."""
+"""Other ways to write the operators whose numbers Vela would cut short or mix up."""
 
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +9,28 @@ import numpy as np
 from tosac.targets.vela_faults.fences import fence
 from tosac.targets.vela_faults.view import CONVOLUTIONS, MOST_PADDING, VelaView, gain
 from tosac.tosa.builder import TosaBuilder
-from tosac_schemas.graph import DType, Op, constant
+from tosac_schemas.graph import DType, Graph, Op, constant
+
+
+def with_distinct_scales(graph: Graph) -> Graph:
+    """Vela gives layers with equal weights and equal scales the same bias. So one scale moves by its last bit."""
+    producers, ops = graph.producers(), list(graph.ops)
+    alike: defaultdict[Hashable, list[tuple[int, Op]]] = defaultdict(list)
+    for index, op in enumerate(ops):
+        if op.kind == "RESCALE" and (layer := producers.get(op.inputs[0])) and layer.kind in CONVOLUTIONS:
+            alike[layer.inputs[1].shape, op.inputs[1].data.tobytes(), op.inputs[2].data.tobytes()].append(
+                (index, layer)
+            )
+    for layers in (each for each in alike.values() if len(each) > 1):
+        biases: defaultdict[bytes, dict[bytes, int]] = defaultdict(dict)
+        for index, layer in layers:
+            seen = biases[layer.inputs[1].data.tobytes()]
+            if nudge := seen.setdefault(layer.inputs[2].data.tobytes(), len(seen)):
+                x, multiplier, *others = ops[index].inputs
+                ops[index] = replace(
+                    ops[index], inputs=(x, constant(multiplier.data - nudge, multiplier.dtype), *others)
+                )
+    return Graph(graph.inputs, tuple(ops), graph.outputs)
 
 
 def respelled(b: TosaBuilder, view: VelaView, original: Op, op: Op) -> Op:
