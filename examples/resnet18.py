@@ -1,9 +1,9 @@
-"""Compile pretrained ResNet-18 for two Ethos-U NPUs, and classify photographs with it.
+"""Compile pretrained ResNet-18 for an Ethos-U55, and classify photographs on its command stream.
 
     python examples/resnet18.py FOLDER_OF_PHOTOGRAPHS
 
-The first 32 photographs calibrate it. The others, or the same ones if there are no more, go through the TOSA reference
-model and through PyTorch. Needs `transformers`, and downloads the weights from huggingface.co.
+The first 32 photographs calibrate it. The others, or the same ones if there are no more, go through the functional
+model of the NPU, the simulator and PyTorch. Needs `transformers`, and downloads the weights from huggingface.co.
 """
 
 import sys
@@ -55,8 +55,16 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     paths = sorted(path for path in Path(sys.argv[1]).iterdir() if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     model, images = pretrained_resnet18(), [photograph(path) for path in paths]
-    targets = ["ethos-u55-128", "ethos-u85-256"]
-    for target, compiled in tosac.compile_all(model, images[0], targets=targets, calibration=images[:32]).items():
-        compiled.save(f"build/{target}")
-        print(compiled.report, end="\n\n")
-    print(compiled.verify(images[32:] or images))
+    compiled = tosac.compile(model, images[0], target="ethos-u55-128", calibration=images[:32])
+    compiled.save("build/resnet18")
+    print(compiled.report, end="\n\n")
+
+    on_npu, tests = tosac.load("build/resnet18").on("npu"), list(zip(paths, images, strict=True))
+    tests, exact, agreeing = tests[32:] or tests, 0, 0
+    for path, image in tests:
+        scores, float_class = on_npu(image), int(model(image).argmax())
+        exact += torch.equal(scores, compiled(image))
+        agreeing += int(scores.argmax()) == float_class
+        print(f"{path.name}: class {int(scores.argmax())}, and {float_class} in float")
+    print(f"Of {len(tests)} photographs, {exact} have the simulator's exact scores and {agreeing} PyTorch's class.")
+    sys.exit(exact < len(tests))

@@ -34,7 +34,7 @@ def test_an_unsupported_operator_splits_the_model_and_is_located(target):
     lines, first = inspect.getsourcelines(SortsInTheMiddle)
     line = first + next(index for index, text in enumerate(lines) if ".sort(" in text)
     (cause,) = compiled.report.host_ops
-    assert (cause.op, cause.source) == ("aten.sort.default", f"{__file__}:{line}")
+    assert (cause.op, cause.source) == ("aten.sort.default", f"test_partitioner.py:{line}")
     assert cause.source in str(compiled.report)
     assert "register_decomposition" in cause.advice
 

@@ -132,4 +132,8 @@ def test_an_activation_is_fused_unless_its_operand_has_another_reader(subject, m
 def test_one_layer_can_have_16_bits(subject):
     model = subject(nn.Sequential(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 4)), ROWS)
     graph = model.check("micro", overrides={"2": "int16"})
-    assert [op.output.dtype for op in graph.ops if op.kind == "FULLY_CONNECTED"] == ["int8", "int16", "int8"]
+    assert [op.output.dtype for op in graph.ops if op.kind in ("FULLY_CONNECTED", "CONV_2D")] == [
+        "int8",
+        "int16",
+        "int8",
+    ]

@@ -19,7 +19,7 @@ def test_a_good_compile_gives_its_figure_and_no_warning(net, images, tmp_path):
     with warnings.catch_warnings(action="error", category=tosac.TosacWarning):
         compiled = build(net, images)
     compiled.save(tmp_path)
-    assert tosac.load(tmp_path).report.sqnr_db == {"output": compiled.verify(images[:1]).outputs[0].sqnr_db}
+    assert tosac.load(tmp_path).report.sqnr_db == {"output": compiled.verify(images[:3]).outputs[0].sqnr_db}
     assert build(net, images, check=False).report.sqnr_db == {}
 
 
