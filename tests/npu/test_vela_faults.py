@@ -60,9 +60,8 @@ STEERED_AROUND = {
     "slice_before_a_wide_rescale": case(lambda x: x[:, 2:] / (x[:, :-2].abs() + 0.5), (3, 8, 5)),
     "phase_of_padding": case(nn.Conv2d(4, 4, 3, padding=(4, 1), dilation=(3, 1)), (1, 4, 2, 9)),
     "double_broadcast": case(lambda x, y: (x.flatten(), x[:, None] * y[None]), (6, 4), (5, 4)),
-    "select_of_a_reshaped": case(
-        lambda x, y: (torch.where(x > y, x, 2 * y), x.flatten(1)), (3, 4, 5), (3, 4, 5), on=U85
-    ),
+    "select_of_a_reshaped": case(lambda x: torch.where(x > x.flip(1), x, 2 * x.flip(1)), (2, 3, 13, 10), on=U85),
+    "reduction_of_a_reshaped": case(lambda x: x.mean(-1).amax(-1), (2, 3, 5, 6)),
     "returned_and_transposed": case(lambda x: (y := x.amax(1), y @ y.mT), (3, 4, 5)),
     "equal_weights": case(with_equal_weights, (1, 1, 4, 4)),
 }
