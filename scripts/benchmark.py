@@ -20,7 +20,7 @@ from benchmarks import chart, page
 from benchmarks.models import CALIBRATION_SAMPLES, MODELS, make_case
 from benchmarks.results import TARGETS, Results
 
-from tosac.targets.vela import VelaError, VelaOptions, run_vela
+from tosac.targets.ethos_u.vela import VelaError, VelaOptions, run_vela
 
 SCRIPTS = Path(__file__).resolve().parent
 PAGE = SCRIPTS.parent / "docs" / "performance.md"

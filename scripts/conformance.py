@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from tosac.runtime.reference import run_reference
-from tosac.simulator import Simulator, Unpredictable
+from tosac.runtime.simulator import Simulator, Unpredictable
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType, Graph, Value
 from tosac_schemas.specification import EXTENSIONS, LEVELS, TosaSpecification

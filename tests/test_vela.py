@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tosac.targets.budget import fit_sram, parse_size
-from tosac.targets.vela import VelaError, VelaOptions, resolve_system, run_vela
+from tosac.targets.ethos_u.budget import fit_sram, parse_size
+from tosac.targets.ethos_u.vela import VelaError, VelaOptions, resolve_system, run_vela
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, TensorType, Value, constant
 from tosac_schemas.specification import TosaSpecification
@@ -110,7 +110,7 @@ def test_crash_and_hang(monkeypatch, tmp_path, stand_in, timeout, reason):
     (tmp_path / "stand_in.py").write_text(f"def main(arguments): {stand_in}")
     monkeypatch.syspath_prepend(tmp_path)
     with monkeypatch.context() as patched, pytest.raises(VelaError, match=reason):
-        patched.setattr("tosac.targets.vela._PROGRAM", "stand_in")
+        patched.setattr("tosac.targets.ethos_u.vela._PROGRAM", "stand_in")
         vela(timeout=timeout)
     assert vela().cycles > 0
 

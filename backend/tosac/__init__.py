@@ -7,23 +7,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tosac.api import compile, compile_all
+    from tosac.api.compiled import Compiled, load
+    from tosac.api.compiling import compile, compile_all
     from tosac.frontend.registry import register_decomposition
     from tosac.partitioner import Partitioner, to_backend
-    from tosac.runtime.compiled import Compiled, load
-    from tosac.simulator import register_kernel
-    from tosac.targets.vela import VelaOptions
+    from tosac.runtime.simulator import register_kernel
+    from tosac.targets.ethos_u.vela import VelaOptions
     from tosac_schemas.errors import TosacError, TosacWarning, TosaValueError
     from tosac_schemas.specification import TosaSpecification
     from tosac_schemas.tosa import get_registered_tosa_ops, register_fake_tosa_op
 
 _MODULES = {
-    "tosac.api": ("compile", "compile_all"),
+    "tosac.api.compiling": ("compile", "compile_all"),
     "tosac.frontend.registry": ("register_decomposition",),
     "tosac.partitioner": ("Partitioner", "to_backend"),
-    "tosac.runtime.compiled": ("Compiled", "load"),
-    "tosac.simulator": ("register_kernel",),
-    "tosac.targets.vela": ("VelaOptions",),
+    "tosac.api.compiled": ("Compiled", "load"),
+    "tosac.runtime.simulator": ("register_kernel",),
+    "tosac.targets.ethos_u.vela": ("VelaOptions",),
     "tosac_schemas.errors": ("TosaValueError", "TosacError", "TosacWarning"),
     "tosac_schemas.specification": ("TosaSpecification",),
     "tosac_schemas.tosa": ("get_registered_tosa_ops", "register_fake_tosa_op"),

@@ -8,15 +8,15 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tosac.api import compile_program
-from tosac.inputs import export_model
-from tosac.options import Options
+from tosac.api.compiled import Compiled
+from tosac.api.compiling import compile_program
+from tosac.compiler.analysis import analyze
+from tosac.compiler.options import Options
+from tosac.compiler.placement import host_ops
+from tosac.frontend.models import export_model
+from tosac.frontend.user_module import UserModule
 from tosac.passes.partition import number_stages
-from tosac.pipeline import analyze
-from tosac.planning import host_ops
-from tosac.runtime.compiled import Compiled
 from tosac.targets import get_target
-from tosac.verify.user_module import UserModule
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import HostOp
 

@@ -15,9 +15,9 @@ from PIL import Image
 import tosac
 from tosac.cli import main
 from tosac.cli.flags import Flags
+from tosac.cli.survey import CALLS
+from tosac.compiler.options import Options
 from tosac.examples import small_cnn
-from tosac.options import Options
-from tosac.survey import CALLS
 
 CNN, U55 = "tosac.examples:small_cnn", "ethos-u55-128"
 MODELS = """

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tosac.targets import get_target
-from tosac.targets.vela import VelaError, VelaOptions, run_vela
+from tosac.targets.ethos_u.vela import VelaError, VelaOptions, run_vela
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, TensorType, Value, constant

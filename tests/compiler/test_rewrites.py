@@ -15,7 +15,7 @@ from tosac.ir.builder import Builder
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.expr import Expr
 from tosac.ir.layer import Layer
-from tosac.targets.ethos_u import EthosUTarget
+from tosac.targets.ethos_u.target import EthosUTarget
 from tosac_schemas.graph import DType, TensorType, Value
 
 Conv, Seq = nn.Conv2d, nn.Sequential

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from tosac.inputs import InputSignature, export_model, load_model
+from tosac.frontend.models import export_model, load_model
+from tosac.ir.signature import InputSignature
 from tosac_schemas.errors import TosacError
 
 X = torch.ones(2, 4)

@@ -7,7 +7,9 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
-from tosac.inputs import InputSignature, InputTensor, count_samples, describe, iter_samples
+from tosac.frontend.data.samples import count_samples, iter_samples
+from tosac.ir.signature import InputSignature, InputTensor
+from tosac.ir.structure import describe
 from tosac_schemas.errors import TosacError
 
 DATA = torch.arange(6 * 3 * 4 * 5.0).reshape(6, 3, 4, 5)

@@ -8,7 +8,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tosac.inputs import InputSignature, assemble, describe, export_model, iter_samples
+from tosac.frontend.data.samples import iter_samples
+from tosac.frontend.models import export_model
+from tosac.ir.signature import InputSignature
+from tosac.ir.structure import assemble, describe
 from tosac_schemas.errors import TosacError
 
 A, B, C, D = (torch.full((1, 2), float(value)) for value in range(4))

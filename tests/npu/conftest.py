@@ -1,6 +1,6 @@
 import pytest
 
-from tosac.targets import ethos_u
+from tosac.targets.ethos_u import target as ethos_u
 
 
 @pytest.fixture

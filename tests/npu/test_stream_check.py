@@ -10,7 +10,8 @@ from torch import nn
 
 import tosac
 from toolkit import U55, Net, assert_whole, decibels, draw, settled
-from tosac.targets import ethos_u, vela_faults
+from tosac.targets.ethos_u import target as ethos_u
+from tosac.targets.ethos_u import vela_faults
 
 pytestmark = pytest.mark.skipif(
     not importlib.metadata.version("ethos-u-vela").startswith("5.2."), reason="The tests use a fault of Vela 5.2"

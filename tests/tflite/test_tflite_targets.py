@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tosac
-from tosac.targets import neutron
+from tosac.targets.neutron import target as neutron
 from tosac.tflite.builder import TfliteBuilder
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Quant, TensorType, Value

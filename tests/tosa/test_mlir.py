@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tosac.runtime.reference import run_reference
-from tosac.simulator import Simulator
+from tosac.runtime.simulator import Simulator
 from tosac_schemas.graph import DType, Origin, constant
 from tosac_serializer.mlir import write_mlir
 from tosac_serializer.tosa import write_tosa

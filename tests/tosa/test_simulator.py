@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tosac.runtime.reference import run_reference
-from tosac.simulator import Simulator, Unpredictable, register_kernel
+from tosac.runtime.simulator import Simulator, Unpredictable, register_kernel
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, Op, Origin, TensorType, Value, constant
 from tosac_serializer.tosa import write_tosa

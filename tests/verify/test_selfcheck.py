@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import tosac
-from tosac.simulator import Simulator, Unpredictable
+from tosac.runtime.simulator import Simulator, Unpredictable
 
 INT, INT16 = "tosa-1.0+int", "tosa-1.0+int+int16"
 

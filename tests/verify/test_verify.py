@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import tosac
-from tosac import pipeline, planning
+from tosac.compiler import analysis as pipeline
+from tosac.compiler import placement as planning
 from tosac.runtime.litert import is_installed
 from tosac.targets import get_target
 from tosac_schemas.graph import Value

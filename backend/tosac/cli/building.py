@@ -9,13 +9,13 @@ import typer
 import tosac
 from tosac.cli.flags import Flags, with_flags, words
 from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, print_table, progress_bar, stdout_reserved
-from tosac.options import Options
+from tosac.compiler.options import Options
 from tosac.runtime.report import Report, describe_host_op, kib
 from tosac.targets import get_target
 from tosac_schemas.errors import TosacError
 
 if TYPE_CHECKING:
-    from tosac.inputs import LoadedModel
+    from tosac.frontend.models import LoadedModel
 
 MODEL_HELP = "A .pt2 file, or package.module:factory or file.py:factory that returns (module, example inputs)."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
@@ -27,7 +27,7 @@ def build(model: str, names: Sequence[str], flags: Flags) -> "tuple[LoadedModel,
         targets = [get_target(name) for name in names]
         for target in targets:
             target.check_options(Options.parse(options))
-    from tosac.inputs import load_model
+    from tosac.frontend.models import load_model
 
     loaded = load_model(model)
     # A factory's own data is an offer, which a float target declines.

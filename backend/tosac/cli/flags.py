@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from tosac.cli.terminal import UsageError, as_usage
-from tosac.options import CHOICES, Options
-from tosac.targets.vela import VelaOptions
+from tosac.compiler.options import CHOICES, Options
+from tosac.targets.ethos_u.vela import VelaOptions
 
 
 def _flag(panel: str, name: str, metavar: str, help: str) -> Any:

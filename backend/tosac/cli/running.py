@@ -19,14 +19,15 @@ from tosac_schemas.manifest import MANIFEST, Program
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tosac.inputs.samples import Sample
+    from tosac.frontend.data.samples import Sample
 
 _DATA_HELP = "Arrays or images: a file or a folder."
 
 
 def _samples(data: Path, program: Program, mean: str | None, std: str | None) -> "Iterator[Sample]":
     """Images are normalized as they were for calibration, unless the flags say otherwise."""
-    from tosac.inputs import InputSignature, iter_samples
+    from tosac.frontend.data.samples import iter_samples
+    from tosac.ir.signature import InputSignature
 
     signature = InputSignature.from_json(program.signature)
     if mean or std or program.pixel_input:
@@ -68,7 +69,7 @@ def _run(compiled: "tosac.Compiled", program: Program, sample: "Sample") -> "dic
     import torch
     from torch.utils._pytree import tree_leaves
 
-    from tosac.inputs.structure import assemble, output_names
+    from tosac.ir.structure import assemble, output_names
 
     args, kwargs = assemble(program.signature["structure"], sample)
     tensors = [leaf for leaf in tree_leaves(compiled(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
@@ -111,7 +112,7 @@ def verify(
         if path.is_dir() or path.name == MANIFEST:
             if not model or target or replace(flags, mean=None, std=None) != Flags():
                 raise UsageError("A bundle needs --model, and takes no --target or other flags of `tosac compile`.")
-            from tosac.inputs import load_model
+            from tosac.frontend.models import load_model
 
             bundle, loaded = Bundle.load(path), load_model(model)
             compiled, original = tosac.Compiled(bundle), loaded.model

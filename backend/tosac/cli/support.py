@@ -28,7 +28,7 @@ def ops(
         raise UsageError("Choose --markdown or --json.")
     with as_usage():
         chosen = [get_target(name) for name in words(target) or [""]]
-    from tosac.survey import CALLS, survey
+    from tosac.cli.survey import CALLS, survey
 
     calls = [call for call in CALLS if word.lower() in call.lower()]
     if not calls:
@@ -54,7 +54,7 @@ def _count(reasons: Reasons, name: str) -> str:
 
 
 def _page(reasons: Reasons, names: Sequence[str]) -> Iterator[str]:
-    from tosac.survey import INPUTS
+    from tosac.cli.survey import INPUTS
 
     def row(*cells: str) -> str:
         return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"

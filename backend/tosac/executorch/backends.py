@@ -18,11 +18,11 @@ from executorch.exir.tensor import dim_order_from_stride
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tosac.building import build
+from tosac.compiler.analysis import analyze
+from tosac.compiler.driver import build
+from tosac.compiler.options import Options
 from tosac.executorch import payloads
 from tosac.executorch.tagging import disguised
-from tosac.options import Options
-from tosac.pipeline import analyze
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import describe_host_op
 from tosac.targets.base import Target

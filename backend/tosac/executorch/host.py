@@ -8,9 +8,9 @@ from executorch.exir import EdgeProgramManager
 from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 
+from tosac.api.compiled import Compiled
 from tosac.executorch.backends import Job, dim_order
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.compiled import Compiled
 from tosac_schemas.errors import TosacError
 
 

@@ -9,9 +9,9 @@ from executorch.exir.backend.utils import tag_constant_data
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
+from tosac.compiler.options import Options
 from tosac.executorch.backends import Job, backend_for
 from tosac.executorch.tagging import Tagging, tag
-from tosac.options import Options
 from tosac.runtime.report import Report, describe_host_op
 from tosac.targets import get_target
 from tosac_schemas.errors import TosacError

@@ -62,7 +62,7 @@ def for_tosa(delegate: Delegate) -> bytes:
 
 
 def for_neutron(delegate: Delegate) -> bytes:
-    from tosac.targets.neutron import unpack
+    from tosac.targets.neutron.target import unpack
 
     def port(position: int, examples: Sequence[Tensor]) -> neutron.NeutronPort:
         """Each port is compiled in the order that its tensor is stored in, so the runtime never has to transpose."""

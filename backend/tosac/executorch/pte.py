@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from tosac.executorch.backends import backend_for
 from tosac.executorch.payloads import Delegate
-from tosac.inputs.isolation import quiet_tracing
-from tosac.inputs.signature import InputSignature
+from tosac.frontend.isolation import quiet_tracing
+from tosac.ir.host import HostCall
+from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.host import HostCall
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import Partition, Port
 

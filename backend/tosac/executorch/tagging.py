@@ -16,12 +16,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
+from tosac.compiler.options import Options
+from tosac.compiler.placement import Numbers, Planner, host_ops, numbers_of
+from tosac.compiler.precisions import resolve_precisions
 from tosac.frontend.program import operator_of, origin_of
-from tosac.options import Options
 from tosac.partitioner import delegation_tags
 from tosac.passes.layout import Ports
-from tosac.planning import Numbers, Planner, host_ops, numbers_of
-from tosac.quantize.overrides import resolve_precisions
 from tosac.targets.base import Target
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.manifest import HostOp

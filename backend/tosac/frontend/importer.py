@@ -16,11 +16,11 @@ from torch.utils import _pytree as pytree
 
 from tosac.frontend.calls import Meaning, OpaqueInput, TooWide, as_expr, import_call, leaves_of, type_of
 from tosac.frontend.program import operator_of, origin_of, out_of_place, stored_tensors
-from tosac.inputs.structure import Structure, describe
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
+from tosac.ir.host import HostCall, Operand, name_of
 from tosac.ir.primitives import HOST
-from tosac.runtime.host import HostCall, Operand, name_of
+from tosac.ir.structure import Structure, describe
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
 

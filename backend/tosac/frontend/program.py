@@ -16,7 +16,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from tosac.frontend.aliases import may_alias_undeclared, with_aliases_declared
-from tosac.inputs.isolation import quiet_tracing
+from tosac.frontend.isolation import quiet_tracing
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Origin
 

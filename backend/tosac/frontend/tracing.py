@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from tosac.inputs.isolation import quiet_tracing
+from tosac.frontend.isolation import quiet_tracing
 
 
 def trace(function: Callable[..., Any], arguments: Any, traced: Sequence[int], examples: Sequence[Any]) -> GraphModule:

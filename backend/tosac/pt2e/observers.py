@@ -12,8 +12,8 @@ from torchao.quantization.pt2e import (
 )
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
+from tosac.ir.grids import Range, grid_for
 from tosac.passes.affine import MASK_BELOW
-from tosac.quantize.grids import Range, grid_for
 from tosac.quantize.observe import Statistics
 from tosac.quantize.ranges import METHODS
 from tosac_schemas.errors import TosacError

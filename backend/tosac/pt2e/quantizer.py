@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e import quantizer as torchao
 
+from tosac.compiler.options import Options
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.primitives import PRIMITIVES, Role
-from tosac.options import Options
 from tosac.passes.affine import MASK_BELOW
 from tosac.passes.groups import Groups
 from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms, standardize_epsilons

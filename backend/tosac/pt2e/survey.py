@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from torch.fx import GraphModule, Node
 
+from tosac.compiler.options import Options
+from tosac.compiler.placement import Numbers, Planner
+from tosac.compiler.precisions import resolve_precisions
 from tosac.frontend.importer import import_program
 from tosac.ir.primitives import HOST, PRIMITIVES, Role
-from tosac.options import Options
-from tosac.planning import Numbers, Planner
 from tosac.pt2e.lifting import lift
 from tosac.quantize.masks import may_hold_masks
-from tosac.quantize.overrides import resolve_precisions
 from tosac.quantize.rules import Precision
 from tosac.targets.base import Target
 from tosac_schemas.graph import Graph, Op

@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.grids import Range, range_of
 from tosac.ir.primitives import HOST, PRIMITIVES, Role, only_copies
-from tosac.quantize.grids import Range, range_of
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Value
 

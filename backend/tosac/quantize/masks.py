@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.grids import Range
 from tosac.ir.primitives import HOST, PRIMITIVES, only_copies
 from tosac.passes.affine import MASK_BELOW
-from tosac.quantize.grids import Range
 from tosac_schemas.graph import DType, Graph, Op, Value
 
 KNOWN_MASK_BELOW = -50.0  # where the graph itself shows that a tensor holds a mask, a shallow one is believed too

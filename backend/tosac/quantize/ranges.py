@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tosac.ir.evaluate import scalar_function
-from tosac.quantize.grids import Range
+from tosac.ir.grids import Range
 from tosac.quantize.observe import Statistics
 from tosac_schemas.graph import Array, DType, Op
 

@@ -15,9 +15,9 @@ import torch
 
 from tosac.ir.builder import Builder
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.grids import Range, grid_for, quantize_constant, range_of, scale_of
 from tosac.ir.primitives import HOST, PRIMITIVES, Role, only_copies
 from tosac.passes.groups import Groups
-from tosac.quantize.grids import Range, grid_for, quantize_constant, range_of, scale_of
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
 from tosac.quantize.observe import Statistics
 from tosac.quantize.ranges import METHODS, where_it_matters

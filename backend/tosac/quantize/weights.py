@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tosac.quantize.grids import scale_of
+from tosac.ir.grids import scale_of
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
 
 _LARGEST_BIAS = {DType.INT8: 2.0**29, DType.INT16: 2.0**37}  # leaves the accumulator room; Ethos-U's bias has 40 bits

@@ -59,7 +59,7 @@ def _tflite_runner(data: bytes, target: str, runtime: str) -> Runner:
 
 def _tosa_runner(data: bytes, runtime: str) -> Runner:
     from tosac.runtime.reference import run_reference
-    from tosac.simulator import Simulator
+    from tosac.runtime.simulator import Simulator
     from tosac_serializer.tosa import read_tosa
 
     run = functools.partial(run_reference, data) if runtime == "reference" else Simulator(read_tosa(data))

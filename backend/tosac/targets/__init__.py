@@ -34,7 +34,7 @@ def get_target(name: str) -> Target:
 
         return TosaTarget(key)
     if key.startswith("ethos-") and key in DESCRIPTIONS:
-        from tosac.targets.ethos_u import EthosUTarget
+        from tosac.targets.ethos_u.target import EthosUTarget
 
         return EthosUTarget(key)
     if key.startswith("tflite") and key in DESCRIPTIONS:
@@ -42,7 +42,7 @@ def get_target(name: str) -> Target:
 
         return TfliteTarget() if key == "tflite" else MicroTarget()
     if key.startswith("neutron-") and key in DESCRIPTIONS:
-        from tosac.targets.neutron import NeutronTarget
+        from tosac.targets.neutron.target import NeutronTarget
 
         return NeutronTarget(key)
     nearest = difflib.get_close_matches(key, DESCRIPTIONS, 1, 0.4)

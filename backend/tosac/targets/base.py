@@ -16,7 +16,7 @@ from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value
 
 if TYPE_CHECKING:
-    from tosac.options import Options
+    from tosac.compiler.options import Options
 
 
 class Lowered(NamedTuple):

@@ -15,7 +15,7 @@ from tosac_schemas.graph import DType, Graph
 from tosac_serializer.tflite import write_tflite
 
 if TYPE_CHECKING:
-    from tosac.options import Options
+    from tosac.compiler.options import Options
 
 _MID_KINDS = {"LOGISTIC": "sigmoid", "SOFTMAX": "softmax", "TANH": "tanh"}
 

@@ -13,7 +13,7 @@ from tosac_schemas.specification import TosaSpecification
 from tosac_serializer.tosa import write_tosa
 
 if TYPE_CHECKING:
-    from tosac.options import Options
+    from tosac.compiler.options import Options
 
 
 class TosaTarget(Target):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tosac.ir.grids import to_integers
 from tosac.ir.lowering import Limits, first_of
-from tosac.quantize.grids import to_integers
 from tosac.tflite.kernels import MOST_JOINED, check_kernel, version_of
 from tosac_schemas.graph import Array, DType, Op, Origin, Shape, TensorType, Value, constant
 

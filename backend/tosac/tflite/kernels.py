@@ -5,7 +5,7 @@ Both runtimes abort on some bad operators and compute nonsense from others, so e
 
 from typing import NamedTuple
 
-from tosac.quantize.grids import scale_of
+from tosac.ir.grids import scale_of
 from tosac.tflite.cmsis_nn import failing_form
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, Quant, Value

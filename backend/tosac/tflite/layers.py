@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tosac.ir.compose import sample_positions
+from tosac.ir.grids import integer_bias, scale_of
 from tosac.ir.lowering import first_of
-from tosac.quantize.grids import integer_bias, scale_of
 from tosac.tflite.builder import TfliteBuilder, lazy, resized
 from tosac.tflite.lowering import lowers
 from tosac.tflite.reductions import check_sum_fits

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tosac.quantize.grids import to_integers
+from tosac.ir.grids import to_integers
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac_schemas.errors import Unsupported

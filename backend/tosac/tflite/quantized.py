@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.grids import range_of, scale_of, to_integers, to_reals, zero_of
 from tosac.ir.lowering import TABLE, first_of
-from tosac.quantize.grids import range_of, scale_of, to_integers, to_reals, zero_of
 from tosac.tflite.builder import TfliteBuilder, lazy
 from tosac.tflite.lowering import lowers, signed
 from tosac.tflite.plain import binary, builtin_for, widen

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from tosac.quantize.grids import scale_of
+from tosac.ir.grids import scale_of
 from tosac.tflite.builder import TfliteBuilder, around
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import widen

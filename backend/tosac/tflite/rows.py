@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from tosac.ir.grids import range_of, scale_of
 from tosac.ir.lowering import first_of
-from tosac.quantize.grids import range_of, scale_of
 from tosac.tflite.builder import TfliteBuilder, lazy
 from tosac.tflite.kernels import FINE_SOFTMAX
 from tosac.tflite.lowering import lowers

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tosac.ir.compose import sample_positions
-from tosac.quantize.grids import integer_bias, scale_of, zero_of
+from tosac.ir.grids import integer_bias, scale_of, zero_of
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle
 from tosac.tosa.lowering import lowers

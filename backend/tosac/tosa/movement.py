@@ -3,8 +3,8 @@
 import itertools
 import math
 
+from tosac.ir.grids import to_integers
 from tosac.ir.lowering import first_of
-from tosac.quantize.grids import to_integers
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
+from tosac.ir.grids import scale_of, zero_of
 from tosac.ir.lowering import first_of
-from tosac.quantize.grids import scale_of, zero_of
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import tabulate, widen
 from tosac.tosa.lowering import lowers

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from tosac.simulator import Simulator
+from tosac.runtime.simulator import Simulator
 from tosac_schemas.errors import TosaValueError
 from tosac_schemas.graph import Array, DType, Graph, Op, TensorType, Value
 from tosac_schemas.specification import TosaSpecification

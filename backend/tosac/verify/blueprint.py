@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tosac.compiler.analysis import Analysis, Part
+from tosac.frontend.data.samples import Sample
+from tosac.frontend.original import Original
 from tosac.frontend.program import origin_of
-from tosac.inputs.samples import Sample
+from tosac.frontend.user_module import Step, UserModule
 from tosac.ir.primitives import HOST
-from tosac.pipeline import Analysis, Part
 from tosac.quantize.scales import Quantized
-from tosac.verify.original import Original
-from tosac.verify.user_module import Step, UserModule
 from tosac_schemas.graph import Graph, Op, Value
 
 

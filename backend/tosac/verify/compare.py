@@ -7,20 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tosac.frontend.data.samples import Sample, iter_samples
+from tosac.frontend.models import export_model
+from tosac.frontend.original import Original
+from tosac.frontend.pixels import with_pixel_input
 from tosac.frontend.program import functional
-from tosac.inputs import InputSignature, assemble, export_model, iter_samples, with_pixel_input
-from tosac.inputs.samples import Sample
-from tosac.inputs.structure import output_names
+from tosac.frontend.user_module import Step, UserModule
+from tosac.ir.signature import InputSignature
+from tosac.ir.structure import assemble, output_names
+from tosac.quantize.loss import Loss
+from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.compiled import Executor, runners
+from tosac.runtime.executor import Executor, runners
 from tosac.runtime.runners import Runner
 from tosac.verify.blueprint import Blueprint, describe, node_of
 from tosac.verify.faults import Audit
-from tosac.verify.loss import Loss
-from tosac.verify.noise import Noise
-from tosac.verify.original import Original
 from tosac.verify.streams import StreamAudit
-from tosac.verify.user_module import Step, UserModule
 from tosac.verify.verification import Fault, LayerResult, OutputResult, Verification
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType

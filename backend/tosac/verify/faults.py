@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from tosac.ir.evaluate import scalar_function
-from tosac.quantize.grids import scale_of
+from tosac.ir.grids import scale_of
+from tosac.quantize.loss import clipped, is_copy, meaning, reals, rounded
+from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.runners import Runner, make_runner
 from tosac.verify.blueprint import Emitted
-from tosac.verify.loss import clipped, is_copy, meaning, reals, rounded
-from tosac.verify.noise import Noise
 from tosac_schemas.graph import Array, DType, Op, Value
 from tosac_serializer.tflite import read_tflite, write_tflite
 from tosac_serializer.tosa import read_tosa, write_tosa

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tosac.inputs.structure import output_names
+from tosac.ir.structure import output_names
+from tosac.quantize.loss import Loss
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import Report, describe_port, kib
 from tosac.verify.blueprint import Blueprint, Layer
 from tosac.verify.compare import layer_results, verify
 from tosac.verify.drawing import ROW_HEIGHT, draw
-from tosac.verify.loss import Loss
 from tosac.verify.verification import LayerResult, Verification
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import LayerEstimate, Manifest

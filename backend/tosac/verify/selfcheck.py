@@ -8,19 +8,19 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from tosac.inputs import InputSignature
-from tosac.inputs.samples import Sample
-from tosac.inputs.structure import output_names
-from tosac.pipeline import Analysis, Part
+from tosac.compiler.analysis import Analysis, Part
+from tosac.frontend.data.samples import Sample
+from tosac.ir.signature import InputSignature
+from tosac.ir.structure import output_names
+from tosac.quantize.loss import Loss
+from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.compiled import Executor, runners
+from tosac.runtime.executor import Executor, runners
 from tosac.runtime.litert import RuntimeMissing
 from tosac.runtime.runners import Runner
-from tosac.simulator import Unpredictable, simulate_once
+from tosac.runtime.simulator import Unpredictable, simulate_once
 from tosac.verify.blueprint import Blueprint, describe, node_of
 from tosac.verify.compare import poor_db
-from tosac.verify.loss import Loss
-from tosac.verify.noise import Noise
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType, Op
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.compiled import runners
+from tosac.runtime.executor import runners
 from tosac.runtime.npu import FunctionalModel, StreamError
 from tosac.runtime.runners import Runner, stored_streams
-from tosac.simulator import Unpredictable
+from tosac.runtime.simulator import Unpredictable
 from tosac.verify.verification import Fault
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType, Quant, TensorType

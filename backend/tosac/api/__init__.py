@@ -1,0 +1,1 @@
+"""What `import tosac` offers: compiling, and the compiled model."""

@@ -1,0 +1,79 @@
+"""The keyword options of `tosac.compile`."""
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from tosac.targets.ethos_u.budget import parse_size
+from tosac.targets.ethos_u.vela import VelaOptions
+from tosac_schemas.errors import TosacError
+
+CHOICES = {
+    "activations": ("int8", "int16"),
+    "weights": ("int8", "int4"),
+    "calibration_method": ("mse", "minmax", "percentile"),
+    "layout": ("npu", "pytorch"),
+    "fallback": ("host", "error"),
+    "formats": ("mlir", "c", "tflite", "pte"),
+    "pte_ports": ("int8", "float"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/python.md describes each."""
+
+    activations: str = "int8"
+    weights: str = "int8"
+    overrides: Mapping[str | type, str | Mapping[str, str]] = field(default_factory=dict)
+    calibration_method: str = "mse"
+    equalize: bool = True
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    layout: str = "npu"
+    fallback: str = "host"
+    formats: Sequence[str] = ()
+    name: str = "model"
+    npu_compiler: bool = True
+    vela: VelaOptions = field(default_factory=VelaOptions)
+    sram_budget: int | None = None
+    flash_budget: int | None = None
+    pixel_input: bool = False
+    tie: Mapping[str, str] = field(default_factory=dict)
+    check: bool = True
+    min_sqnr_db: float | None = None
+    pte_ports: str = "int8"
+    progress: Callable[[int, int | None], None] | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        names = [each.name for each in fields(cls)]
+        for name in given.keys() - set(names):
+            nearest = difflib.get_close_matches(name, names, 1)
+            raise TosacError(
+                f"There is no option {name!r}. " + (f"Did you mean {nearest[0]}?" if nearest else f"Use {names}.")
+            )
+        values = dict(given)
+        if isinstance(values.get("formats"), str):
+            values["formats"] = (values["formats"],)
+        for name, value in values.items():
+            if name in CHOICES:
+                for each in value if name == "formats" else [value]:
+                    check_choice(name, each)
+            elif name.endswith("_budget") and value is not None:
+                values[name] = parse_size(value)
+        if not isinstance(values.get("vela", VelaOptions()), VelaOptions):
+            raise TosacError("vela= takes a tosac.VelaOptions.")
+        for name, kind in (("tie", Mapping), ("overrides", Mapping), ("name", str)):
+            if name in values and not isinstance(values[name], kind):
+                raise TosacError(f"{name}= takes a {'dict' if kind is Mapping else 'string'}, not {values[name]!r}.")
+        options = cls(**values)
+        if not options.npu_compiler and (options.sram_budget or options.flash_budget):
+            raise TosacError("A budget cannot be checked without the NPU's compiler. Leave out one of the two options.")
+        return options
+
+
+def check_choice(name: str, value: object) -> None:
+    if value not in CHOICES[name]:
+        raise TosacError(f"{name} cannot be {value!r}. Use one of: {', '.join(CHOICES[name])}.")

@@ -1,0 +1,154 @@
+"""From lowered steps to a bundle: the files, and the manifest that wires them together."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tosac.compiler import memory
+from tosac.compiler.analysis import Analysis, Part
+from tosac.compiler.options import Options
+from tosac.compiler.placement import host_ops
+from tosac.firmware.sources import with_c_sources
+from tosac.firmware.spelling import prefix, unique
+from tosac.ir.signature import InputSignature
+from tosac.ir.structure import output_names
+from tosac.quantize.scales import Quantized
+from tosac.runtime.bundle import Bundle, pack_tensors
+from tosac.targets.base import Target
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Graph, Op, Shape, Value
+from tosac_schemas.manifest import Manifest, Partition, Port, Program, State, Step
+
+_CONSTANTS = "constants.npz"
+_SUFFIXES = {"ethos_u": "ethosu.bin"}  # any other kind of file is its own suffix
+
+
+def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part], target: Target) -> Bundle:
+    """Raises `TosacError` if the model is over a budget."""
+    graph, options = quantized.graph, analysis.options
+    parts = [step for step in steps if isinstance(step, Part)]
+    state, host = memory.state_bytes(graph, analysis.ties), memory.host_bytes(graph, steps)
+    program, tensors = _wire(analysis, graph, steps)
+    files = {_CONSTANTS: pack_tensors(tensors)} if tensors else {}
+    partitions: list[Partition] = []
+    notes: list[str] = []
+    for index, part in enumerate(parts):
+        inputs, outputs = _ports(analysis, graph, part, is_whole=len(steps) == 1)
+        lowered = part.lowered.graph
+        for value, port in zip((*lowered.inputs, *lowered.outputs), (*inputs, *outputs), strict=True):
+            value.name = port.name
+        built = target.build(lowered, memory.leaving_room(options, state + host))
+        own = {kind: f"partition{index}.{_SUFFIXES.get(kind, kind.replace('_', '.'))}" for kind in built.files}
+        files |= {own[kind]: data for kind, data in built.files.items()}
+        notes += [note.format_map(own) for note in built.notes]
+        operators = dict(sorted(Counter(op.kind for op in lowered.ops).items()))
+        partitions.append(Partition(files=own, inputs=inputs, outputs=outputs, operators=operators, **built.details))
+
+    initial = {each.initial for each in program.states}
+    host_data = sum(tensor.numel() * tensor.element_size() for key, tensor in tensors.items() if key not in initial)
+    needed = memory.measure(parts, partitions, files, state, host, host_data)
+    memory.check_budgets(needed, target.name, options)
+    manifest = Manifest(
+        target=target.name,
+        partitions=tuple(partitions),
+        host_ops=tuple(host_ops(analysis.program, analysis.imported)),
+        memory=needed,
+        program=program,
+        files=tuple(files),
+        notes=tuple(notes),
+    )
+    return _with_formats(Bundle(manifest, files), analysis) if partitions else Bundle(manifest, files)
+
+
+def _with_formats(bundle: Bundle, analysis: Analysis) -> Bundle:
+    """Adds the formats that are made from a whole bundle. The target has written the others, if it has them."""
+    options, kinds = analysis.options, bundle.manifest.partitions[0].files
+    for wanted in options.formats:
+        if wanted == "c":
+            bundle = with_c_sources(bundle, options.name, next(iter(analysis.samples), ()))
+        elif wanted == "pte":
+            from tosac.executorch.pte import build_pte
+
+            bundle = bundle.with_files({f"{prefix(options.name)}.pte": build_pte(bundle, options.pte_ports)})
+        elif not any(kind.endswith(wanted) for kind in kinds):
+            raise TosacError(f"{bundle.manifest.target} has no {wanted} format. Leave it out, or change the target.")
+    return bundle
+
+
+def _wire(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> tuple[Program, dict[str, torch.Tensor]]:
+    """The program, and the tensors that it names."""
+    imported = analysis.imported
+    slots = {value: index for index, value in enumerate(graph.inputs)}
+    tensors: dict[str, torch.Tensor] = {}
+    wiring: list[Step] = []
+    filled = len(graph.inputs)
+
+    def store(tensor: torch.Tensor) -> str:
+        tensors[f"tensor{len(tensors)}"] = tensor
+        return next(reversed(tensors))
+
+    def connect(inputs: Sequence[Value], outputs: Sequence[Value], **what: Any) -> None:
+        nonlocal filled
+        written, filled = range(filled, filled + len(outputs)), filled + len(outputs)
+        wiring.append(Step(inputs=tuple(slots[value] for value in inputs), outputs=tuple(written), **what))
+        slots.update(zip(outputs, written, strict=True))
+
+    numbers = iter(range(len(steps)))
+    for step in steps:
+        if isinstance(step, Op):
+            connect(step.inputs, step.outputs, call=step.attrs["call"].to_json(store))
+        else:
+            connect(step.graph.inputs, step.graph.outputs, partition=next(numbers))
+    for value, original in zip(graph.outputs, imported.graph.outputs, strict=True):
+        if value not in slots:  # a constant, beside host operators
+            constant = {"constant": store(torch.from_numpy(original.data))}
+            connect((), [value], call={"op": "aten.clone.default", "args": [constant], "kwargs": {}})
+    buffers = zip(imported.states, analysis.ties[len(analysis.ties) - len(imported.states) :], strict=True)
+    states = tuple(State(**tie._asdict(), initial=store(state.initial)) for state, tie in buffers)
+    is_whole = len(steps) == 1 and isinstance(steps[0], Part)
+    program = Program(
+        signature=InputSignature.of(analysis.program).to_json(),
+        steps=tuple(wiring),
+        outputs=wiring[0].outputs if is_whole else tuple(slots[value] for value in graph.outputs),
+        output_dtypes=tuple(str(dtype).removeprefix("torch.") for dtype in imported.output_dtypes),
+        output_structure=imported.output_structure,
+        states=states,
+        constants=_CONSTANTS if tensors else None,
+        **_preprocessing(analysis.options),
+    )
+    return program, tensors
+
+
+def _preprocessing(options: Options) -> dict[str, Any]:
+    given = {"mean": options.mean, "std": options.std}
+    listed = {name: np.ravel(values).tolist() for name, values in given.items() if values is not None}
+    return {**listed, "pixel_input": options.pixel_input}
+
+
+def _ports(analysis: Analysis, graph: Graph, part: Part, is_whole: bool) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+    """A port that is also one of the model's own takes its name."""
+    imported, buffers = analysis.imported, [state.name for state in analysis.imported.states]
+    inputs = [*(tensor.name for tensor in InputSignature.of(analysis.program).tensors), *buffers]
+    outputs = [*output_names(imported.output_structure), *(f"{name}_next" for name in buffers)]
+    entering = list(zip(inputs, map({t.input: t.name for t in analysis.ties}.get, range(len(inputs))), strict=True))
+    leaving = list(zip(outputs, map({t.output: t.name for t in analysis.ties}.get, range(len(outputs))), strict=True))
+    as_input, as_output = dict(zip(graph.inputs, entering, strict=True)), dict(zip(graph.outputs, leaving, strict=True))
+
+    def label(value: Value) -> tuple[str, str | None]:
+        return as_output.get(value, (value.name or "tensor", None))
+
+    labels = [as_input.get(value) or (label(value)[0], None) for value in part.graph.inputs]
+    labels += leaving if is_whole else map(label, part.graph.outputs)
+    mid, input_orders, output_orders = part.laid_out
+    columns = (*mid.inputs, *mid.outputs), (*input_orders, *output_orders), unique(name for name, _ in labels)
+    ports = tuple(map(_port, *columns, (state for _, state in labels)))
+    return ports[: len(mid.inputs)], ports[len(mid.inputs) :]
+
+
+def _port(value: Value, order: Shape, name: str, state: str | None) -> Port:
+    quant = value.type.quant
+    grid: dict[str, Any] = {"scale": quant and quant.scale, "zero_point": quant and quant.zero_point}
+    return Port(name=name, shape=value.shape, dtype=value.dtype, dim_order=order, state=state, **grid)

@@ -1,0 +1,59 @@
+"""From the user's precision options to a precision for each FX node."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch.export import ExportedProgram
+
+from tosac.compiler.options import Options, check_choice
+from tosac.quantize.rules import Precision, Precisions
+from tosac.targets.base import Target
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import DType
+
+
+def _changes(setting: str | Mapping[str, str]) -> dict[str, DType]:
+    if isinstance(setting, str):
+        setting = {"weights" if setting == "int4" else "activations": setting}
+    if not isinstance(setting, Mapping) or not setting.keys() <= {"activations", "weights"}:
+        raise TosacError(
+            f'An override is "int16", "int8", "int4" or a dict of activations and weights, not {setting!r}.'
+        )
+    for name, value in setting.items():
+        check_choice(name, value)
+    return {name: DType(value) for name, value in setting.items()}
+
+
+def resolve_precisions(program: ExportedProgram, options: Options, targets: Sequence[Target]) -> Precisions:
+    """An override names a module by its path, its class or its class's name. The innermost one wins."""
+    default = Precision(DType(options.activations), DType(options.weights))
+    overrides = {
+        f"{key.__module__}.{key.__qualname__}" if isinstance(key, type) else key: _changes(setting)
+        for key, setting in options.overrides.items()
+    }
+    by_node: dict[str, Precision] = {}
+    known = set[str]()
+    for node in program.graph.nodes if overrides else ():
+        for path, kind in (node.meta.get("nn_module_stack") or {}).values():
+            # A container that is only iterated, such as a ModuleList, is in no stack, but it is in the path.
+            parents = [path.rsplit(".", count)[0] for count in range(path.count("."), 0, -1)]
+            names = [*parents, kind, kind.rpartition(".")[2], path]
+            known.update(names)
+            for name in filter(overrides.__contains__, names):
+                by_node[node.name] = replace(by_node.get(node.name, default), **overrides[name])
+    for name in overrides.keys() - known:
+        nearest = difflib.get_close_matches(name, known, 1)
+        raise TosacError(
+            f"The override {name!r} matches no module." + (f" Did you mean {nearest[0]}?" if nearest else "")
+        )
+    for precision in {default, *by_node.values()} - {Precision()}:
+        if precision == Precision(DType.INT16, DType.INT4):
+            raise TosacError("No target has int4 weights with int16 activations. Choose one of the two for each layer.")
+        for target in targets:
+            if precision.activations not in target.activation_types or precision.weights not in target.weight_types:
+                raise TosacError(
+                    f"{target.name} has no {precision.activations} activations with {precision.weights} weights. "
+                    "Choose another precision, or a target that has this one, such as tosa-1.0+int+int16+int4."
+                )
+    return Precisions(default, by_node)

@@ -1,0 +1,1 @@
+"""Calibration and test data, in whatever form people have it."""

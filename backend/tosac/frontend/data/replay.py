@@ -1,0 +1,35 @@
+"""Going through calibration samples a second time, whatever they came from."""
+
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from tosac.frontend.data.samples import Sample
+
+
+class _Recording:
+    """The first pass writes each sample to a file, as all of them together may not fit in memory."""
+
+    def __init__(self, samples: Iterable[Sample], folder: str) -> None:
+        self._fresh, self._folder, self._count = iter(samples), folder, 0
+
+    def __iter__(self) -> Iterator[Sample]:
+        for number in itertools.count():
+            file = f"{self._folder}/{number}"
+            if number < self._count:
+                yield torch.load(file, weights_only=True)
+            elif (sample := next(self._fresh, None)) is None:
+                return
+            else:
+                torch.save(tuple(tensor.clone() for tensor in sample), file)  # a view would save its whole batch
+                self._count += 1
+                yield sample
+
+
+@contextmanager
+def recorded(samples: Iterable[Sample]) -> Iterator[Iterable[Sample]]:
+    with tempfile.TemporaryDirectory(prefix="tosac-samples-") as folder:
+        yield _Recording(samples, folder)

@@ -1,0 +1,178 @@
+"""Stream calibration or test data, in whatever form it comes, as tuples of exactly the tensors that a model takes."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from tosac.frontend.data.files import find_files, read_file
+from tosac.frontend.data.images import PerChannel, image_to_array
+from tosac.frontend.data.items import batched_shape, fits, pick_inputs
+from tosac.frontend.isolation import with_private_randomness
+from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
+from tosac.ir.signature import InputSignature, InputTensor
+from tosac_schemas.errors import TosacError
+
+Sample = tuple[torch.Tensor, ...]
+
+
+def iter_samples(
+    data: Any, signature: InputSignature, *, mean: PerChannel = None, std: PerChannel = None, allow_arrays: bool = False
+) -> Iterator[Sample]:
+    """Batches are split or joined to the model's size, and a short last one is filled by repeating its own rows.
+
+    `mean` and `std` normalize images. Arrays are taken to be ready for the model, but as the user may expect them to
+    be normalized too, they are then refused unless `allow_arrays`.
+    """
+    items = _items(data, signature)
+    rows = (row for place, item in items for row in _rows(item, place, signature, mean, std, allow_arrays))
+    size, is_empty = _batch_size(signature), True
+    while batch := list(itertools.islice(rows, size)):
+        is_empty = False
+        columns = zip(*itertools.islice(itertools.cycle(batch), size), strict=True)
+        yield tuple(torch.cat(c).reshape(wanted.shape) for c, wanted in zip(columns, signature.tensors, strict=True))
+    if is_empty:
+        raise TosacError("The data is empty. Give at least one sample; a generator can be read only once.")
+
+
+def count_samples(data: Any, signature: InputSignature) -> int | None:
+    """A guess for a progress bar, which supposes that all items are as large as the first. It uses up no data."""
+    try:
+        if isinstance(data, DataLoader):
+            rows = len(data.sampler) if data.batch_size else len(data)  # type: ignore[arg-type]
+        elif isinstance(data, str | Path):
+            files = find_files(Path(data).expanduser())
+            if files[0].suffix.lower() in (".npz", ".pt", ".pth"):  # these would have to be read whole
+                return None
+            rows = len(files) * _count_rows(read_file(files[0]), signature)
+        elif _is_one_item(data, signature):
+            rows = _count_rows(data, signature)
+        else:
+            rows = len(data) * (_count_rows(data[0], signature) if isinstance(data, list | tuple) and data else 1)
+    except (TypeError, TosacError):  # it has no length, or a fault that iter_samples will report
+        return None
+    return math.ceil(rows / _batch_size(signature))
+
+
+def _batch_size(signature: InputSignature) -> int:
+    """How many rows make a sample. Where the inputs' first axes differ, a row takes an equal share of each."""
+    return math.gcd(*(batched_shape(tensor)[0] for tensor in signature.tensors)) or 1
+
+
+def _row_shape(wanted: InputTensor, signature: InputSignature) -> tuple[int, ...]:
+    first, *rest = batched_shape(wanted)
+    return (first // _batch_size(signature), *rest)
+
+
+def _count_rows(item: Any, signature: InputSignature) -> int:
+    values = pick_inputs(item, signature)
+    if not values or not is_array(values[0]):
+        return 1
+    return int(math.prod(values[0].shape)) // max(math.prod(_row_shape(signature.tensors[0], signature)), 1)
+
+
+def _is_one_item(data: Any, signature: InputSignature) -> bool:
+    """Whether `data` is an array, arrays by name, an array for each input or (inputs, labels), and not a series."""
+    if not isinstance(data, tuple | list):
+        return is_array(data) or isinstance(data, Mapping | Image.Image)
+    if not data or not is_array(data[0]):
+        return False
+    if len(signature.tensors) != 1:
+        return True
+    if len(data) != 2 or fits(data[1], signature.tensors[0]):
+        return False
+    # Labels have fewer axes than their inputs, and one entry for each. Anything else is a misshapen second sample.
+    return isinstance(data[1], int) or (
+        is_array(data[1]) and data[1].ndim < data[0].ndim and data[1].shape[:1] in ((), data[0].shape[:1])
+    )
+
+
+def _items(data: Any, signature: InputSignature, source: str = "the data") -> Iterator[tuple[str, Any]]:
+    """Each item, with words that say where it is."""
+    if isinstance(data, str | Path):
+        for file in find_files(Path(data).expanduser()):
+            yield from _items(_without_paths(read_file(file), file), signature, str(file))
+    elif _is_one_item(data, signature):
+        yield source, data
+    else:
+        for index, item in enumerate(_iterate(data, source)):
+            if isinstance(item, str | Path):
+                yield from _items(item, signature)
+            else:
+                yield f"sample {index} of {source}", item
+
+
+def _without_paths(contents: Any, file: Path) -> Any:
+    """A file must not send us to read other files."""
+    parts = contents if isinstance(contents, list | tuple | set) else [contents]
+    if any(isinstance(part, str) for part in parts):
+        raise TosacError(f"{file} holds text. Save it again with only tensors in it.")
+    return contents
+
+
+def _iterate(data: Any, source: str) -> Iterable[Any]:
+    if isinstance(data, list | tuple):
+        return data
+    if not isinstance(data, Iterable) and isinstance(data, Sized) and hasattr(data, "__getitem__"):
+        # A Dataset need not raise IndexError at its end.
+        return with_private_randomness(map(data.__getitem__, range(len(data))))
+    if not isinstance(data, Iterable):
+        raise TosacError(f"Cannot read {source}, a {type(data).__name__}. Give tensors, an iterable of them or a path.")
+    return with_private_randomness(data)
+
+
+def _rows(
+    item: Any, place: str, signature: InputSignature, mean: PerChannel, std: PerChannel, allow_arrays: bool
+) -> Iterator[Sample]:
+    values = pick_inputs(item, signature)
+    if values is None:
+        found = f"the keys {list(item)}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
+        found += f" of {len(item)}" if isinstance(item, tuple | list) else ""
+        raise TosacError(
+            f"Cannot find the model's inputs ({', '.join(map(str, signature.tensors))}) in {place}, which has {found}. "
+            "Give a tensor for each input, in a tuple or in a dict by name."
+        )
+    has_images = any(isinstance(value, Image.Image) for value in values)
+    if (mean is not None or std is not None) and not (has_images or allow_arrays):
+        raise TosacError(f"mean and std apply only to images, and {place} has none. Normalize arrays beforehand.")
+    columns = []
+    for value, wanted in zip(values, signature.tensors, strict=True):
+        array = image_to_array(value, wanted, mean, std) if isinstance(value, Image.Image) else value
+        array = array if isinstance(array, torch.Tensor) else np.asarray(array)
+        row = _row_shape(wanted, signature)
+        if not fits(array, wanted) or math.prod(array.shape) % math.prod(row):
+            advice = layout_advice(array.shape, wanted.shape) or "Only the batch size may differ: reshape the data."
+            raise TosacError(f"The model takes {wanted}, but {place} has the shape {list(array.shape)}. {advice}")
+        columns.append(array.reshape(math.prod(array.shape) // math.prod(row), *row))
+    counts = [len(column) for column in columns]
+    if len(set(counts)) > 1:
+        raise TosacError(f"The inputs in {place} have different batch sizes, {counts}. Give as many of each.")
+    for index, parts in enumerate(zip(*columns, strict=True)):
+        where = f"row {index} of {place}" if counts[0] > 1 else place
+        yield tuple(_converted(part, wanted, where) for part, wanted in zip(parts, signature.tensors, strict=True))
+
+
+def _converted(array: Any, wanted: InputTensor, place: str) -> torch.Tensor:
+    given = to_tensor(array, wanted.dtype)
+    mismatch = f"The model takes {wanted}, but {place} is {dtype_name(array.dtype)}"
+    if not wanted.dtype.is_floating_point:
+        if given.is_floating_point() and wanted.dtype == torch.uint8:
+            raise TosacError(f"{mismatch}. Give images, or uint8 arrays of pixels that are not normalized.")
+        if given.is_floating_point() or not torch.equal(given.to(wanted.dtype).long(), given.long()):
+            raise TosacError(f"{mismatch}, with values that may not fit. Convert the data.")
+        return given.to(wanted.dtype)
+    if not given.is_floating_point() and given.dtype != torch.bool:
+        raise TosacError(f"{mismatch}, so its scale is unknown. Convert it as in training, such as with x / 255.")
+    tensor = given.to(wanted.dtype)
+    if not tensor.sum().isfinite() and not tensor.isfinite().all():
+        is_attention_mask = ((tensor == 0) | (tensor == -math.inf)).all()
+        if not is_attention_mask:
+            fault = "NaN" if tensor.isnan().any() else "infinity"
+            raise TosacError(f"The input {wanted.name} holds {fault} in {place}. Repair or remove that sample.")
+    return tensor

@@ -1,0 +1,108 @@
+"""Finding state that a module keeps in plain attributes. torch.export would freeze it at its first value.
+
+Many modules write to an attribute without harm, as a cache or a record. So a copy is run, and an attribute counts as
+state only if putting its new value into a fresh copy changes the result.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from tosac.frontend.copies import call, copy_of
+from tosac_schemas.errors import TosacError
+
+_PYTORCHS_OWN = frozenset(vars(nn.Module()))
+_DEEPEST = 6
+_LATER_COUNTS = (1, 2, 3, 100_003)  # A counter may matter only at some of its values.
+
+
+def check_for_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    names: list[str] = []
+    with contextlib.suppress(Exception):  # Export will say what is wrong with a model that does not run.
+        names = _Probe(module, args, kwargs).state()
+    if names:
+        raise TosacError(
+            f"The model keeps state between calls in the plain attribute{'s' * (len(names) > 1)} {', '.join(names)}, "
+            "which would stay at the first value for ever. Keep it in a tensor of a fixed shape from "
+            "register_buffer, or pass it in and return it."
+        )
+
+
+class _Probe:
+    def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._module, self._inputs = module, (args, kwargs)
+
+    def state(self) -> list[str]:
+        if (used := copy_of(self._module)) is None:
+            return []
+        self._call(used, seed=1)
+        before, after = _attributes(self._module), _attributes(used)
+        written = {name: value for name, value in after.items() if name not in before or not _same(before[name], value)}
+        if not written:
+            return []
+        counters = {name: value for name, value in written.items() if type(value) is type(before.get(name)) is int}
+        unchanged = self._result_with({})
+        for count in _LATER_COUNTS if counters else (1,):
+            values = written | {name: before[name] + count * (value - before[name]) for name, value in counters.items()}
+            if not _same(self._result_with(values), unchanged):
+                alone = {name: self._result_with({name: value}) for name, value in values.items()}
+                culprits = [name for name, result in alone.items() if result and not _same(result, unchanged)]
+                return culprits or list(values)
+        return []
+
+    def _result_with(self, values: Mapping[str, Any]) -> list[Tensor] | None:
+        """Of a fresh copy. None if it fails."""
+        fresh, holder = copy_of(self._module), nn.Module()
+        vars(holder)["values"] = values  # The call may write to the values too, so it gets copies of them.
+        copies = copy_of(holder)
+        assert fresh is not None and copies is not None
+        for name, value in vars(copies)["values"].items():
+            owner, _, attribute = name.rpartition(".")
+            vars(fresh.get_submodule(owner))[attribute] = value
+        with contextlib.suppress(Exception):
+            return self._call(fresh, seed=2)
+        return None
+
+    def _call(self, module: nn.Module, seed: int) -> list[Tensor]:
+        """With noise on the example, which is often all zeros and would then leave a state at zero too."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            args, kwargs = tree_map_only(
+                Tensor, lambda x: x + torch.rand_like(x) if x.is_floating_point() else x.clone(), self._inputs
+            )
+            return call(module, args, kwargs)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, part in module.named_modules()
+        for name, value in vars(part).items()
+        if name not in _PYTORCHS_OWN
+    }
+
+
+def _same(a: Any, b: Any, depth: int = 0) -> bool:
+    """Of a value and its copy. What cannot be compared counts as the same."""
+    if a is b or depth > _DEEPEST or isinstance(a, nn.Module | nn.Parameter):
+        return True
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+        return alike and torch.allclose(a.to_dense(), b.to_dense(), rtol=1e-5, atol=1e-7, equal_nan=True)
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, np.ndarray | np.generic):
+        return bool(a.tobytes() == b.tobytes())
+    if isinstance(a, int | float | str | bytes | set):
+        return bool(a == b)
+    if isinstance(a, Mapping):
+        return _same(list(a.items()), list(b.items()), depth)
+    if isinstance(a, list | tuple | deque):
+        return len(a) == len(b) and all(_same(x, y, depth + 1) for x, y in zip(a, b, strict=True))
+    return _same(getattr(a, "__dict__", None), getattr(b, "__dict__", None), depth)

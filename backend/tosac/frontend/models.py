@@ -1,0 +1,206 @@
+"""From a module, a .pt2 file or a factory's name to a checked ExportedProgram."""
+
+import importlib
+import importlib.util
+import operator
+import sys
+import traceback
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from tosac.frontend.checks import check_module, check_program
+from tosac.frontend.hidden_state import check_for_hidden_state
+from tosac.frontend.isolation import attributes_restored, quiet_tracing
+from tosac.ir.arrays import dtype_name, is_array, to_tensor
+from tosac.ir.signature import InputSignature
+from tosac_schemas.errors import TosacError
+
+_ACCEPTED = "Give the nn.Module, or a .pt2 file from torch.export.save(torch.export.export(model, inputs), path)."
+_STATE_DICT = f"holds weights but no model. Build the model and call load_state_dict on it. {_ACCEPTED}"
+_TORCHSCRIPT = f"is TorchScript, which cannot be compiled. {_ACCEPTED}"
+_ONNX = f"is an ONNX model, which cannot be compiled. {_ACCEPTED}"
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: nn.Module | ExportedProgram
+    example_inputs: Any = None
+    calibration: Any = None
+
+
+def load_model(source: str | Path) -> LoadedModel:
+    """Read a .pt2 file, or call `package.module:factory` or `file.py:factory`."""
+    location, _, name = str(source).rpartition(":")
+    if not location or not all(part.isidentifier() for part in name.split(".")) or str(source).endswith(".pt2"):
+        return LoadedModel(_load_program(Path(source).expanduser()))
+    made = _call_factory(location, name)
+    parts = made if isinstance(made, tuple) and 1 <= len(made) <= 3 else (made,)
+    _check_kind(parts[0], f"What {source} returns")
+    return LoadedModel(*parts)
+
+
+def export_model(
+    model: nn.Module | ExportedProgram | str | Path,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+) -> ExportedProgram:
+    """A program with fixed shapes, in inference mode and with finite weights. A program is returned as it is."""
+    if isinstance(model, str | Path):
+        model = _load_program(Path(model).expanduser())
+    _check_kind(model, "The model")
+    args, kwargs = _as_call(example_inputs, example_kwargs or {})
+    if isinstance(model, ExportedProgram):
+        check_program(model)
+        if args or kwargs:
+            InputSignature.of(model).flatten(args, kwargs)
+        return model
+    if example_inputs is None and example_kwargs is None:
+        raise TosacError("An nn.Module needs example inputs, which fix its shapes. Pass a tensor or a tuple of them.")
+    program = _trace(model, args, kwargs)
+    check_program(program)
+    return program
+
+
+def _as_call(inputs: Any, keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if inputs is None or isinstance(inputs, Mapping):
+        return (), {**(inputs or {}), **keywords}
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(keywords)
+
+
+def _check_kind(model: object, subject: str) -> None:
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise TosacError(f"{subject} {_TORCHSCRIPT}")
+    if isinstance(model, Mapping):
+        raise TosacError(f"{subject} is a state_dict, which {_STATE_DICT}")
+    if "onnx" in type(model).__module__ and not isinstance(model, nn.Module):
+        raise TosacError(f"{subject} {_ONNX}")
+    if not isinstance(model, nn.Module | ExportedProgram):
+        found = (
+            f"the class {model.__name__}, not an instance" if isinstance(model, type) else f"a {type(model).__name__}"
+        )
+        raise TosacError(f"{subject} is {found}. {_ACCEPTED}")
+
+
+def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+    with quiet_tracing(), attributes_restored(model), torch.no_grad():
+        check_module(model)  # under the lock: while another thread traces this module, its weights are fakes
+        float_type = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+        # Copies, because export would take one tensor passed twice for one input, and would record odd strides.
+        args, kwargs = pytree.tree_map_only(is_array, lambda array: to_tensor(array, float_type), (args, kwargs))
+        check_for_hidden_state(model, args, kwargs)
+        try:
+            program = torch.export.export(model, args, kwargs, strict=False)
+        except Exception as error:
+            raise _export_failure(error, pytree.tree_leaves((args, kwargs))) from error
+    # Running a program with state updates its buffers, which so far are the user's own.
+    for table in (program.state_dict, program.constants):
+        for name, value in table.items():
+            if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
+                table[name] = value.detach().clone()
+    return program
+
+
+def _export_failure(error: Exception, examples: list[Any]) -> TosacError:
+    if "DataDependent" in type(error).__name__:
+        return TosacError(
+            f"The model's control flow or shapes depend on a tensor's values{_place(error)}. "
+            "An NPU runs one fixed graph: use torch.where, or move that step out of the model."
+        )
+    shown = ", ".join(
+        f"{dtype_name(x.dtype)}{list(x.shape)}" if isinstance(x, torch.Tensor) else type(x).__name__ for x in examples
+    )
+    return TosacError(
+        f"The model cannot be exported with the example inputs ({shown}){_place(error)}: {_summary(error)}. "
+        "Check that the model runs on them, and that torch.export.export accepts it."
+    )
+
+
+def _place(error: Exception) -> str:
+    """The innermost line of the traceback that is the user's."""
+    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if (
+            frame.line
+            and file.parent != Path(traceback.__file__).parent
+            and not any(map(file.is_relative_to, libraries))
+        ):
+            return f" at {file}:{frame.lineno} (`{frame.line}`)"
+    return ""
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line.rstrip('.')}"
+
+
+def _load_program(path: Path) -> ExportedProgram:
+    if path.suffix == ".py":
+        raise TosacError(f"Name the function that builds the model, as in {path}:build_model.")
+    if not path.is_file():
+        raise TosacError(f"There is no file {path}. Give a .pt2 file, package.module:factory or file.py:factory.")
+    if path.suffix.lower() == ".onnx":
+        raise TosacError(f"{path} {_ONNX}")
+    try:
+        # The members' names tell PyTorch's archives apart without unpickling anything.
+        members = set()
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                # In a truncated .pt2, zipfile finds one of the archives nested in it.
+                if any(member.header_offset == 0 for member in archive.infolist()):
+                    members = {name.partition("/")[2] for name in archive.namelist()}
+        if "constants.pkl" in members:
+            raise TosacError(f"{path} {_TORCHSCRIPT}")
+        if "data.pkl" in members or path.suffix.lower() == ".safetensors":
+            raise TosacError(f"{path} is a state_dict or checkpoint, which {_STATE_DICT}")
+        with quiet_tracing(), path.open("rb") as file:
+            return torch.export.load(file)
+    except TosacError:
+        raise
+    except Exception as error:
+        raise TosacError(
+            f"{path} is truncated, damaged or not a .pt2 file that torch {torch.__version__} can read "
+            f"({_summary(error)}). Save it again with torch.export.save."
+        ) from error
+
+
+def _call_factory(location: str, name: str) -> Any:
+    file = Path(location).expanduser() if location.endswith(".py") else None
+    if file and not file.is_file():
+        raise TosacError(f"There is no file {file}. Check the path before the colon.")
+    # These stay on the path, as they would under `python file.py`: forward() may import its neighbours later.
+    for folder in (Path.cwd(), *([file.resolve().parent] if file else [])):
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+    try:
+        importlib.invalidate_caches()
+        module = _import_file(file) if file else importlib.import_module(location)
+        if not hasattr(module, name.partition(".")[0]):
+            raise TosacError(f"{location} has no {name}. Name a function in it that returns the model.")
+        factory = operator.attrgetter(name)(module)
+        return factory if isinstance(factory, nn.Module | ExportedProgram) or not callable(factory) else factory()
+    except TosacError:
+        raise
+    except Exception as error:
+        raise TosacError(
+            f"{location}:{name} failed{_place(error)}: {_summary(error)}. "
+            "It must be importable from here, take no arguments and return the model."
+        ) from error
+
+
+def _import_file(file: Path) -> ModuleType:
+    # A name of its own, so that a file called types.py or model.py displaces no module that is already loaded.
+    spec = importlib.util.spec_from_file_location(f"_tosac_factory_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,76 @@
+"""Running a bundle's steps on the host."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tosac.ir.host import HostCall
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.ports import decode, encode
+from tosac.runtime.runners import Runner, make_runner
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import Step
+
+Action = Callable[[Sequence[Any]], list[Any]]
+
+
+class Executor:
+    """Runs a bundle's steps on flat tensors, and carries its state from one run to the next."""
+
+    def __init__(self, bundle: Bundle, runner_for: Callable[[int], Runner]) -> None:
+        self._manifest, self._runner_for = bundle.manifest, runner_for
+        self._program, self._constants = bundle.manifest.program, bundle.constants()
+        self.reset()
+
+    def reset(self) -> None:
+        if not all(state.initial in self._constants for state in self._program.states):
+            raise TosacError("The bundle lacks a state's initial value. Compile the model again.")
+        self._states = {state.input: self._constants[state.initial] for state in self._program.states}
+
+    @torch.no_grad()
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        slots: dict[int, Any] = dict(enumerate(inputs)) | self._states
+        for step, action in zip(self._program.steps, self._actions, strict=True):
+            slots.update(zip(step.outputs, action([slots[slot] for slot in step.inputs]), strict=True))
+        dtypes = (vars(torch)[name] for name in self._program.output_dtypes)
+        outputs = [slots[slot].to(dtype) for slot, dtype in zip(self._program.outputs, dtypes, strict=True)]
+        self._states = {state.input: outputs[state.output].clone() for state in self._program.states}
+        return outputs
+
+    @functools.cached_property
+    def _actions(self) -> list[Action]:
+        if not all(isinstance(vars(torch).get(name), torch.dtype) for name in self._program.output_dtypes):
+            raise TosacError("The bundle names an output dtype that PyTorch lacks. Compile the model again.")
+        return [self._action(step) for step in self._program.steps]
+
+    def _action(self, step: Step) -> Action:
+        if step.partition is None:
+            try:
+                return HostCall.from_json(step.call or {}, self._constants)
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
+                raise TosacError(
+                    f"A host operator in the bundle is damaged: {error!r}. Compile the model again."
+                ) from None
+        partition, run = self._manifest.partitions[step.partition], self._runner_for(step.partition)
+
+        def action(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            arrays = run([encode(tensor, port) for tensor, port in zip(tensors, partition.inputs, strict=True)])
+            if len(arrays) != len(partition.outputs):
+                raise TosacError(
+                    f"The file of partition {step.partition} does not fit the manifest. Compile the model again."
+                )
+            return [decode(array, port) for array, port in zip(arrays, partition.outputs, strict=True)]
+
+        return action
+
+
+def runners(bundle: Bundle, runtime: str) -> Callable[[int], Runner]:
+    manifest = bundle.manifest
+    if runtime == "npu" and not manifest.has_command_streams:
+        raise TosacError(
+            f"This {manifest.target} bundle has no command stream to run. "
+            "Only a model that Vela compiled for an Ethos-U has one."
+        )
+    return lambda index: make_runner(manifest.partitions[index], bundle.files, manifest.target, runtime)

@@ -1,0 +1,59 @@
+"""A rough model of a convolution's cycles, good enough to rank its equivalent forms. Vela has the last word."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tosac_schemas.graph import Shape
+
+if TYPE_CHECKING:
+    from tosac.compiler.options import Options
+
+_START = 100  # cycles to set up any operator
+
+
+@dataclass(frozen=True)
+class Npu:
+    macs: int
+    multiplies_matrices: bool
+    weight_bytes_per_cycle: float
+    # With constants in DRAM, an Ethos-U85 waits for each channel's scale once for each block of its result.
+    waits_for_scales: bool
+    # To meet a budget Vela streams rows from one layer to the next, which a reshape or a concatenation interrupts.
+    must_stream: bool
+
+    @staticmethod
+    def named(accelerator: str, options: Options) -> Npu:
+        _, family, macs = accelerator.split("-")
+        in_sram = options.vela.memory_mode == "Sram_Only"
+        bandwidth = 8.0 if in_sram else 1.0 if family == "u55" else 3.75
+        return Npu(
+            int(macs),
+            family == "u85",
+            bandwidth,
+            family == "u85" and not in_sram,
+            bool(options.sram_budget),
+        )
+
+    @property
+    def cycles_per_result(self) -> float:
+        return max(64 / self.macs, 1 / 16)
+
+    def multiplying(self, pixels: int, outputs: int, kernel: Shape, inputs: int) -> float:
+        """Results come 8 channels at a time, from either 4 taps of 8 channels or 1 tap of 32."""
+        pieces = [
+            min(kernel[0] - y, 8) * min(kernel[1] - x, 8)
+            for y in range(0, kernel[0], 8)
+            for x in range(0, kernel[1], 8)
+        ]
+        by_taps = sum(math.ceil(taps / 4) for taps in pieces) * math.ceil(inputs / 8)
+        steps = min(by_taps, sum(pieces) * math.ceil(inputs / 32))
+        return pixels * math.ceil(outputs / 8) * 8 * steps * 32 / self.macs
+
+    def convolving(self, pixels: int, outputs: int, kernel: Shape, inputs: int, weight_bytes: int) -> float:
+        """The multipliers, the output stage and the weight stream work side by side, and the slowest sets the pace."""
+        writing = pixels * math.ceil(outputs / 8) * 8 * self.cycles_per_result
+        reading = (weight_bytes + 10 * outputs) / self.weight_bytes_per_cycle
+        return _START + max(self.multiplying(pixels, outputs, kernel, inputs), writing, reading)

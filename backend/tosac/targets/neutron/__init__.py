@@ -1,0 +1,1 @@
+"""NXP's Neutron NPUs."""

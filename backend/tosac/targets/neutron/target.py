@@ -1,0 +1,120 @@
+"""NXP's Neutron NPUs: a TFLite Micro file within the part's limits, compiled further by NXP's converter."""
+
+from __future__ import annotations
+
+import importlib.util
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tosac.runtime.litert import child_environment, last_words
+from tosac.targets.base import Built, Lowered
+from tosac.targets.neutron.limits import PARTS
+from tosac.targets.tflite import MicroTarget, TfliteTarget
+from tosac.tflite.rows import SHORT_ROW
+from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.graph import DType, Graph, Value
+from tosac_serializer.tflite import read_tflite, write_tflite
+
+if TYPE_CHECKING:
+    from tosac.compiler.options import Options
+
+_WITHOUT_CONVERTER = "npu_compiler=False gives the .tflite file that the converter takes"
+
+
+class NeutronResult(NamedTuple):
+    tflite: bytes
+    microcode: bytes
+    weights: bytes
+    kernels: bytes
+    input_indices: tuple[int, ...]  # for each input of the NPU, its place among the model's inputs
+    output_indices: tuple[int, ...]
+    extra_outputs: int  # 1 for scratch, or 3 for scratch, profile and debug
+
+
+class _NeedsWiderTypes(Unsupported):
+    expandable = False
+
+
+class NeutronTarget(MicroTarget):
+    activation_types = (DType.INT8,)
+
+    def __init__(self, name: str) -> None:
+        self.name, self.part = name, name.removeprefix("neutron-")
+        self.limits = PARTS[self.part].check
+        self.rules = TfliteTarget.rules | PARTS[self.part].rules
+
+    def lower(self, graph: Graph) -> Lowered:
+        for op in graph.ops:
+            if op.kind == "normalize":
+                raise _NeedsWiderTypes("Neutron has no such norm, and int8 is too coarse for the squares in it")
+            if op.kind == "attend" and (count := op.inputs[0].shape[-1]) > SHORT_ROW:
+                raise _NeedsWiderTypes(f"Neutron's int8 is too coarse for attention over {count} positions")
+        return super().lower(graph)
+
+    def build(self, graph: Graph, options: Options) -> Built:
+        model = write_tflite(graph)
+        if not options.npu_compiler:
+            return Built({"tflite": model})
+        if has_sdk():
+            return Built({"tflite": model, "neutron_tflite": convert(model, self.part).tflite})
+        command = f"neutron-converter --input {{tflite}} --output neutron_{{tflite}} --target {self.part}"
+        return Built({"tflite": model}, notes=(f"NXP's eiq_neutron_sdk is not installed. Next, run: {command}",))
+
+
+def has_sdk() -> bool:
+    return importlib.util.find_spec("eiq_neutron_sdk") is not None
+
+
+def convert(model: bytes, part: str, timeout: float = 600) -> NeutronResult:
+    """Runs NXP's converter for a part such as "imxrt700". It gets a child process, because it exits on an error."""
+    if not has_sdk():
+        raise TosacError(f"NXP's eiq_neutron_sdk is not installed. Get it from NXP, or note that {_WITHOUT_CONVERTER}.")
+    script = Path(__file__).with_name("sdk.py")
+    with tempfile.TemporaryDirectory(prefix="tosac-neutron-") as temporary:
+        source, result = Path(temporary, "model.tflite"), Path(temporary, "converted.tflite")
+        source.write_bytes(model)
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", script, part.removeprefix("neutron-"), source, result],
+                cwd=temporary,
+                env=child_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=timeout,
+            )
+        except subprocess.TimeoutExpired:
+            raise TosacError(f"The Neutron converter did not finish in {timeout:g} s; {_WITHOUT_CONVERTER}.") from None
+        if done.returncode or not result.exists():
+            how = f"crashed ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else "failed"
+            raise TosacError(f"The Neutron converter {how}: {last_words(done.stdout)}; {_WITHOUT_CONVERTER}.")
+        try:
+            return unpack(result.read_bytes())
+        except TosacError as error:
+            raise TosacError(f"The Neutron converter's result is no use: {error}; {_WITHOUT_CONVERTER}.") from None
+
+
+def unpack(converted: bytes) -> NeutronResult:
+    graph = read_tflite(converted)
+    if [op.kind for op in graph.ops] != ["NeutronGraph"]:
+        found = ", ".join(f"{count} {kind}" for kind, count in Counter(op.kind for op in graph.ops).items())
+        raise TosacError(f"it should be one NeutronGraph, but has {found or 'no operator'}")
+    (op,) = graph.ops
+    extra = len(op.outputs) - len(graph.outputs)
+    if len(op.inputs) < 3 or not op.inputs[-3].is_constant or extra not in (1, 3):
+        raise TosacError(f"its NeutronGraph has no microcode, or {extra} extra outputs where 1 or 3 are expected")
+
+    def places(values: Sequence[Value], ports: Sequence[Value]) -> tuple[int, ...]:
+        if not set(values) <= set(ports):
+            raise TosacError("its NeutronGraph is not wired to the model's inputs and outputs")
+        return tuple(map(ports.index, values))
+
+    microcode, weights, kernels = (value.data.tobytes() if value.is_constant else b"" for value in op.inputs[-3:])
+    wiring = places(op.inputs[:-3], graph.inputs), places(op.outputs[:-extra], graph.outputs)
+    return NeutronResult(converted, microcode, weights, kernels, *wiring, extra)
