@@ -1,7 +1,10 @@
+import os
+
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+os.environ["TOSAC_CHECK"] = "1"
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

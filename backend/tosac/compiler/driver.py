@@ -4,7 +4,7 @@ from tosac.compiler import memory
 from tosac.compiler.analysis import Analysis, Part, lower
 from tosac.compiler.miscompiles import Miscompile, find_miscompile
 from tosac.compiler.packaging import package
-from tosac.ir.primitives import HOST
+from tosac.ir.kinds import Kind
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle
 from tosac.targets.base import Target
@@ -52,7 +52,7 @@ def _lower(analysis: Analysis, quantized: Quantized, target: Target) -> list[Op 
         return lower(quantized.graph, target, analysis.options, analysis.ties)
     except Unsupported:
         for op in quantized.graph.ops:
-            if op.kind != HOST and (reason := target.trial(op)):
+            if op.kind != Kind.HOST and (reason := target.trial(op)):
                 raise LayerRejected(op.origin, reason) from None
         raise
 

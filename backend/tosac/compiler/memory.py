@@ -6,7 +6,8 @@ from dataclasses import replace
 from tosac.compiler.analysis import Part
 from tosac.compiler.options import Options
 from tosac.compiler.streaming import Tie
-from tosac.ir.primitives import HOST
+from tosac.ir.kinds import Kind
+from tosac.ir.liveness import expiring
 from tosac.runtime.report import describe_sram, kib
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, Op, Value
@@ -25,20 +26,19 @@ def state_bytes(graph: Graph, ties: Sequence[Tie]) -> int:
 
 def host_bytes(graph: Graph, steps: Sequence[Op | Part]) -> int:
     """The most that is ever held outside the arena between steps. Host operators work in float."""
-    on_host = {value for op in graph.ops if op.kind == HOST for value in (*op.inputs, *op.outputs)}
+    on_host = {value for op in graph.ops if op.kind == Kind.HOST for value in (*op.inputs, *op.outputs)}
     if not on_host:
         return 0
     ports = [step if isinstance(step, Op) else step.graph for step in steps]
-    last_use = {value: index for index, step in enumerate(ports) for value in step.inputs}
-    last_use |= dict.fromkeys(graph.outputs, len(ports))
 
     def size(value: Value) -> int:
         return 4 * value.type.size if value.type.quant and value in on_host else _nbytes(value)
 
-    live, peak = set(graph.inputs), 0
-    for index, step in enumerate(ports):
-        live = {value for value in live if last_use.get(value, -1) >= index} | set(step.outputs)
+    live, peak = graph.readers().keys() & graph.inputs, 0
+    for step, expired in zip(ports, expiring(ports, graph.outputs), strict=True):
+        live.update(step.outputs)
         peak = max(peak, sum(map(size, live)))
+        live.difference_update(expired)
     return peak
 
 

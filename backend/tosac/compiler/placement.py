@@ -10,7 +10,8 @@ from torch.export import ExportedProgram
 from tosac.frontend.importer import Imported, Rejections, import_program
 from tosac.frontend.program import operator_of, origin_of
 from tosac.ir.evaluate import is_scalar
-from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
 from tosac.passes.layout import Ports, choose_layouts
 from tosac.passes.legalize import legalize
 from tosac.passes.partition import idle_nodes
@@ -92,15 +93,15 @@ def _computing_positions(graph: Graph) -> Rejections:
     rounding = {
         op.origin.nodes[0]
         for op in graph.ops
-        if op.kind == "cast" and op.inputs[0].dtype.is_float and op.output.dtype.is_integer
+        if op.kind == Kind.CAST and op.inputs[0].dtype.is_float and op.output.dtype.is_integer
     }
     reason = Unsupported("it computes positions, which need more digits than a quantized tensor has")
-    return {op.origin.nodes[0]: reason for op in graph.ops if op.kind == "gather" and op.origin.nodes[0] in rounding}
+    return {op.origin.nodes[0]: reason for op in graph.ops if op.kind == Kind.GATHER and op.origin.nodes[0] in rounding}
 
 
 def _all_that_a_trial_sees(op: Op) -> Hashable:
     def seen(index: int, value: Value) -> Hashable:
-        is_weight = index > 0 and PRIMITIVES[op.kind].role is Role.WEIGHTED
+        is_weight = index > 0 and traits(op).has_weights
         if not value.is_constant or is_weight:
             return value.type, op.inputs.index(value)
         return (value.type, value.data.tobytes()) if is_scalar(value) else value
@@ -110,7 +111,7 @@ def _all_that_a_trial_sees(op: Op) -> Hashable:
 
 def host_ops(program: ExportedProgram, imported: Imported) -> list[HostOp]:
     """The causes, without their knock-on effects. A rejected node that no output needs costs nothing."""
-    running = {op.origin.nodes[0] for op in imported.graph.ops if op.kind == HOST}
+    running = {op.origin.nodes[0] for op in imported.graph.ops if op.kind == Kind.HOST}
     found = []
     for node in program.graph.nodes:
         if node.name in running and (why := imported.rejections.get(node.name)):

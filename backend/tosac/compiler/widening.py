@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from tosac.compiler.analysis import Analysis, Part, lower
 from tosac.compiler.packaging import package
-from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
 from tosac.passes.groups import Groups
 from tosac.quantize.loss import Loss, is_copy, varying
 from tosac.quantize.noise import EXACT_DB
@@ -114,7 +115,7 @@ def _candidates(analysis: Analysis) -> dict[str, list[Op]]:
     refused = set[str]()
     for op in analysis.imported.graph.ops:
         precision = planner.precisions.of(op)
-        if op.kind == HOST or planner.trial(op, replace(precision, activations=DType.INT16)):
+        if op.kind == Kind.HOST or planner.trial(op, replace(precision, activations=DType.INT16)):
             refused.update(op.origin.nodes)
         elif precision.activations is DType.INT8:
             members[node_of(op)].append(op)
@@ -123,9 +124,9 @@ def _candidates(analysis: Analysis) -> dict[str, list[Op]]:
 
 def _work(op: Op) -> float:
     terms = 0
-    if op.kind != HOST and PRIMITIVES[op.kind].role is Role.WEIGHTED:
+    if traits(op).has_weights:
         terms = op.inputs[1].type.size // op.inputs[1].shape[0]
-    elif op.kind in ("matmul", "attend"):
+    elif traits(op).is_product:
         terms = op.inputs[0].shape[-1]
     return sum(value.type.size for value in op.outputs) * (1 + terms / _MACS_PER_ELEMENT)
 

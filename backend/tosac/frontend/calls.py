@@ -18,6 +18,7 @@ from tosac.frontend.registry import Decomposition, pytorch_decomposition, regist
 from tosac.frontend.tracing import trace
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, TensorType
 
@@ -104,7 +105,7 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], dep
     except Unsupported:
         if not _is_a_function_of_one_tensor(op, args, kwargs, example):
             raise
-        found = args[0].op("function", name=str(op), call=lambda x: op(x, *args[1:], **kwargs))
+        found = args[0].op(Kind.FUNCTION, name=str(op), call=lambda x: op(x, *args[1:], **kwargs))
     if not isinstance(example, list | tuple):
         return _conform(found[0] if isinstance(found, list | tuple) else found, example, op)
     found = [*found, *[None] * (len(example) - len(found))]

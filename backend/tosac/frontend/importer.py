@@ -19,7 +19,7 @@ from tosac.frontend.program import operator_of, origin_of, out_of_place, stored_
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
 from tosac.ir.host import HostCall, Operand, name_of
-from tosac.ir.primitives import HOST
+from tosac.ir.kinds import Kind
 from tosac.ir.structure import Structure, describe
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
@@ -150,7 +150,7 @@ class _Importer:
         stays_wide = _GROWS.match(str(op)) and any(value.dtype is DType.OPAQUE for value in operands)
         too_wide = isinstance(self.rejections.get(node.name), TooWide) or stays_wide
         outputs = tuple(Value(type_of(None if too_wide else example), node.name) for example in examples)
-        self.builder.append(Op(HOST, tuple(operands), outputs, {"call": call}, self.builder.origin))
+        self.builder.append(Op(Kind.HOST, tuple(operands), outputs, {"call": call}, self.builder.origin))
         return pytree.tree_unflatten([Expr(self.builder, value) for value in outputs], spec)
 
     def output(self, node: Node) -> Value:
@@ -167,7 +167,7 @@ class _Importer:
         operands = (meaning.value,) if isinstance(meaning, Expr) else ()
         call = HostCall("aten.clone.default", [Operand(0, None) if operands else meaning], {})
         value = Value(type_of(None), node.name)
-        self.builder.append(Op(HOST, operands, (value,), {"call": call}, origin_of(node)))
+        self.builder.append(Op(Kind.HOST, operands, (value,), {"call": call}, origin_of(node)))
         return value
 
 

@@ -11,6 +11,7 @@ import torch
 
 from tosac.ir.evaluate import apply
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
 from tosac.ir.primitives import PRIMITIVES
 from tosac.ir.shuffle import Shuffle
 from tosac_schemas.errors import Unsupported
@@ -44,11 +45,11 @@ class Builder:
     def view(self, x: Expr, shuffle: Shuffle, shape: Shape) -> Expr:
         outer = self.origin
         earlier = self.producers.get(x.value)
-        if earlier and earlier.kind == "view" and (both := earlier.attrs["shuffle"].then(shuffle)) is not None:
+        if earlier and earlier.kind == Kind.VIEW and (both := earlier.attrs["shuffle"].then(shuffle)) is not None:
             x, shuffle = Expr(self, earlier.inputs[0]), both
             self.origin = outer.absorbing(earlier.origin)
         if shuffle.moves or shape != x.shape:
-            x = self.emit("view", x, shuffle=shuffle, shape=shape)
+            x = self.emit(Kind.VIEW, x, shuffle=shuffle, shape=shape)
         self.origin = outer
         return x
 
@@ -89,7 +90,7 @@ class Rebuilder(Builder):
 
     def keep(self, op: Op) -> None:
         inputs = tuple(self.replaced.get(value, value) for value in op.inputs)
-        if op.kind == "view" and inputs != op.inputs:
+        if op.kind == Kind.VIEW and inputs != op.inputs:
             self.replace(op, self.view(self[op.inputs[0]], **op.attrs))
         else:
             self.append(op if inputs == op.inputs else replace(op, inputs=inputs))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosac.ir.expr import Expr, concat
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Shape
 
@@ -24,11 +25,13 @@ def conv(
 ) -> Expr:
     bias = np.zeros(len(weight)) if bias is None else bias
     dilation = tuple(step if taps > 1 else 1 for step, taps in zip(dilation, weight.shape[1:3], strict=True))
-    return x.op("conv", x.constant(weight), x.constant(bias), stride=stride, pad=pad, dilation=dilation, groups=groups)
+    return x.op(
+        Kind.CONV, x.constant(weight), x.constant(bias), stride=stride, pad=pad, dilation=dilation, groups=groups
+    )
 
 
 def linear(x: Expr, weight: Array, bias: Array | None = None) -> Expr:
-    return x.op("linear", x.constant(weight), x.constant(np.zeros(len(weight)) if bias is None else bias))
+    return x.op(Kind.LINEAR, x.constant(weight), x.constant(np.zeros(len(weight)) if bias is None else bias))
 
 
 def filter_channels(x: Expr, kernel: Array, stride: Shape = (1, 1), pad: Shape = (0, 0, 0, 0)) -> Expr:
@@ -64,7 +67,7 @@ def runs_of(indices: Sequence[int]) -> list[range]:
 def take_runs(x: Expr, axis: int, runs: Sequence[range]) -> Expr:
     def piece(run: range) -> Expr:
         part = x.narrow(axis, min(run[0], run[-1]), len(run))
-        return part if run.step == 1 else part.op("reverse", axis=axis)
+        return part if run.step == 1 else part.op(Kind.REVERSE, axis=axis)
 
     pieces = {run: piece(run) for run in dict.fromkeys(runs)}
     return concat([pieces[run] for run in runs], axis)
@@ -94,7 +97,7 @@ def take(x: Expr, axis: int, indices: Array | Sequence[int]) -> Expr:
 def gather(x: Expr, axis: int, indices: Expr) -> Expr:
     """`x` at `indices` along an axis, whose place the indices' axes take."""
     front = x.move(axis, 0)
-    rows = front.reshape(1, front.shape[0], -1).op("gather", indices.cast(DType.INT32))
+    rows = front.reshape(1, front.shape[0], -1).op(Kind.GATHER, indices.cast(DType.INT32))
     placed = rows.reshape(-1, *front.shape[1:]).move(0, axis)
     return placed.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
@@ -115,14 +118,14 @@ def matmul(a: Expr, b: Expr) -> Expr:
     if a.is_constant and math.prod(a.shape[:-2]) == 1:
         return linear(b.move(-1, -2), a.data.reshape(a.shape[-2:])).move(-1, -2).reshape(*shape)
     if math.prod(b.shape[:-2]) == 1:
-        return a.reshape(1, -1, a.shape[-1]).op("matmul", b.reshape(1, *b.shape[-2:])).reshape(*shape)
+        return a.reshape(1, -1, a.shape[-1]).op(Kind.MATMUL, b.reshape(1, *b.shape[-2:])).reshape(*shape)
     left, right = (x.broadcast((*batch, *x.shape[-2:])).reshape(-1, *x.shape[-2:]) for x in (a, b))
-    return left.op("matmul", right).reshape(*shape)
+    return left.op(Kind.MATMUL, right).reshape(*shape)
 
 
 def log_softmax(x: Expr, axis: int) -> Expr:
-    shifted = x - x.reduce("amax", [axis])
-    return shifted - shifted.op("exp").reduce("sum", [axis]).op("log")
+    shifted = x - x.reduce(Kind.AMAX, [axis])
+    return shifted - shifted.op(Kind.EXP).reduce(Kind.SUM, [axis]).op(Kind.LOG)
 
 
 def sample_positions(size: int, count: int, mode: str, align_corners: bool) -> tuple[int, int, int]:

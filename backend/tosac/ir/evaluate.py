@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tosac.ir.primitives import HOST, PRIMITIVES
+from tosac.ir.liveness import expiring
+from tosac.ir.primitives import traits
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
 
 Watcher = Callable[[Value, Tensor], Tensor | None]
@@ -19,9 +20,13 @@ def as_mid(tensor: Tensor, dtype: DType) -> Tensor:
     return tensor.to(torch.float32 if dtype.is_float else getattr(torch, dtype.numpy.name))
 
 
+def results_of(op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+    results = traits(op).meaning(*operands, **op.attrs)
+    return results if isinstance(results, list) else [results]
+
+
 def apply(op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
-    results = op.attrs["call"](operands) if op.kind == HOST else [PRIMITIVES[op.kind].meaning(*operands, **op.attrs)]
-    return [as_mid(result, value.dtype) for result, value in zip(results, op.outputs, strict=True)]
+    return [as_mid(result, value.dtype) for result, value in zip(results_of(op, operands), op.outputs, strict=True)]
 
 
 def is_scalar(value: Value) -> bool:
@@ -30,15 +35,13 @@ def is_scalar(value: Value) -> bool:
 
 def scalar_function(op: Op) -> Callable[[Array], Array] | None:
     """The function that `op` applies to each element, if its only other operands are scalars."""
-    if op.kind == HOST or not PRIMITIVES[op.kind].elementwise:
-        return None
-    if len({value for value in op.inputs if not is_scalar(value)}) != 1:
+    if not traits(op).elementwise or len({value for value in op.inputs if not is_scalar(value)}) != 1:
         return None
 
     def function(points: Array) -> Array:
         x = torch.from_numpy(np.asarray(points, np.float32))
         operands = [torch.tensor(value.data.flat[0]) if is_scalar(value) else x for value in op.inputs]
-        return PRIMITIVES[op.kind].meaning(*operands, **op.attrs).numpy()
+        return results_of(op, operands)[0].numpy()
 
     return function
 
@@ -49,9 +52,7 @@ class Evaluator:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._constants = {value: torch.from_numpy(value.data) for value in graph.constants()}
-        last_reader = {value: op for op in graph.ops for value in op.inputs}
-        kept = {*graph.outputs, *self._constants}
-        self._expiring = [{v for v in op.inputs if last_reader[v] is op and v not in kept} for op in graph.ops]
+        self._expiring = expiring(graph.ops, graph.outputs)
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor], watch: Watcher = lambda *_: None) -> list[Tensor]:
@@ -64,9 +65,9 @@ class Evaluator:
 
         for value, tensor in zip(self._graph.inputs, inputs, strict=True):
             store(value, as_mid(tensor, value.dtype))
-        for op, expiring in zip(self._graph.ops, self._expiring, strict=True):
+        for op, expired in zip(self._graph.ops, self._expiring, strict=True):
             for value, tensor in zip(op.outputs, apply(op, [tensors[v] for v in op.inputs]), strict=True):
                 store(value, tensor)
-            for value in expiring:
+            for value in expired:
                 del tensors[value]
         return [tensors[value] for value in self._graph.outputs]

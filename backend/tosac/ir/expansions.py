@@ -7,7 +7,9 @@ import numpy as np
 
 from tosac.ir import compose
 from tosac.ir.expr import Expr, binary, concat
+from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
+from tosac.ir.shapes import around, resized
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, Graph, Shape
 from tosac_schemas.registry import Registry
@@ -19,7 +21,7 @@ _MOST_SLICES = 1024
 _LONG = 1 << 15  # an axis beyond this can overflow an accumulator or a register
 
 
-def _expands(kind: str) -> Callable[[Expansion], Expansion]:
+def _expands(kind: Kind) -> Callable[[Expansion], Expansion]:
     def register(expansion: Expansion) -> Expansion:
         EXPANSIONS.add([kind], expansion)
         return expansion
@@ -27,43 +29,43 @@ def _expands(kind: str) -> Callable[[Expansion], Expansion]:
     return register
 
 
-@_expands("softmax")
+@_expands(Kind.SOFTMAX)
 def _softmax(x: Expr) -> Expr:
-    weights = (x - x.reduce("amax", [-1])).op("exp")
-    return weights / weights.reduce("sum", [-1])
+    weights = (x - x.reduce(Kind.AMAX, [-1])).op(Kind.EXP)
+    return weights / weights.reduce(Kind.SUM, [-1])
 
 
-@_expands("attend")
+@_expands(Kind.ATTEND)
 def _attend(scores: Expr, values: Expr) -> Expr:
-    return scores.op("softmax").op("matmul", values)
+    return scores.op(Kind.SOFTMAX).op(Kind.MATMUL, values)
 
 
-@_expands("normalize")
+@_expands(Kind.NORMALIZE)
 def _normalize(x: Expr, center: bool, eps: float) -> Expr:
     wide = x.in_float32()
     if center:
-        wide = wide - wide.reduce("mean", [-1])
-    return (wide * ((wide * wide).reduce("mean", [-1]) + eps).op("rsqrt")).cast(x.dtype)
+        wide = wide - wide.reduce(Kind.MEAN, [-1])
+    return (wide * ((wide * wide).reduce(Kind.MEAN, [-1]) + eps).op(Kind.RSQRT)).cast(x.dtype)
 
 
-@_expands("gelu")
+@_expands(Kind.GELU)
 def _gelu(x: Expr, approximate: str) -> Expr:
     if approximate == "tanh":
-        return x * ((x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi))).op("sigmoid")
-    return x * ((x * math.sqrt(0.5)).op("erf") * 0.5 + 0.5)
+        return x * ((x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi))).op(Kind.SIGMOID)
+    return x * ((x * math.sqrt(0.5)).op(Kind.ERF) * 0.5 + 0.5)
 
 
-@_expands("hardswish")
+@_expands(Kind.HARDSWISH)
 def _hardswish(x: Expr) -> Expr:
     return x * (x * (1 / 6) + 0.5).clamp(0, 1)
 
 
-@_expands("leaky_relu")
+@_expands(Kind.LEAKY_RELU)
 def _leaky_relu(x: Expr, slope: float) -> Expr:
     return x.clamp(low=0) + x.clamp(high=0) * slope
 
 
-@_expands("affine")
+@_expands(Kind.AFFINE)
 def _affine(x: Expr, scale: Expr, shift: Expr) -> Expr:
     scaled = x if (scale.data == 1).all() else x * scale
     return (scaled + shift if shift.data.any() else scaled).broadcast(
@@ -71,12 +73,12 @@ def _affine(x: Expr, scale: Expr, shift: Expr) -> Expr:
     )
 
 
-@_expands("div")
+@_expands(Kind.DIV)
 def _div(a: Expr, b: Expr) -> Expr:
-    return (a.in_float32() * b.in_float32().op("reciprocal")).cast(a.dtype)
+    return (a.in_float32() * b.in_float32().op(Kind.RECIPROCAL)).cast(a.dtype)
 
 
-@_expands("map")
+@_expands(Kind.MAP)
 def _map(x: Expr, body: Graph) -> Expr:
     values = {body.inputs[0]: x}
     for op in body.ops:
@@ -85,7 +87,7 @@ def _map(x: Expr, body: Graph) -> Expr:
     return values[body.outputs[0]]
 
 
-@_expands("select")
+@_expands(Kind.SELECT)
 def _select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     if not condition.is_constant or not chosen.dtype.is_float:
         raise Unsupported("the condition is only known at run time")
@@ -97,7 +99,7 @@ def _select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     return (first + second).broadcast(shape)
 
 
-@_expands("conv")
+@_expands(Kind.CONV)
 def _conv(x: Expr, weight: Expr, bias: Expr, stride: Shape, pad: Shape, dilation: Shape, groups: int) -> Expr:
     """A long stride moves into the channels. Failing that, a tall or large kernel is cut in two."""
     layer = Layer(weight.data, bias.data, stride, pad, dilation, groups)
@@ -107,7 +109,7 @@ def _conv(x: Expr, weight: Expr, bias: Expr, stride: Shape, pad: Shape, dilation
     if groups == 1 and x.shape[3] > _LONG:
         halves = zip(_halves(x, 3), _halves(weight, 3), (bias, bias * 0), strict=True)
         first, second = (
-            part.op("conv", *rest, stride=stride, pad=pad, dilation=dilation, groups=1) for part, *rest in halves
+            part.op(Kind.CONV, *rest, stride=stride, pad=pad, dilation=dilation, groups=1) for part, *rest in halves
         )
         return first + second
     axis = 1 if weight.shape[1] > 1 else 2
@@ -131,60 +133,62 @@ def _halves(x: Expr, axis: int) -> tuple[Expr, Expr]:
     return x.narrow(axis, 0, size // 2), x.narrow(axis, size // 2, size - size // 2)
 
 
-@_expands("linear")
+@_expands(Kind.LINEAR)
 def _linear(x: Expr, weight: Expr, bias: Expr) -> Expr:
     (head, tail), weights = _halves(x, -1), _halves(weight, 1)
-    return head.op("linear", weights[0], bias) + tail.op("linear", weights[1], bias * 0)
+    return head.op(Kind.LINEAR, weights[0], bias) + tail.op(Kind.LINEAR, weights[1], bias * 0)
 
 
-@_expands("matmul")
+@_expands(Kind.MATMUL)
 def _matmul(a: Expr, b: Expr) -> Expr:
-    first, second = (left.op("matmul", right) for left, right in zip(_halves(a, 2), _halves(b, 1), strict=True))
+    first, second = (left.op(Kind.MATMUL, right) for left, right in zip(_halves(a, 2), _halves(b, 1), strict=True))
     return first + second
 
 
-@_expands("mean")
+@_expands(Kind.MEAN)
 def _mean(x: Expr, axes: Shape) -> Expr:
     if len(axes) > 1:
-        return x.reduce("mean", axes[:1]).reduce("mean", axes[1:])
-    first, second = (half.reduce("mean", axes) * (half.type.size / x.type.size) for half in _halves(x, axes[0]))
+        return x.reduce(Kind.MEAN, axes[:1]).reduce(Kind.MEAN, axes[1:])
+    first, second = (half.reduce(Kind.MEAN, axes) * (half.type.size / x.type.size) for half in _halves(x, axes[0]))
     return first + second
 
 
-@_expands("sum")
+@_expands(Kind.SUM)
 def _sum(x: Expr, axes: Shape) -> Expr:
     if not x.dtype.is_float:
         raise Unsupported("a sum of integers has no simpler form")
     return _mean(x, axes) * math.prod(x.shape[axis] for axis in axes)
 
 
-@_expands("argmax")
+@_expands(Kind.ARGMAX)
 def _argmax(x: Expr, axes: Shape) -> Expr:
-    rows = x.around(axes[0]).move(1, 2).reshape(-1, x.shape[axes[0]])
-    return concat([half.op("argmax", axes=(1,)) for half in _halves(rows, 0)], 0).reshape(*x.resized(axes[0], 1))
+    rows = x.reshape(*around(x.shape, axes[0])).move(1, 2).reshape(-1, x.shape[axes[0]])
+    return concat([half.op(Kind.ARGMAX, axes=(1,)) for half in _halves(rows, 0)], 0).reshape(
+        *resized(x.shape, axes[0], 1)
+    )
 
 
-@_expands("pad")
+@_expands(Kind.PAD)
 def _pad(x: Expr, pads: tuple[tuple[int, int], ...], value: float) -> Expr:
     for axis, amounts in enumerate(pads):
-        before, after = (x.constant(np.full(x.resized(axis, amount), value)) for amount in amounts)
+        before, after = (x.constant(np.full(resized(x.shape, axis, amount), value)) for amount in amounts)
         x = concat([before, x, after], axis)
     return x
 
 
-@_expands("tile")
+@_expands(Kind.TILE)
 def _tile(x: Expr, multiples: Shape) -> Expr:
     for axis, count in enumerate(multiples):
         x = concat([x] * count, axis)
     return x
 
 
-@_expands("reverse")
+@_expands(Kind.REVERSE)
 def _reverse(x: Expr, axis: int) -> Expr:
     return concat(x.split(axis, x.shape[axis])[::-1], axis)
 
 
-@_expands("gather")
+@_expands(Kind.GATHER)
 def _gather(x: Expr, indices: Expr) -> Expr:
     if not indices.is_constant:
         raise Unsupported("the indices are only known at run time")
@@ -208,15 +212,15 @@ def max_over_windows(x: Expr, kernel: Shape, stride: Shape, pad: Shape, dilation
         if taps == step > 3 and gap == 1:
             count = x.shape[axis] // step
             tiles = x.narrow(axis, 0, count * step).reshape(math.prod(x.shape[:axis]) * count, step, -1)
-            x = tiles.reduce("amax", [1]).reshape(*x.resized(axis, count))
+            x = tiles.reduce(Kind.AMAX, [1]).reshape(*resized(x.shape, axis, count))
             continue
         x, *others = windows(x, axis, taps, step, gap)
         for other in others:
-            x = binary("maximum", x, other)
+            x = binary(Kind.MAXIMUM, x, other)
     return x
 
 
-_expands("max_pool")(max_over_windows)
+_expands(Kind.MAX_POOL)(max_over_windows)
 
 
 def cells_in_windows(size: int, kernel: int, stride: int, before: int, after: int) -> Array:
@@ -224,7 +228,7 @@ def cells_in_windows(size: int, kernel: int, stride: int, before: int, after: in
     return np.asarray(np.minimum(starts + kernel, size) - np.maximum(starts, 0))
 
 
-@_expands("avg_pool")
+@_expands(Kind.AVG_POOL)
 def _avg_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Expr:
     area = math.prod(kernel)
     cells = np.outer(*(cells_in_windows(x.shape[1 + i], kernel[i], stride[i], *pad[2 * i : 2 * i + 2]) for i in (0, 1)))
@@ -232,12 +236,12 @@ def _avg_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Expr:
     return averages if (cells == area).all() else averages * x.constant(area / cells[None, :, :, None])
 
 
-@_expands("resize")
+@_expands(Kind.RESIZE)
 def _resize(x: Expr, size: Shape, mode: str, align_corners: bool) -> Expr:
     factors = [count // have for count, have in zip(size, x.shape[1:3], strict=True)]
     if mode == "bilinear" and not align_corners and size == (factors[0] * x.shape[1], factors[1] * x.shape[2]):
         # Repeating each pixel f times and averaging over a width of f is linear interpolation.
-        x = x.op("resize", size=size, mode="nearest", align_corners=False)
+        x = x.op(Kind.RESIZE, size=size, mode="nearest", align_corners=False)
         for axis, factor in enumerate(factors, 1):
             x = compose.take(x, axis, np.arange(-(factor // 2), x.shape[axis] + factor // 2).clip(0, x.shape[axis] - 1))
         boxes = [np.convolve(np.ones(f) / f, [1.0] if f % 2 else [0.5, 0.5]) for f in factors]

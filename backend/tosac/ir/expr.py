@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tosac.ir.kinds import Kind
+from tosac.ir.shapes import resized
 from tosac.ir.shuffle import Shuffle
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Array, DType, Shape, Value
+from tosac_schemas.graph import Array, DType, Value
 
 if TYPE_CHECKING:
     from tosac.ir.builder import Builder
@@ -44,7 +46,7 @@ class Expr:
     def cast(self, dtype: DType) -> Expr:
         if dtype is self.dtype:
             return self
-        return ~self.eq(0) if dtype is DType.BOOL else self.op("cast", dtype=dtype)
+        return ~self.eq(0) if dtype is DType.BOOL else self.op(Kind.CAST, dtype=dtype)
 
     def real(self) -> Expr:
         return self if self.dtype.is_float else self.cast(DType.FP32)
@@ -75,21 +77,14 @@ class Expr:
         """A vector, shaped to broadcast along one axis."""
         return self.reshape(*(self.type.size if i == axis else 1 for i in range(rank)))
 
-    def around(self, axis: int) -> Expr:
-        """As [everything before, the axis, everything after]."""
-        return self.reshape(math.prod(self.shape[:axis]), self.shape[axis], -1)
-
-    def resized(self, axis: int, size: int) -> Shape:
-        return (*self.shape[:axis], size, *self.shape[axis + 1 :])
-
     def narrow(self, axis: int, start: int, count: int) -> Expr:
         axis = self.axis(axis)
         if count == self.shape[axis]:
             return self
         if count <= 0:
-            return self.constant(np.zeros(self.resized(axis, 0)))
+            return self.constant(np.zeros(resized(self.shape, axis, 0)))
         starts = tuple(start if i == axis else 0 for i in range(self.rank))
-        return self.op("slice", start=starts, size=self.resized(axis, count))
+        return self.op(Kind.SLICE, start=starts, size=resized(self.shape, axis, count))
 
     def split(self, axis: int, count: int) -> list[Expr]:
         size = self.shape[axis] // count
@@ -103,17 +98,17 @@ class Expr:
             x = x.narrow(axis, -min(before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
         if not x.type.size:
             raise Unsupported("the negative padding removes the whole tensor")
-        return x.op("pad", pads=tuple(grown), value=value) if any(map(any, grown)) else x
+        return x.op(Kind.PAD, pads=tuple(grown), value=value) if any(map(any, grown)) else x
 
     def tile(self, multiples: Iterable[int]) -> Expr:
         multiples = tuple(multiples)
-        return self.op("tile", multiples=multiples) if math.prod(multiples) > 1 else self
+        return self.op(Kind.TILE, multiples=multiples) if math.prod(multiples) > 1 else self
 
     def broadcast(self, shape: Sequence[int]) -> Expr:
         x = self.with_rank(len(shape))
         return x.tile(wanted // size for wanted, size in zip(shape, x.shape, strict=True))
 
-    def reduce(self, kind: str, axes: Iterable[int]) -> Expr:
+    def reduce(self, kind: Kind, axes: Iterable[int]) -> Expr:
         real_axes = tuple(sorted({self.axis(a) for a in axes if self.rank and self.shape[a] > 1}))
         return self.op(kind, axes=real_axes) if real_axes else self
 
@@ -121,61 +116,61 @@ class Expr:
 
     def clamp(self, low: float = -math.inf, high: float = math.inf) -> Expr:
         if self.dtype.is_float:
-            return self.op("clamp", low=float(min(low, high)), high=float(high))
-        x = self if low == -math.inf else binary("maximum", self, low)
-        return x if high == math.inf else binary("minimum", x, high)
+            return self.op(Kind.CLAMP, low=float(min(low, high)), high=float(high))
+        x = self if low == -math.inf else binary(Kind.MAXIMUM, self, low)
+        return x if high == math.inf else binary(Kind.MINIMUM, x, high)
 
     def where(self, chosen: Operand, otherwise: Operand) -> Expr:
-        return self.builder.emit("select", *equal_ranks(self, *promoted(self.builder, chosen, otherwise)))
+        return self.builder.emit(Kind.SELECT, *equal_ranks(self, *promoted(self.builder, chosen, otherwise)))
 
     def eq(self, other: Operand) -> Expr:
-        return binary("eq", self, other)
+        return binary(Kind.EQ, self, other)
 
     def __add__(self, other: Operand) -> Expr:
-        return self if _is_number(other, 0) else binary("add", self, other)
+        return self if _is_number(other, 0) else binary(Kind.ADD, self, other)
 
     def __sub__(self, other: Operand) -> Expr:
-        return self if _is_number(other, 0) else binary("sub", self, other)
+        return self if _is_number(other, 0) else binary(Kind.SUB, self, other)
 
     def __rsub__(self, other: float) -> Expr:
-        return binary("sub", other, self)
+        return binary(Kind.SUB, other, self)
 
     def __mul__(self, other: Operand) -> Expr:
-        return self if _is_number(other, 1) else binary("mul", self, other)
+        return self if _is_number(other, 1) else binary(Kind.MUL, self, other)
 
     def __truediv__(self, other: Operand) -> Expr:
-        return binary("div", self.real(), other)
+        return binary(Kind.DIV, self.real(), other)
 
     def __neg__(self) -> Expr:
-        return self.op("neg") if self.dtype.is_float else 0 - self
+        return self.op(Kind.NEG) if self.dtype.is_float else 0 - self
 
     def __gt__(self, other: Operand) -> Expr:
-        return binary("gt", self, other)
+        return binary(Kind.GT, self, other)
 
     def __ge__(self, other: Operand) -> Expr:
-        return binary("ge", self, other)
+        return binary(Kind.GE, self, other)
 
     def __lt__(self, other: Operand) -> Expr:
-        return binary("gt", other, self)
+        return binary(Kind.GT, other, self)
 
     def __le__(self, other: Operand) -> Expr:
-        return binary("ge", other, self)
+        return binary(Kind.GE, other, self)
 
     def __and__(self, other: Expr) -> Expr:
-        return binary("logical_and", self, other)
+        return binary(Kind.LOGICAL_AND, self, other)
 
     def __or__(self, other: Expr) -> Expr:
-        return binary("logical_or", self, other)
+        return binary(Kind.LOGICAL_OR, self, other)
 
     def __invert__(self) -> Expr:
-        return self.op("logical_not")
+        return self.op(Kind.LOGICAL_NOT)
 
 
 Operand = Expr | float
 
-_ON_BOOLEANS = {"add": "logical_or", "maximum": "logical_or", "mul": "logical_and", "minimum": "logical_and"} | {
-    f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor")
-}
+_ON_BOOLEANS = dict.fromkeys((Kind.ADD, Kind.MAXIMUM, Kind.BITWISE_OR), Kind.LOGICAL_OR)
+_ON_BOOLEANS |= dict.fromkeys((Kind.MUL, Kind.MINIMUM, Kind.BITWISE_AND), Kind.LOGICAL_AND)
+_ON_BOOLEANS[Kind.BITWISE_XOR] = Kind.LOGICAL_XOR
 
 
 def _is_number(operand: Operand, number: int) -> bool:
@@ -206,14 +201,14 @@ def equal_ranks(*operands: Expr) -> list[Expr]:
     return [x.with_rank(rank) for x in operands]
 
 
-def binary(kind: str, a: Operand, b: Operand) -> Expr:
+def binary(kind: Kind, a: Operand, b: Operand) -> Expr:
     builder = next(x.builder for x in (a, b) if isinstance(x, Expr))
     left, right = equal_ranks(*promoted(builder, a, b))
-    if left.dtype is DType.BOOL and kind in ("eq", "gt", "ge"):
+    if left.dtype is DType.BOOL and kind in (Kind.EQ, Kind.GT, Kind.GE):
         left, right = left.cast(DType.INT32), right.cast(DType.INT32)
     return left.op(_ON_BOOLEANS.get(kind, kind) if left.dtype is DType.BOOL else kind, right)
 
 
 def concat(parts: Sequence[Expr], axis: int) -> Expr:
     first, *rest = [part for part in parts if part.type.size]
-    return first.op("concat", *rest, axis=first.axis(axis)) if rest else first
+    return first.op(Kind.CONCAT, *rest, axis=first.axis(axis)) if rest else first

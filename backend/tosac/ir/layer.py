@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tosac.ir.expr import Expr
-from tosac.ir.primitives import window_counts
+from tosac.ir.kinds import Kind
+from tosac.ir.shapes import window_counts
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Quant, Shape, TensorType, Value
 
@@ -31,7 +32,7 @@ class Layer:
     def of(op: Op) -> Layer:
         """From a `conv`, or from a `linear` as if it were 1x1."""
         _, weight, bias = op.inputs
-        data = weight.data if op.kind == "conv" else weight.data[:, None, None]
+        data = weight.data if op.kind == Kind.CONV else weight.data[:, None, None]
         if weight.type.quant is None:
             return Layer(data, bias.data, **op.attrs)
         scales = np.broadcast_to(weight.type.quant.scale, len(data))
@@ -41,13 +42,13 @@ class Layer:
     def kernel(self) -> Shape:
         return tuple(self.weight.shape[1:3])
 
-    def apply(self, x: Expr, like: TensorType | None = None, kind: str = "conv") -> Expr:
-        data = self.weight if kind == "conv" else self.weight[:, 0, 0]
+    def apply(self, x: Expr, like: TensorType | None = None, kind: str = Kind.CONV) -> Expr:
+        data = self.weight if kind == Kind.CONV else self.weight[:, 0, 0]
         quant = None if self.scales is None else Quant(tuple(self.scales.tolist()), 0, 0)
         weight = Expr(x.builder, Value(TensorType(data.shape, self.storage or x.dtype, quant), data=data))
         bias = x.builder.constant(self.bias, DType.FP32 if quant else x.dtype)
         geometry = {"stride": self.stride, "pad": self.pad, "dilation": self.dilation, "groups": self.groups}
-        return x.op(kind, weight, bias, like=like, **(geometry if kind == "conv" else {}))
+        return x.op(kind, weight, bias, like=like, **(geometry if kind == Kind.CONV else {}))
 
     def with_outputs(self, channels: Array) -> Layer:
         scales = None if self.scales is None else self.scales[channels]

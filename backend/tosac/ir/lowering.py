@@ -1,9 +1,14 @@
 """What the TOSA and TFLite lowerings have in common."""
 
-from collections.abc import Callable
+import abc
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Op, Value
+from tosac_schemas.graph import Array, DType, Op, Origin, Shape, TensorType, Value
 from tosac_schemas.registry import Registry
 
 # A rule gets the builder, the mid operator (for its attributes and scales) and the operands as the dialect's values.
@@ -15,15 +20,67 @@ TABLE = "table"  # stands for any element-wise function of one quantized tensor
 class Rules(Registry[tuple[str, bool], Rule]):
     """By kind of mid operator, and by whether its tensors are quantized."""
 
-    def lowers(self, kinds: str, *, quantized: bool | None = None) -> Callable[[Rule], Rule]:
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.take_unsigned: set[str] = set()
+
+    def lowers(self, *kinds: str, quantized: bool | None = None, unsigned: bool = False) -> Callable[[Rule], Rule]:
         """Register a rule for operators on quantized tensors, for those on plain ones or, by default, for both."""
 
         def register(rule: Rule) -> Rule:
-            cases = (False, True) if quantized is None else (quantized,)
-            self.add(((kind, case) for kind in kinds.split() for case in cases), rule)
+            self.add(itertools.product(kinds, (False, True) if quantized is None else (quantized,)), rule)
+            self.take_unsigned.update(kinds if unsigned else ())
             return rule
 
         return register
+
+
+class DialectBuilder(abc.ABC):
+    """Every operator passes its dialect's checks and the device's as it is emitted, or raises `Unsupported`."""
+
+    def __init__(self, limits: Limits | None) -> None:
+        self.limits, self.origin = limits, Origin()
+        self.ops: list[Op] = []
+        self._reshaped: dict[Value, Value] = {}
+        self._reshapes: dict[tuple[Value, Shape], Value] = {}
+
+    @abc.abstractmethod
+    def copy(self, x: Value, result: TensorType) -> Value:
+        """The same bytes in a tensor of their own."""
+
+    def append(self, op: Op) -> Value:
+        if self.limits:
+            self.limits(op)
+        self.ops.append(op)
+        return op.output
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        """Each is made once, from the first source. Vela copies a tensor that has a reshape and any other reader."""
+        shape = tuple(x.type.size // -math.prod(shape) if size == -1 else size for size in shape)
+        source = x if shape == x.shape else self._reshaped.get(x, x)
+        if shape == source.shape:
+            return source
+        if x.is_constant:
+            return lazy(x.type.with_shape(shape), lambda: x.data)
+        if (source, shape) not in self._reshapes:
+            self._reshapes[source, shape] = self.copy(source, x.type.with_shape(shape))
+            self._reshaped[self._reshapes[source, shape]] = source
+        return self._reshapes[source, shape]
+
+
+def lazy(type: TensorType, data: Callable[[], Array]) -> Value:
+    """A constant that a trial never computes."""
+
+    def converted() -> Array:
+        with np.errstate(over="ignore"):
+            return np.asarray(data(), type.dtype.numpy).reshape(type.shape)
+
+    return Value(type, data=converted)
+
+
+def check_sum_fits(count: int, type: TensorType) -> None:
+    if type.quant and count << type.dtype.bits - (type.dtype is DType.INT16) >= 2**31:
+        raise Unsupported(f"a sum of {count} {type.dtype} values could overflow 32 bits", "reduce in two steps")
 
 
 def first_of(*attempts: Callable[[], Value]) -> Value:

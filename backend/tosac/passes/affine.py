@@ -8,11 +8,12 @@ import numpy as np
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
+from tosac.ir.primitives import keeps_channels, traits
 from tosac_schemas.graph import Array, Graph, Op, Value
 
 MASK_BELOW = -900.0  # an attention mask's "minus infinity" is at least this low
-_WEIGHTED = ("conv", "linear")
 
 
 def merge_affines(graph: Graph) -> Graph:
@@ -26,14 +27,14 @@ def merge_affines(graph: Graph) -> Graph:
         x = new[variables[0]]
         if not x.dtype.is_float:
             return None
-        if op.kind in ("maximum", "minimum") and is_scalar(bound := next(v for v in op.inputs if v.is_constant)):
-            return x.clamp(**{"low" if op.kind == "maximum" else "high": bound.data.item()})
+        if op.kind in (Kind.MAXIMUM, Kind.MINIMUM) and is_scalar(bound := next(v for v in op.inputs if v.is_constant)):
+            return x.clamp(**{"low" if op.kind == Kind.MAXIMUM else "high": bound.data.item()})
         terms = _terms(op)
         if terms is None or not _is_tame(*terms):
             return None
         scale, shift = terms
         inner = new.producers.get(x.value)
-        if inner and inner.kind == "affine" and len(readers[variables[0]]) == 1:
+        if inner and inner.kind == Kind.AFFINE and len(readers[variables[0]]) == 1:
             with np.errstate(over="ignore", invalid="ignore"):
                 merged = inner.inputs[1].data * scale, inner.inputs[2].data * scale + shift
             if _is_tame(*merged):
@@ -41,7 +42,7 @@ def merge_affines(graph: Graph) -> Graph:
                 x, (scale, shift) = Expr(new, inner.inputs[0]), merged
         if (scale == 1).all() and not shift.any():
             return x
-        return x.op("affine", *(x.constant(_smallest(term)).with_rank(x.rank) for term in (scale, shift)))
+        return x.op(Kind.AFFINE, *(x.constant(_smallest(term)).with_rank(x.rank) for term in (scale, shift)))
 
     return new.run(rule)
 
@@ -57,17 +58,17 @@ def _terms(op: Op) -> tuple[Array, Array] | None:
     constants = [value.data for value in op.inputs if value.is_constant]
     comes_first = not op.inputs[0].is_constant
     match op.kind:
-        case "neg":
+        case Kind.NEG:
             return -one, zero
-        case "add":
+        case Kind.ADD:
             return one, constants[0]
-        case "mul":
+        case Kind.MUL:
             return constants[0], zero
-        case "sub":
+        case Kind.SUB:
             return (one, -constants[0]) if comes_first else (-one, constants[0])
-        case "div" if comes_first and constants[0].all():
+        case Kind.DIV if comes_first and constants[0].all():
             return 1 / constants[0], zero
-        case "affine":
+        case Kind.AFFINE:
             return constants[0], constants[1]
     return None
 
@@ -80,18 +81,13 @@ def _per_channel(op: Op | None) -> tuple[Array, Array] | None:
     """The scale and shift of an `affine` that varies along the last axis at most."""
     if (
         op is None
-        or op.kind != "affine"
+        or op.kind != Kind.AFFINE
         or not op.output.rank
         or any(math.prod(v.shape[:-1]) > 1 for v in op.inputs[1:])
     ):
         return None
     scale, shift = (np.broadcast_to(value.data.ravel(), op.output.shape[-1]) for value in op.inputs[1:])
     return scale, shift
-
-
-def keeps_channels(op: Op) -> bool:
-    """A reshape that leaves the last axis alone."""
-    return op.kind == "view" and not op.attrs["shuffle"].moves and op.inputs[0].shape[-1:] == op.output.shape[-1:]
 
 
 def fold_into_producers(graph: Graph) -> Graph:
@@ -104,7 +100,7 @@ def fold_into_producers(graph: Graph) -> Graph:
         source = producers.get(op.inputs[0])
         if source and keeps_channels(source) and len(readers[source.output]) == 1:
             source = producers.get(source.inputs[0])
-        if not source or source.kind not in _WEIGHTED or len(readers[source.output]) > 1:
+        if not source or not traits(source).has_weights or len(readers[source.output]) > 1:
             return None
         layer, (scale, shift) = Layer.of(source), terms
         weight = (
@@ -122,7 +118,7 @@ def fold_into_readers(graph: Graph) -> Graph:
     new, producers = Rebuilder(graph), graph.producers()
 
     def rule(op: Op) -> Expr | None:
-        source = producers.get(op.inputs[0]) if op.kind in _WEIGHTED else None
+        source = producers.get(op.inputs[0]) if traits(op).has_weights else None
         if source and keeps_channels(source):
             source = producers.get(source.inputs[0])
         if source is None or (terms := _per_channel(source)) is None:
@@ -145,7 +141,7 @@ def affines_as_layers(graph: Graph) -> Graph:
     new = Rebuilder(graph)
 
     def rule(op: Op) -> Expr | None:
-        axes = _varying_axes(op.inputs[1:]) if op.kind == "affine" else []
+        axes = _varying_axes(op.inputs[1:]) if op.kind == Kind.AFFINE else []
         if len(axes) != 1:
             return None
         x = new[op.inputs[0]].move(axes[0], -1)

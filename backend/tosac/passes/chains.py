@@ -9,16 +9,15 @@ from collections.abc import Callable
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.expr import Expr
-from tosac.ir.primitives import HOST, PRIMITIVES
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
 from tosac_schemas.graph import Graph, Op, Origin, Value
-
-_ON_A_GRID = ("requantize", "quantize", "dequantize")
 
 
 def merge_chains(graph: Graph, worth_merging: Callable[[Graph], bool]) -> Graph:
     roots: dict[Value, Value] = {}  # for each link of a chain, the float tensor that it is a function of
     for op in graph.ops:
-        if op.kind != HOST and PRIMITIVES[op.kind].elementwise and op.kind not in _ON_A_GRID:
+        if traits(op).elementwise and not (traits(op).rounds or traits(op).on_grid):
             sources = {roots.get(value, value) for value in op.inputs if not is_scalar(value)}
             if len(sources) == 1 and (root := sources.pop()).dtype.is_float:
                 roots[op.output] = root
@@ -51,6 +50,6 @@ def merge_chains(graph: Graph, worth_merging: Callable[[Graph], bool]) -> Graph:
         if len(body.ops) < 2 or not worth_merging(body):
             return None
         new.origin = functools.reduce(Origin.absorbing, (link.origin for link in body.ops))
-        return new[body.inputs[0]].op("map", body=body, like=op.output.type)
+        return new[body.inputs[0]].op(Kind.MAP, body=body, like=op.output.type)
 
     return new.run(rule)

@@ -19,7 +19,9 @@ import numpy as np
 
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
-from tosac.ir.primitives import HOST, PRIMITIVES
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
+from tosac.ir.shapes import permuted
 from tosac.ir.shuffle import Shuffle, inverse_of
 from tosac.passes.groups import Groups
 from tosac_schemas.graph import Graph, Op, Shape, Value
@@ -63,22 +65,16 @@ class _Link:
         if stored.moves and not (self.into_weights and within_channels(stored, self.result_shape[-1])):
             return self.nbytes
         # A plain reshape is free, but where axes of size 1 sit still matters to an NPU.
-        return 1e-3 * (
-            _permuted(self.source_shape, self.source.order) != _permuted(self.result_shape, self.result.order)
-        )
+        return 1e-3 * (permuted(self.source_shape, self.source.order) != permuted(self.result_shape, self.result.order))
 
     def order_for_result(self) -> Shape | None:
         shuffle = Shuffle.of(self.source_shape, self.source.order).inverse().then(self.shuffle)
-        return _matching_order(shuffle, self.result_shape, _permuted(self.source_shape, self.source.order))
+        return _matching_order(shuffle, self.result_shape, permuted(self.source_shape, self.source.order))
 
     def order_for_source(self) -> Shape | None:
         shuffle = self.shuffle.then(Shuffle.of(self.result_shape, self.result.order))
-        stored = _permuted(self.result_shape, self.result.order)
+        stored = permuted(self.result_shape, self.result.order)
         return _matching_order(None if shuffle is None else shuffle.inverse(), self.source_shape, stored)
-
-
-def _permuted(shape: Shape, order: Shape) -> Shape:
-    return tuple(shape[axis] for axis in order)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -106,11 +102,11 @@ def _matching_order(shuffle: Shuffle | None, shape: Shape, neighbour: Shape) -> 
 
 
 def _is_neutral(op: Op) -> bool:
-    return op.kind != HOST and PRIMITIVES[op.kind].permute is not None
+    return traits(op).permute is not None
 
 
 def _mixes_all_channels(op: Op | None) -> bool:
-    return op is not None and op.kind in ("conv", "linear") and op.attrs.get("groups", 1) == 1
+    return op is not None and traits(op).has_weights and op.attrs.get("groups", 1) == 1
 
 
 def _regions(graph: Graph, ports: Ports) -> dict[Value, _Region]:
@@ -137,15 +133,12 @@ def _regions(graph: Graph, ports: Ports) -> dict[Value, _Region]:
         region = regions[value] = roots.setdefault(groups.find(value), unmoved(value))
 
         def is_fixed(user: Op | None) -> bool:
-            at_a_port = user is None or user.kind == HOST
-            return (
-                ports is Ports.FIXED
-                if at_a_port
-                else user is not None and user.kind != "view" and not _is_neutral(user)
-            )
+            if user is None or user.kind == Kind.HOST:
+                return ports is Ports.FIXED
+            return user.kind != Kind.VIEW and not _is_neutral(user)
 
         absorbed = all(map(_mixes_all_channels, readers[value]))
-        if source and source.kind == "view":
+        if source and source.kind == Kind.VIEW:
             link(regions[source.inputs[0]], source.inputs[0], source.attrs["shuffle"], region, value.shape, absorbed)
         elif is_fixed(source):
             link(unmoved(value), value, itself, region, value.shape)
@@ -197,21 +190,21 @@ def choose_layouts(graph: Graph, ports: Ports) -> LaidOut:
     def fetch(value: Value, order: Shape) -> Expr:
         x, stored = held.get(value) or (Expr(builder, value), natural(value))
         if order != stored and (value, order) not in copies:
-            copies[value, order] = x.permute(*_permuted(inverse_of(stored), order))
+            copies[value, order] = x.permute(*permuted(inverse_of(stored), order))
         return x if order == stored else copies[value, order]
 
     def renewed(value: Value, order: Shape) -> Value:
-        fresh = Value(value.type.with_shape(_permuted(value.shape, order)), value.name)
+        fresh = Value(value.type.with_shape(permuted(value.shape, order)), value.name)
         held[value] = Expr(builder, fresh), order
         return fresh
 
     inputs = [renewed(value, at_port(value)) for value in graph.inputs]
     for op in graph.ops:
         builder.origin = op.origin
-        if op.kind == "view":
+        if op.kind == Kind.VIEW:
             held[op.output] = builder.view(fetch(op.inputs[0], natural(op.inputs[0])), **op.attrs), natural(op.output)
         elif _is_neutral(op):
-            order, permute = regions[op.output].order, PRIMITIVES[op.kind].permute
+            order, permute = regions[op.output].order, traits(op).permute
             assert permute
             operands = tuple(fetch(value, order).value for value in op.inputs)
             builder.append(Op(op.kind, operands, (renewed(op.output, order),), permute(op.attrs, order), op.origin))
@@ -228,7 +221,7 @@ def _absorb_shuffle(builder: Builder, op: Op) -> Op:
     """A flatten or a channel shuffle in front of a layer permutes the layer's weights instead."""
     x, weight, bias = op.inputs
     view = builder.producers.get(x)
-    if not view or view.kind != "view" or not view.attrs["shuffle"].moves:
+    if not view or view.kind != Kind.VIEW or not view.attrs["shuffle"].moves:
         return op
     shuffle, channels = view.attrs["shuffle"], x.shape[-1]
     if not within_channels(shuffle, channels):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tosac.ir.builder import Builder, Rebuilder
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr
-from tosac.ir.primitives import HOST
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Op
 
@@ -26,7 +26,7 @@ def legalize(graph: Graph, trial: Trial) -> Legalized:
     rejections: dict[str, Unsupported] = {}
 
     def rule(op: Op) -> Expr | None:
-        reason = None if op.kind == HOST else trial(op)
+        reason = None if op.kind == Kind.HOST else trial(op)
         if reason is None:
             return None
         result = _expand(new, op, new.operands(op), trial, _DEEPEST_EXPANSION) if reason.expandable else None

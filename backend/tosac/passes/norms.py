@@ -13,6 +13,7 @@ import numpy as np
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
 from tosac_schemas.graph import Array, Graph, Op, Value
 
 _PROBES = np.geomspace(1e-10, 1e10, 41)
@@ -24,28 +25,28 @@ def find_norms(graph: Graph) -> Graph:
     def statistic(value: Value) -> tuple[Op | None, list[Op]]:
         """The reduction that `value` is a function of, and the operators of that function."""
         chain: list[Op] = []
-        while (op := producers.get(value)) and op.kind != "requantize" and scalar_function(op):
+        while (op := producers.get(value)) and op.kind != Kind.REQUANTIZE and scalar_function(op):
             chain.insert(0, op)
             value = next(each for each in op.inputs if not each.is_constant)
         return op, chain
 
     def rule(op: Op) -> Expr | None:
-        orders = {"mul": (op.inputs, op.inputs[::-1]), "div": (op.inputs,)}.get(op.kind, ())
+        orders = {Kind.MUL: (op.inputs, op.inputs[::-1]), Kind.DIV: (op.inputs,)}.get(Kind(op.kind), ())
         for factor, other in orders:
             total, chain = statistic(other)
-            square = producers.get(total.inputs[0]) if total and total.kind in ("sum", "mean") else None
-            if not total or not square or square.kind != "mul":
+            square = producers.get(total.inputs[0]) if total and total.kind in (Kind.SUM, Kind.MEAN) else None
+            if not total or not square or square.kind != Kind.MUL:
                 continue
             x, scaling = square.inputs[0], producers.get(factor)
-            is_weighted = factor is not x and scaling and scaling.kind == "mul" and x in scaling.inputs
+            is_weighted = factor is not x and scaling and scaling.kind == Kind.MUL and x in scaling.inputs
             weight = scaling.inputs[scaling.inputs[0] is x] if scaling and is_weighted else None
             if square.inputs[1] is not x or (factor is not x and weight is None):
                 continue
-            if (fit := _fit([f for f in map(scalar_function, chain) if f], op.kind == "div")) is None:
+            if (fit := _fit([f for f in map(scalar_function, chain) if f], op.kind == Kind.DIV)) is None:
                 continue
             axes, (gain, eps) = total.attrs["axes"], fit
             count = math.prod(x.shape[axis] for axis in axes)
-            if total.kind == "sum":
+            if total.kind == Kind.SUM:
                 gain, eps = gain / math.sqrt(count), eps / count
             centred = _less_its_mean(producers.get(x), axes, producers)
             new.origin = op.origin.absorbing(square.origin, total.origin, *(link.origin for link in chain))
@@ -70,8 +71,8 @@ def _fit(functions: list[Callable[[Array], Array]], divides: bool) -> tuple[floa
 
 
 def _less_its_mean(op: Op | None, axes: tuple[int, ...], producers: dict[Value, Op]) -> Value | None:
-    mean = producers.get(op.inputs[1]) if op and op.kind == "sub" else None
-    if op and mean and mean.kind == "mean" and mean.attrs["axes"] == axes and mean.inputs[0] is op.inputs[0]:
+    mean = producers.get(op.inputs[1]) if op and op.kind == Kind.SUB else None
+    if op and mean and mean.kind == Kind.MEAN and mean.attrs["axes"] == axes and mean.inputs[0] is op.inputs[0]:
         return op.inputs[0]
     return None
 
@@ -79,5 +80,5 @@ def _less_its_mean(op: Op | None, axes: tuple[int, ...], producers: dict[Value, 
 def _normalize(x: Expr, axes: tuple[int, ...], center: bool, eps: float) -> Expr:
     order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
     moved = x.permute(*order)
-    rows = moved.reshape(*moved.shape[: -len(axes)], -1).op("normalize", center=center, eps=eps)
+    rows = moved.reshape(*moved.shape[: -len(axes)], -1).op(Kind.NORMALIZE, center=center, eps=eps)
     return rows.reshape(*moved.shape).permute(*map(order.index, range(x.rank)))

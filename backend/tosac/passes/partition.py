@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from tosac.ir.primitives import HOST
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
 from tosac_schemas.graph import Graph, Op
 
 Item = TypeVar("Item", bound=Hashable)
-_MOVES_DATA = frozenset({"view", "slice", "tile", "pad", "concat", "reverse"})
 
 
 def number_stages(
@@ -41,12 +41,10 @@ def split(graph: Graph) -> list[Op | Graph]:
     stages = number_stages(
         graph.ops,
         lambda op: (producers[value] for value in op.inputs if value in producers),
-        lambda op: op.kind == HOST,
-        lambda op: (
-            op.kind in _MOVES_DATA or (op.kind in ("requantize", "dequantize") and op.inputs[0] not in producers)
-        ),
+        lambda op: op.kind == Kind.HOST,
+        lambda op: traits(op).moves_data or (traits(op).on_grid and op.inputs[0] not in producers),
     )
-    if not any(op.kind == HOST for op in graph.ops):
+    if not any(op.kind == Kind.HOST for op in graph.ops):
         used = {*graph.outputs, *(value for op in graph.ops for value in op.inputs)}
         return [Graph(tuple(value for value in graph.inputs if value in used), graph.ops, graph.outputs)]
     members = defaultdict(list)
@@ -68,5 +66,5 @@ def split(graph: Graph) -> list[Op | Graph]:
 def idle_nodes(graph: Graph) -> set[str]:
     """The FX nodes of partitions that would only move data between host operators."""
     steps = split(graph)
-    idle = [step for step in steps if isinstance(step, Graph) and all(op.kind in _MOVES_DATA for op in step.ops)]
+    idle = [step for step in steps if isinstance(step, Graph) and all(traits(op).moves_data for op in step.ops)]
     return {node for step in idle for op in step.ops for node in op.origin.nodes} if len(steps) > 1 else set()

@@ -9,8 +9,8 @@ from tosac.ir.compose import log_softmax
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr, concat
-from tosac.ir.primitives import HOST, PRIMITIVES
-from tosac.passes.affine import keeps_channels
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import keeps_channels, traits
 from tosac_schemas.graph import Graph, Op, Shape, Value
 
 
@@ -20,7 +20,7 @@ def share_duplicates(graph: Graph) -> Graph:
     seen: dict[Hashable, Value] = {}
 
     def rule(op: Op) -> Expr | None:
-        if op.kind == HOST:
+        if op.kind == Kind.HOST:
             return None
         operands = ((x.type, x.data.tobytes()) if is_scalar(x.value) else x.value for x in new.operands(op))
         first = seen.setdefault((op.kind, op.output.type, *operands, *op.attrs.items()), op.output)
@@ -33,20 +33,24 @@ def apply_peepholes(graph: Graph) -> Graph:
     new, readers = Rebuilder(graph), graph.readers()
 
     def rule(op: Op) -> Expr | None:
-        if op.kind == HOST:
+        if op.kind == Kind.HOST:
             return None
-        if op.kind == "log" and (softmax := new.producers.get(new[op.inputs[0]].value)) and softmax.kind == "softmax":
+        if (
+            op.kind == Kind.LOG
+            and (softmax := new.producers.get(new[op.inputs[0]].value))
+            and softmax.kind == Kind.SOFTMAX
+        ):
             return log_softmax(Expr(new, softmax.inputs[0]), -1)  # a small probability has too few digits for a log
-        if PRIMITIVES[op.kind].elementwise:
+        if traits(op).elementwise:
             return _broadcast_in_place(new, op) or (_add_to_parts(new, op) if len(readers[op.inputs[0]]) == 1 else None)
         source, axes = _behind_unit_axes(new, new[op.inputs[0]].value)
-        if source and op.kind == "conv" and source.kind == "pad":
+        if source and op.kind == Kind.CONV and source.kind == Kind.PAD:
             return _pad_in_conv(new, op, source, axes)
-        if source and op.kind == "slice" and source.kind in ("concat", "slice"):
+        if source and op.kind == Kind.SLICE and source.kind in (Kind.CONCAT, Kind.SLICE):
             return _slice_further_back(new, op, source, axes)
-        if source and op.kind == "mean" and source.kind == "mean" and len(readers[op.inputs[0]]) == 1:
+        if source and op.kind == Kind.MEAN and source.kind == Kind.MEAN and len(readers[op.inputs[0]]) == 1:
             both = (*source.attrs["axes"], *(axes[axis] for axis in op.attrs["axes"]))
-            return Expr(new, source.inputs[0]).reduce("mean", both).reshape(*op.output.shape)
+            return Expr(new, source.inputs[0]).reduce(Kind.MEAN, both).reshape(*op.output.shape)
         return None
 
     return new.run(rule)
@@ -55,7 +59,7 @@ def apply_peepholes(graph: Graph) -> Graph:
 def _behind_unit_axes(new: Rebuilder, value: Value) -> tuple[Op | None, dict[int, int]]:
     """The producer, past a reshape that only adds or drops axes of size 1, and its number for each longer axis."""
     source, shape = new.producers.get(value), value.shape
-    if source and source.kind == "view" and not source.attrs["shuffle"].moves:
+    if source and source.kind == Kind.VIEW and not source.attrs["shuffle"].moves:
         shape = source.inputs[0].shape
         if [size for size in shape if size > 1] != [size for size in value.shape if size > 1]:
             return None, {}
@@ -72,7 +76,7 @@ def _broadcast_in_place(new: Rebuilder, op: Op) -> Expr | None:
     operands = new.operands(op)
     for index, x in enumerate(operands):
         tile = new.producers.get(x.value)
-        if not tile or tile.kind != "tile" or all(other.shape != x.shape for other in operands if other is not x):
+        if not tile or tile.kind != Kind.TILE or all(other.shape != x.shape for other in operands if other is not x):
             continue
         if all(size in (1, tiled) for size, tiled in zip(tile.inputs[0].shape, x.shape, strict=True)):
             operands[index] = Expr(new, tile.inputs[0])
@@ -83,7 +87,7 @@ def _broadcast_in_place(new: Rebuilder, op: Op) -> Expr | None:
 def _add_to_parts(new: Rebuilder, op: Op) -> Expr | None:
     """concat(constant, x) + constant  ->  concat(constant, x + constant), so the constant part is rounded only once."""
     source = new.producers.get(new[op.inputs[0]].value)
-    if op.kind != "add" or not source or source.kind != "concat" or not any(v.is_constant for v in source.inputs):
+    if op.kind != Kind.ADD or not source or source.kind != Kind.CONCAT or not any(v.is_constant for v in source.inputs):
         return None
     addend, axis = new[op.inputs[1]], source.attrs["axis"]
     if (
@@ -107,7 +111,7 @@ def _pad_in_conv(new: Rebuilder, op: Op, pad: Op, axes: dict[int, int]) -> Expr 
     x = Expr(new, pad.inputs[0]).reshape(*(n - sum(pair) for n, pair in zip(op.inputs[0].shape, amounts, strict=True)))
     total = tuple(a + b for a, b in zip(op.attrs["pad"], (*amounts[1], *amounts[2]), strict=True))
     new.origin = op.origin.absorbing(pad.origin)
-    return x.op("conv", *new.operands(op)[1:], **{**op.attrs, "pad": total})
+    return x.op(Kind.CONV, *new.operands(op)[1:], **{**op.attrs, "pad": total})
 
 
 def _slice_further_back(new: Rebuilder, op: Op, source: Op, axes: dict[int, int]) -> Expr | None:
@@ -116,7 +120,7 @@ def _slice_further_back(new: Rebuilder, op: Op, source: Op, axes: dict[int, int]
     for ours, theirs in axes.items():
         start[theirs], size[theirs] = op.attrs["start"][ours], op.attrs["size"][ours]
     part = source.inputs[0]
-    if source.kind == "slice":
+    if source.kind == Kind.SLICE:
         start = [a + b for a, b in zip(start, source.attrs["start"], strict=True)]
     else:
         axis = source.attrs["axis"]
@@ -127,7 +131,7 @@ def _slice_further_back(new: Rebuilder, op: Op, source: Op, axes: dict[int, int]
         if start[axis] + size[axis] > part.shape[axis]:
             return None
     x = Expr(new, part)
-    return (x if tuple(size) == x.shape else x.op("slice", start=tuple(start), size=tuple(size))).reshape(
+    return (x if tuple(size) == x.shape else x.op(Kind.SLICE, start=tuple(start), size=tuple(size))).reshape(
         *op.output.shape
     )
 
@@ -137,7 +141,7 @@ def wide_pools_as_layers(graph: Graph) -> Graph:
     new = Rebuilder(graph)
 
     def rule(op: Op) -> Expr | None:
-        is_wide = op.kind == "avg_pool" and 16 < math.prod(op.attrs["kernel"]) <= 4096 and not any(op.attrs["pad"])
+        is_wide = op.kind == Kind.AVG_POOL and 16 < math.prod(op.attrs["kernel"]) <= 4096 and not any(op.attrs["pad"])
         return EXPANSIONS[op.kind](*new.operands(op), **op.attrs) if is_wide else None
 
     return new.run(rule)
@@ -148,12 +152,12 @@ def merge_attention(graph: Graph) -> Graph:
     new, readers, producers = Rebuilder(graph), graph.readers(), graph.producers()
 
     def rule(op: Op) -> Expr | None:
-        source = producers.get(op.inputs[0]) if op.kind == "matmul" else None
+        source = producers.get(op.inputs[0]) if op.kind == Kind.MATMUL else None
         if source and keeps_channels(source) and len(readers[source.output]) == 1:
             source = producers.get(source.inputs[0])
-        if not source or source.kind != "softmax" or len(readers[source.output]) > 1:
+        if not source or source.kind != Kind.SOFTMAX or len(readers[source.output]) > 1:
             return None
         new.origin = op.origin.absorbing(source.origin)
-        return new[source.inputs[0]].reshape(*op.inputs[0].shape).op("attend", new[op.inputs[1]])
+        return new[source.inputs[0]].reshape(*op.inputs[0].shape).op(Kind.ATTEND, new[op.inputs[1]])
 
     return new.run(rule)

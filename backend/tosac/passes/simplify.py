@@ -1,20 +1,32 @@
 """The float graph's passes, in order."""
 
+import functools
 from collections.abc import Callable
 
 from tosac.passes import affine
 from tosac.passes.chains import merge_chains
 from tosac.passes.norms import find_norms
 from tosac.passes.peepholes import apply_peepholes, merge_attention, share_duplicates, wide_pools_as_layers
+from tosac.passes.running import Pass, run_passes
 from tosac.passes.slices import hoist_slices
 from tosac_schemas.graph import Graph
 
 
 def simplify(graph: Graph, quantized: bool, worth_a_table: Callable[[Graph], bool]) -> Graph:
-    graph = apply_peepholes(share_duplicates(wide_pools_as_layers(graph) if quantized else graph))
-    graph = find_norms(graph) if quantized else graph
-    graph = affine.fold_into_producers(affine.merge_affines(graph))
-    if not quantized:
-        return hoist_slices(affine.fold_into_readers(graph))
-    graph = affine.fold_into_readers(merge_chains(graph, worth_a_table))
-    return affine.affines_as_layers(hoist_slices(merge_attention(graph)))
+    def in_integers(each: Pass) -> Pass | None:
+        return each if quantized else None
+
+    passes = (
+        in_integers(wide_pools_as_layers),  # first, so that the rest see the layers
+        share_duplicates,  # before any pass that counts a tensor's readers
+        apply_peepholes,
+        in_integers(find_norms),  # while their arithmetic is as the model wrote it
+        affine.merge_affines,
+        affine.fold_into_producers,  # before a chain can swallow a batch norm
+        in_integers(functools.partial(merge_chains, worth_merging=worth_a_table)),
+        affine.fold_into_readers,  # only what no table has taken for nothing
+        in_integers(merge_attention),
+        hoist_slices,  # once layers are whole, since it cuts them
+        in_integers(affine.affines_as_layers),  # last, for those that found no neighbour
+    )
+    return run_passes(graph, *filter(None, passes))

@@ -12,7 +12,8 @@ from torchao.quantization.pt2e import quantizer as torchao
 
 from tosac.compiler.options import Options
 from tosac.ir.evaluate import Evaluator
-from tosac.ir.primitives import PRIMITIVES, Role
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
 from tosac.passes.affine import MASK_BELOW
 from tosac.passes.groups import Groups
 from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms, standardize_epsilons
@@ -102,10 +103,10 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
         """Biases and other small constants stay real, and the compiler gives them all the precision it can."""
         example, operators = source.meta["val"], survey.operators(node)
         for op in operators:
-            if PRIMITIVES[op.kind].role is Role.WEIGHTED and example.dim() > 1 and not _is_bias(node, source):
+            if traits(op).has_weights and example.dim() > 1 and not _is_bias(node, source):
                 axis = None if op.kind in self._rules.per_tensor_weights else _channel_axis(node, source)
                 return weight_spec(survey.precision(node).weights, axis, self._training)
-        is_table = any(op.kind == "gather" for op in operators)  # calibration sees only a few of its rows
+        is_table = any(op.kind == Kind.GATHER for op in operators)  # calibration sees only a few of its rows
         is_mask = any(v.is_constant and v.data.min() < MASK_BELOW for op in operators for v in op.inputs[:2])
         return activations if is_table or (is_mask and survey.may_hold_mask(node)) else None
 
@@ -169,8 +170,10 @@ def _replace_with_mid_operators(model: GraphModule, node: Node, survey: Survey) 
 def _narrow_indices(model: GraphModule, node: Node, survey: Survey) -> None:
     """ExecuTorch's delegates have no int64 ports, so an index crosses their boundary as int32, which holds any."""
     kinds = {op.kind for op in survey.operators(node)}
-    edges = [(source, node) for source in node.all_input_nodes if "gather" in kinds and not survey.is_constant(source)]
-    for item in [node, *(user for user in node.users if user.target is operator.getitem)] * ("argmax" in kinds):
+    edges = [
+        (source, node) for source in node.all_input_nodes if Kind.GATHER in kinds and not survey.is_constant(source)
+    ]
+    for item in [node, *(user for user in node.users if user.target is operator.getitem)] * (Kind.ARGMAX in kinds):
         edges += [(item, user) for user in item.users]
     for source, user in edges:
         if getattr(source.meta["val"], "dtype", None) == torch.int64:

@@ -10,7 +10,8 @@ from tosac.compiler.options import Options
 from tosac.compiler.placement import Numbers, Planner
 from tosac.compiler.precisions import resolve_precisions
 from tosac.frontend.importer import import_program
-from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Role, traits
 from tosac.pt2e.lifting import lift
 from tosac.quantize.masks import may_hold_masks
 from tosac.quantize.rules import Precision
@@ -20,15 +21,15 @@ from tosac_schemas.graph import Graph, Op
 
 def computes(op: Op) -> bool:
     """Whether the result needs a range of its own."""
-    if op.kind == HOST or not op.output.dtype.is_float or (op.kind == "cast" and op.inputs[0].dtype.is_float):
+    if op.kind == Kind.HOST or not op.output.dtype.is_float or (op.kind == Kind.CAST and op.inputs[0].dtype.is_float):
         return False
-    return PRIMITIVES[op.kind].role in (Role.COMPUTES, Role.WEIGHTED)
+    return traits(op).role is Role.COMPUTES
 
 
 def _by_node(graph: Graph) -> defaultdict[str, list[Op]]:
     found = defaultdict(list)
     for op in graph.ops:
-        for name in op.origin.nodes if op.kind != "view" else ():
+        for name in op.origin.nodes if op.kind != Kind.VIEW else ():
             found[name].append(op)
     return found
 
@@ -81,8 +82,8 @@ class Survey:
             source = node.all_input_nodes[0]
             return self.is_delegated(source) and self.is_absorbed(source)
         later = [self._planned[reader.name] for reader in readers]
-        if any(map(computes, operators)) and [[op.kind for op in ops] for ops in later] == [["clamp"]]:
-            return [op.kind for op in self.operators(readers[0])] == ["clamp"]
+        if any(map(computes, operators)) and [[op.kind for op in ops] for ops in later] == [[Kind.CLAMP]]:
+            return [op.kind for op in self.operators(readers[0])] == [Kind.CLAMP]
         # A layer may also take in what precedes it, but that would move its weights off their grid.
         fused = {op for op in self._planned[node.name] if self._order[op.origin.nodes[0]] <= self._order[node.name]}
         return all(ops and fused.issuperset(ops) for ops in later)

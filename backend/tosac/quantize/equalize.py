@@ -11,12 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tosac.passes.affine import keeps_channels
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
 from tosac.passes.groups import Groups
 from tosac.quantize.observe import Statistics
 from tosac_schemas.graph import Array, Graph, Op, Value
 
-_WEIGHTED = ("conv", "linear")
 # Channels within this factor of the median are left alone: one that a few samples barely woke needs its headroom.
 _ORDINARY = 3.0
 _MOST_SHRINKING = 31
@@ -38,9 +38,8 @@ def equalize(graph: Graph, statistics: Mapping[Value, Statistics]) -> Graph:
     for values in members.values():
         makers = [op for op in map(producers.get, values) if not _commutes_with_scaling(op)]
         users = [op for value in values for op in readers[value] if not _commutes_with_scaling(op)]
-        if all(op and op.kind in _WEIGHTED for op in makers) and all(
-            op and op.kind in (*_WEIGHTED, "normalize") for op in users
-        ):
+        can_be_undone = all(traits(op).has_weights or (op and op.kind == Kind.NORMALIZE) for op in users)
+        if can_be_undone and all(traits(op).has_weights for op in makers):
             seen = list({statistics[value]: None for value in values if value in statistics})
             if users and (found := _factors(seen, [op for op in users if op])) is not None:
                 factors |= dict.fromkeys(values, found)
@@ -50,20 +49,7 @@ def equalize(graph: Graph, statistics: Mapping[Value, Statistics]) -> Graph:
 
 
 def _commutes_with_scaling(op: Op | None) -> bool:
-    if op is None or not op.outputs[0].dtype.is_float or not op.outputs[0].rank:
-        return False
-    match op.kind:
-        case "clamp":
-            return {op.attrs["low"], op.attrs["high"]} <= {0, -math.inf, math.inf}
-        case "mean" | "amax":
-            return op.output.rank - 1 not in op.attrs["axes"]
-        case "concat":
-            return bool(op.attrs["axis"] != op.output.rank - 1)
-        case "pad" if op.attrs["value"] != 0:
-            return False
-        case "add" | "slice" | "pad":
-            return all(value.shape[-1] == op.output.shape[-1] for value in op.inputs)
-    return op.kind in ("max_pool", "avg_pool", "resize", "leaky_relu") or keeps_channels(op)
+    return op is not None and op.outputs[0].dtype.is_float and op.outputs[0].rank > 0 and traits(op).passes_factors(op)
 
 
 def _factors(seen: list[Statistics], users: list[Op]) -> Array | None:
@@ -72,18 +58,18 @@ def _factors(seen: list[Statistics], users: list[Op]) -> Array | None:
     if max(each.count for each in seen) < 64 or peaks.max() < 2 * ordinary:  # too few rows cannot tell channels apart
         return None
     excess = np.maximum(peaks / ordinary, 1)
-    if any(op.kind in _WEIGHTED and op.inputs[1].shape[-1] > 1 for op in users):
+    if any(traits(op).has_weights and op.inputs[1].shape[-1] > 1 for op in users):
         excess = np.sqrt(excess)  # such a layer pays in the precision of its other weights, so the two meet halfway
-    is_summed = any(op.kind == "normalize" for op in users)  # in 32 bits, and perhaps from 16
+    is_summed = any(op.kind == Kind.NORMALIZE for op in users)  # in 32 bits, and perhaps from 16
     most = min(_MOST_SHRINKING, max(65535 // len(peaks), 1)) if is_summed else _MOST_SHRINKING
     return np.asarray(1 / np.minimum(np.rint(excess), most), np.float32) if most > 1 else None
 
 
 def _rescaled(op: Op, factors: Mapping[Value, Array]) -> Op:
     entering, leaving = (factors.get(values[0]) if values else None for values in (op.inputs, op.outputs))
-    if op.kind == "normalize" and entering is not None:
+    if op.kind == Kind.NORMALIZE and entering is not None:
         return replace(op, attrs={**op.attrs, "gains": tuple(np.rint(1 / entering).astype(int).tolist())})
-    if op.kind not in _WEIGHTED:
+    if not traits(op).has_weights:
         scaled = (
             Value(v.type, data=v.data * leaving) if v.is_constant and leaving is not None else v for v in op.inputs
         )

@@ -10,12 +10,13 @@ import math
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.grids import Range, range_of
-from tosac.ir.primitives import HOST, PRIMITIVES, Role, only_copies
+from tosac.ir.grids import Range
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Role, only_copies, traits
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import DType, Graph, Op, Value
+from tosac_schemas.graph import Graph, Op, Value
 
-_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_ARITHMETIC: dict[str, np.ufunc] = {Kind.ADD: np.add, Kind.SUB: np.subtract, Kind.MUL: np.multiply}
 _MOST_WASTE = 16  # a function's extremes may span this many times what its usual values do
 
 
@@ -24,10 +25,10 @@ def bounds(graph: Graph) -> dict[Value, Range]:
     found = {v: Range(float(v.data.min()), float(v.data.max())) for v in _float_constants(graph)}
     worst_cases: set[Value] = set()
     for op in graph.ops:
-        if op.kind == HOST or not op.output.dtype.is_float:
+        if op.kind == Kind.HOST or not op.output.dtype.is_float:
             continue
         reals = [value for value in op.inputs if value.dtype.is_float]
-        result = _own_bound(op)
+        result = traits(op).bounds(op)
         if result is None and (result := _kept_bound(op, [found.get(value) for value in reals])):
             worst_cases.update(op.outputs if worst_cases.intersection(reals) else ())
         elif result is None and all(value in found and value not in worst_cases for value in reals):
@@ -39,36 +40,20 @@ def bounds(graph: Graph) -> dict[Value, Range]:
 
 
 def _float_constants(graph: Graph) -> list[Value]:
-    ops = [op for op in graph.ops if op.kind not in (HOST, "conv", "linear")]
+    ops = [op for op in graph.ops if not (traits(op).on_host or traits(op).has_weights)]
     return [v for v in (*graph.outputs, *(v for op in ops for v in op.inputs)) if v.is_constant and v.dtype.is_float]
-
-
-def _own_bound(op: Op) -> Range | None:
-    match op.kind:
-        case "requantize":
-            return range_of(op.attrs["quant"], op.attrs["storage"])
-        case "dequantize":
-            return range_of(op.attrs["quant"], op.inputs[0].dtype)
-        case "softmax":
-            return Range(0, 1)
-        case "cast" if op.inputs[0].dtype is DType.BOOL:
-            return Range(0, 1)
-        case "normalize":
-            return Range(-math.sqrt(op.output.shape[-1]), math.sqrt(op.output.shape[-1]))
-    return None
 
 
 def _kept_bound(op: Op, operands: list[Range | None]) -> Range | None:
     """Of an operator whose results lie between its operands' values."""
-    role = PRIMITIVES[op.kind].role
-    if op.kind == "attend":
+    if op.kind == Kind.ATTEND:
         return operands[1]
-    if op.kind == "clamp":
+    if op.kind == Kind.CLAMP:
         ends = np.clip(operands[0] or (-math.inf, math.inf), op.attrs["low"], op.attrs["high"])
         return Range(*ends.tolist())
-    if role is Role.WEIGHTED:
+    if traits(op).has_weights:
         return operands[0] if _only_averages(*op.inputs[1:]) else None
-    if (role is not Role.COMPUTES or op.kind == "mean") and all(operands):
+    if (traits(op).role is not Role.COMPUTES or op.kind == Kind.MEAN) and all(operands):
         values = [op.attrs.get("value", 0), *itertools.chain(*filter(None, operands))]
         return Range(min(values), max(values))
     return None
@@ -100,14 +85,14 @@ def unquantized_nodes(graph: Graph) -> dict[str, Unsupported | None]:
     after_grid: set[Value] = set()
     for op in graph.ops:
         sources = [value for value in op.inputs if value.dtype.is_float and not value.is_constant]
-        if op.kind == "requantize" or (op.kind != HOST and after_grid.issuperset(sources)):
+        if op.kind == Kind.REQUANTIZE or (op.kind != Kind.HOST and after_grid.issuperset(sources)):
             after_grid.add(op.output)
 
     before_grid: set[Value] = set()  # every path from it ends in a grid, or in integers
     gets_grid: set[Value] = set()  # and passes only copies on the way
     rejections: dict[str, Unsupported | None] = {}
-    for op in reversed([op for op in graph.ops if op.kind not in (HOST, "requantize", "dequantize")]):
-        later = [each for each in readers[op.output] if each is None or each.kind != "requantize"]
+    for op in reversed([op for op in graph.ops if not (traits(op).on_host or traits(op).on_grid)]):
+        later = [each for each in readers[op.output] if each is None or each.kind != Kind.REQUANTIZE]
         if not op.output.dtype.is_float or all(each and each.outputs[0] in before_grid for each in later):
             before_grid.add(op.output)
         if all(each and only_copies(each) and each.output in gets_grid for each in later):
@@ -120,7 +105,7 @@ def unquantized_nodes(graph: Graph) -> dict[str, Unsupported | None]:
             fits = (
                 op.output in after_grid and op.output in before_grid and (op.output in gets_grid or op.output in known)
             )
-        if not fits and op.kind == "view" and op.inputs[0] not in graph.inputs:
+        if not fits and op.kind == Kind.VIEW and op.inputs[0] not in graph.inputs:
             rejections.setdefault(op.origin.nodes[0], None)  # a knock-on effect
         elif not fits:
             advice = "pass calibration data, or annotate it in the quantizer"

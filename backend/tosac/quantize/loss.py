@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from tosac.frontend.data.samples import Sample
-from tosac.ir.evaluate import Evaluator, apply, as_mid
+from tosac.ir.evaluate import Evaluator, apply, as_mid, results_of
 from tosac.ir.grids import range_of, scale_of
-from tosac.ir.primitives import HOST, PRIMITIVES, Role
+from tosac.ir.kinds import Kind
+from tosac.ir.liveness import expiring
+from tosac.ir.primitives import Role, traits
 from tosac.quantize.noise import Noise, energy
 from tosac.verify.blueprint import Blueprint, node_of
 from tosac_schemas.graph import Array, Graph, Op, TensorType, Value
@@ -42,14 +44,11 @@ def rounded(tensor: Tensor, type: TensorType) -> Tensor:
 
 def meaning(op: Op, tensors: Tensors) -> list[Tensor]:
     """Of a quantized operator on real operands, before its result is rounded."""
-    if op.kind == "gather" and (table := op.inputs[0]).is_constant:  # an embedding is too large to convert whole
-        rows = PRIMITIVES[op.kind].meaning(torch.from_numpy(table.data), tensors[op.inputs[1]])
+    if op.kind == Kind.GATHER and (table := op.inputs[0]).is_constant:  # an embedding is too large to convert whole
+        rows = traits(op).meaning(torch.from_numpy(table.data), tensors[op.inputs[1]])
         return [reals(rows.numpy(), table.type)]
     operands = [reals(value.data, value.type) if value.is_constant else tensors[value] for value in op.inputs]
-    if op.kind == HOST:
-        results = op.attrs["call"](operands)
-    else:
-        results = operands if op.kind == "requantize" else [PRIMITIVES[op.kind].meaning(*operands, **op.attrs)]
+    results = operands if op.kind == Kind.REQUANTIZE else results_of(op, operands)
     return [r.float() if v.type.quant else as_mid(r, v.dtype) for r, v in zip(results, op.outputs, strict=True)]
 
 
@@ -98,7 +97,6 @@ class Loss:
         watched = defaultdict(list)
         for value in last.values():
             watched[counterparts[value]].append(value)
-        last_reader = {value: op for op in graph.ops for value in op.inputs if not value.is_constant}
         tensors: dict[Value, Tensor] = {}
 
         def store(value: Value, tensor: Tensor) -> None:
@@ -108,12 +106,11 @@ class Loss:
 
         for value, tensor in zip(graph.inputs, inputs, strict=True):
             store(value, tensor.float() if value.type.quant else as_mid(tensor, value.dtype))
-        for op in graph.ops:
+        for op, expired in zip(graph.ops, expiring(graph.ops, graph.outputs), strict=True):
             for value, tensor in zip(op.outputs, meaning(op, tensors), strict=True):
                 store(value, tensor)
-            for value in set(op.inputs):
-                if last_reader.get(value) is op and value not in graph.outputs:
-                    del tensors[value]
+            for value in expired:
+                tensors.pop(value, None)
         return [reals(value.data, value.type) if value.is_constant else tensors[value] for value in graph.outputs]
 
     def _harms(self, exact: Tensors, outputs: Sequence[Value]) -> Iterator[tuple[Value, Harm]]:
@@ -130,16 +127,16 @@ class Loss:
             ):
                 continue
             twin, moved = makers.get(counterparts[value]), 0.0
-            while twin and twin.kind == "requantize":
+            while twin and twin.kind == Kind.REQUANTIZE:
                 twin = makers.get(twin.inputs[0])
-            if op and twin and op.kind == twin.kind != HOST and any(v.is_constant for v in op.inputs):
+            if op and twin and op.kind == twin.kind != Kind.HOST and any(v.is_constant for v in op.inputs):
                 operands = {new: exact[old] for old, new in zip(op.inputs, twin.inputs, strict=True) if old in exact}
                 moved = energy(gradient * (meaning(twin, operands)[0] - tensor))
             yield value, Harm(energy(gradient * (rounded(tensor, type) - tensor)), moved)
 
 
 def is_copy(op: Op) -> bool:
-    return op.kind != HOST and PRIMITIVES[op.kind].role is Role.COPIES
+    return traits(op).role is Role.COPIES
 
 
 def varying(op: Op) -> list[Value]:
@@ -174,7 +171,7 @@ def _gradients(graph: Graph, exact: Tensors, outputs: Sequence[Value]) -> Iterat
 
 
 def _pull_back(op: Op, sources: Sequence[Value], exact: Tensors, arriving: Tensors) -> Sequence[Tensor] | None:
-    if op.kind == "requantize":
+    if op.kind == Kind.REQUANTIZE:
         return [arriving[op.output]]
     with torch.inference_mode(False), torch.enable_grad():
         leaves = {value: exact[value].clone().requires_grad_() for value in sources}

@@ -8,7 +8,8 @@ import torch
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import Range
-from tosac.ir.primitives import HOST, PRIMITIVES, only_copies
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import only_copies, traits
 from tosac.passes.affine import MASK_BELOW
 from tosac_schemas.graph import DType, Graph, Op, Value
 
@@ -17,20 +18,20 @@ _MARGIN = {DType.INT8: 8.0, DType.INT16: 13.0}  # exp(-margin) rounds to nothing
 
 
 def _is_a_softmax(op: Op | None) -> bool:
-    if op and op.kind == HOST:
+    if op and op.kind == Kind.HOST:
         return bool(re.search("softmax|attention", op.attrs["call"].name))
-    return op is not None and op.kind in ("softmax", "attend")
+    return traits(op).takes_softmax
 
 
 def _ranks(op: Op | None) -> bool:
-    if op and op.kind == HOST:
+    if op and op.kind == Kind.HOST:
         return bool(re.search("argmax|topk", op.attrs["call"].name))
-    return op is not None and op.kind == "argmax"
+    return op is not None and op.kind == Kind.ARGMAX
 
 
 def _ignores_depth(op: Op | None) -> bool:
     """Whether `op` gives the same for any first operand that is far enough below the others."""
-    function = op and op.kind in ("exp", "sigmoid", "map") and scalar_function(op)
+    function = op and op.kind in (Kind.EXP, Kind.SIGMOID, Kind.MAP) and scalar_function(op)
     if not function:
         return _is_a_softmax(op) or _ranks(op)
     deep, deeper = function(np.array([MASK_BELOW, 1e6 * MASK_BELOW]))
@@ -38,7 +39,7 @@ def _ignores_depth(op: Op | None) -> bool:
 
 
 def _passes_masks(op: Op) -> bool:
-    return only_copies(op) or op.kind in ("add", "sub", "affine")
+    return only_copies(op) or traits(op).is_sum or op.kind == Kind.AFFINE
 
 
 def may_hold_masks(graph: Graph) -> set[Value]:
@@ -47,17 +48,17 @@ def may_hold_masks(graph: Graph) -> set[Value]:
     scores: set[Value] = set()
     read_deeply = set(graph.outputs)
     for op in reversed(graph.ops):
-        is_summed_exponential = op.kind == "exp" and any(each and each.kind == "sum" for each in readers[op.output])
+        is_summed_exponential = op.kind == Kind.EXP and any(
+            each and each.kind == Kind.SUM for each in readers[op.output]
+        )
         if _is_a_softmax(op) or is_summed_exponential:
-            scores.update(op.inputs if op.kind == HOST else op.inputs[:1])
-        elif not scores.isdisjoint(op.outputs) and (
-            op.kind == HOST or only_copies(op) or PRIMITIVES[op.kind].elementwise
-        ):
+            scores.update(op.inputs if op.kind == Kind.HOST else op.inputs[:1])
+        elif not scores.isdisjoint(op.outputs) and (op.kind == Kind.HOST or only_copies(op) or traits(op).elementwise):
             scores.update(op.inputs)
-        may_cancel = op.kind in ("add", "sub") and not any(value.is_constant for value in op.inputs)
+        may_cancel = traits(op).is_sum and not any(value.is_constant for value in op.inputs)
         shallow = _ignores_depth(op) or (_passes_masks(op) and op.output not in read_deeply and not may_cancel)
         for value in op.inputs:
-            if not shallow or (op.kind == "attend" and value is op.inputs[1]):
+            if not shallow or (op.kind == Kind.ATTEND and value is op.inputs[1]):
                 read_deeply.add(value)
     for op in graph.ops:
         if _passes_masks(op) and not scores.isdisjoint(op.inputs):
@@ -83,14 +84,14 @@ def _is_a_mask(value: Value) -> bool:
 
 
 def _makes_a_mask(op: Op) -> bool:
-    if op.kind == HOST:
+    if op.kind == Kind.HOST:
         numbers = (each for each in op.attrs["call"].args if isinstance(each, int | float | torch.Tensor))
         return any(bool((torch.as_tensor(each) < MASK_BELOW).any()) for each in numbers)
-    function = scalar_function(op) if op.kind != "requantize" else None
+    function = scalar_function(op) if op.kind != Kind.REQUANTIZE else None
     if function and all(value.dtype.is_float for value in op.inputs):
         low, high = sorted(function(np.array([0.0, 1.0])).tolist())
         return bool(low < KNOWN_MASK_BELOW * 10 and high == 0)
-    return op.kind == "pad" and op.attrs["value"] < MASK_BELOW
+    return op.kind == Kind.PAD and op.attrs["value"] < MASK_BELOW
 
 
 def with_room_for_mask(
@@ -103,12 +104,12 @@ def with_room_for_mask(
     """Far enough below a tensor's other values for its mask to sink any score that it is added to."""
     (low, high), gain, depth, is_added = range_of(value), 1.0, 0.0, False
     while not any(map(_ignores_depth, readers[value])):
-        later = next((op for op in readers[value] if op and op.kind != HOST and op.output in masked), None)
+        later = next((op for op in readers[value] if op and op.kind != Kind.HOST and op.output in masked), None)
         if later is None:
             break
-        if later.kind == "affine":  # a temperature
+        if later.kind == Kind.AFFINE:  # a temperature
             gain *= float(abs(later.inputs[1].data).min()) or 1.0
-        value, is_added = later.output, is_added or later.kind in ("add", "sub")
+        value, is_added = later.output, is_added or traits(later).is_sum
         depth = max(depth, is_added * range_of(value).span / gain)
     is_relative = any(_is_a_softmax(op) or _ranks(op) for op in readers[value])
     return Range((low if is_relative else min(low, 0)) - depth - _MARGIN[width] / gain, high)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tosac.ir.evaluate import Evaluator
-from tosac.ir.primitives import only_copies
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import only_copies, traits
 from tosac.passes.affine import MASK_BELOW
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks
 from tosac_schemas.errors import TosacError
@@ -101,7 +102,7 @@ def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | No
     if op is None or not op.origin.nodes or not _RECURRENT.match(op.origin.nodes[0]):
         return value
     sources = (producers[v].kind if v in producers else None for v in op.inputs)
-    weights = (each.inputs[1] for each in (op, *readers) if each and each.kind == "linear")
+    weights = (each.inputs[1] for each in (op, *readers) if each and each.kind == Kind.LINEAR)
     return (
         op.origin.nodes[0],
         op.kind,
@@ -131,9 +132,9 @@ def observe(
         if value.dtype.is_float and value.type.size and not value.is_constant
         if value in joined or not all(map(only_copies, ops))
     }
-    averaged: Collection[Value] = {op.inputs[0] for op in graph.ops if op.kind in ("conv", "linear")}
+    averaged: Collection[Value] = {op.inputs[0] for op in graph.ops if traits(op).has_weights}
 
-    scores = {op.inputs[0] for op in graph.ops if op.kind == "attend"} & statistics.keys()
+    scores = {op.inputs[0] for op in graph.ops if op.kind == Kind.ATTEND} & statistics.keys()
 
     def watch(value: Value, tensor: Tensor) -> None:
         if value in statistics:

@@ -9,6 +9,7 @@ import torch
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import Range
+from tosac.ir.kinds import Kind
 from tosac.quantize.observe import Statistics
 from tosac_schemas.graph import Array, DType, Op
 
@@ -78,7 +79,7 @@ METHODS: Mapping[str, Callable[[Statistics, DType], Range]] = {
 
 def where_it_matters(reader: Op, covered: Range, result_span: float, dtype: DType) -> Range:
     """Cuts off the ends over which an element-wise reader is flat, such as those of a sigmoid."""
-    function = reader.kind != "requantize" and reader.outputs[0].dtype.is_float and scalar_function(reader)
+    function = reader.kind != Kind.REQUANTIZE and reader.outputs[0].dtype.is_float and scalar_function(reader)
     if not function or covered.low >= covered.high:
         return covered
     points = np.linspace(covered.low, covered.high, 513)

@@ -16,7 +16,8 @@ import torch
 from tosac.ir.builder import Builder
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import Range, grid_for, quantize_constant, range_of, scale_of
-from tosac.ir.primitives import HOST, PRIMITIVES, Role, only_copies
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Role, grid_of, only_copies, traits
 from tosac.passes.groups import Groups
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
 from tosac.quantize.observe import Statistics
@@ -59,7 +60,7 @@ class Quantizer:
     ) -> None:
         self.graph, self.evidence, self.rules, self.precisions = graph, evidence, rules, precisions
         self.method, self.takes_int16 = METHODS[method], takes_int16
-        self.ops = [op for op in graph.ops if op.kind != HOST]
+        self.ops = [op for op in graph.ops if op.kind != Kind.HOST]
         self.readers, self.maskable = graph.readers(), may_hold_masks(graph)
         self.masked = holding_masks(graph, self.maskable, self._looks_masked)
         self.groups: Groups[Value] = Groups()
@@ -88,15 +89,15 @@ class Quantizer:
     # Which tensors share a grid.
 
     def _shares(self, op: Op) -> bool:
-        if op.kind == "cast":
+        if op.kind == Kind.CAST:
             return op.inputs[0].dtype.is_float and op.output.dtype.is_float
-        return PRIMITIVES[op.kind].role in (Role.COPIES, Role.BLENDS) or op.kind in self.rules.same_scale
+        return traits(op).role in (Role.COPIES, Role.BLENDS) or op.kind in self.rules.same_scale
 
     def _group(self, op: Op) -> None:
         width = self.precisions.of(op).activations
-        if op.kind in ("requantize", "dequantize"):
-            self.fixed[op.output] = op.attrs.get("storage", op.inputs[0].dtype), op.attrs["quant"]
-        elif op.kind == "cast" and op.inputs[0].dtype is DType.UINT8 and op.output.dtype.is_float:
+        if traits(op).on_grid:
+            self.fixed[op.output] = grid_of(op)
+        elif op.kind == Kind.CAST and op.inputs[0].dtype is DType.UINT8 and op.output.dtype.is_float:
             self.fixed[op.output] = DType.INT8, Quant(1.0, -128)  # every byte, whichever ones calibration saw
         elif (op.kind, width) in self.rules.fixed_outputs:
             self.fixed[op.output] = width, self.rules.fixed_outputs[op.kind, width]
@@ -105,7 +106,7 @@ class Quantizer:
             grids = {self.fixed.get(self.groups.find(value)) for value in sources}
             stays = len(grids) == 1 and (grid := grids.pop()) is not None and _stays_within(op, range_of(*grid[::-1]))
             spans = [self._range(value, width).span for value in sources] if len(sources) > 1 else [0.0]
-            if 0 < min(spans) < max(spans) / 16 and op.kind == "concat":
+            if 0 < min(spans) < max(spans) / 16 and op.kind == Kind.CONCAT:
                 self.crowded.append((op, max(spans) / min(spans)))
             for value, span in zip(sources, spans, strict=False):
                 coarsened = len(self.readers[value]) > 1 and span * _UNLIKE < max(spans)
@@ -158,8 +159,8 @@ class Quantizer:
             group = self.groups.find(value)
             width = DType.INT16 if group in wide else DType.INT8
             for op in dict.fromkeys(readers):
-                if op and op.kind == "requantize":
-                    asked[group].add((op.attrs["storage"], op.attrs["quant"]))
+                if op and op.kind == Kind.REQUANTIZE:
+                    asked[group].add(grid_of(op))
                 elif not (op and only_copies(op) and self.groups.find(op.output) is group):
                     covered = self._with_mask(value, width)
                     later = needs.get(self.groups.find(op.outputs[0]), ()) if op else ()
@@ -170,7 +171,7 @@ class Quantizer:
                 if op and op.kind in self.rules.symmetric_inputs:
                     symmetric.add(group)
         for op in self.ops:  # calibration sees only a few rows of an embedding
-            if op.kind == "gather" and op.inputs[0].is_constant and self.evidence.statistics and _reals(op):
+            if op.kind == Kind.GATHER and op.inputs[0].is_constant and self.evidence.statistics and _reals(op):
                 needs[self.groups.find(op.output)].append(self._range(op.inputs[0], DType.INT8))
         grids = dict(self.fixed)
         for group in (needs.keys() | asked.keys()) - grids.keys():
@@ -207,16 +208,16 @@ class Quantizer:
         if (x, grid) not in self.converted:
             self.converted[x, grid] = Value(TensorType(x.shape, *grid))
             attrs = {"quant": grid[1], "storage": grid[0]}
-            self.builder.append(Op("requantize", (x,), (self.converted[x, grid],), attrs, self.builder.origin))
+            self.builder.append(Op(Kind.REQUANTIZE, (x,), (self.converted[x, grid],), attrs, self.builder.origin))
         return self.converted[x, grid]
 
     def _rebuild(self, op: Op) -> None:
-        if op.kind == HOST:
+        if op.kind == Kind.HOST:
             outputs = tuple(self._renewed(value, self._grid(value)) for value in op.outputs)
             self.builder.append(replace(op, inputs=tuple(self.values[v] for v in op.inputs), outputs=outputs))
             return
         grid = self._grid(op.output)
-        if op.kind == "requantize" or (op.kind == "cast" and self._shares(op)):
+        if op.kind == Kind.REQUANTIZE or (op.kind == Kind.CAST and self._shares(op)):
             self.values[op.output] = self._on_grid(op.inputs[0], grid)
             return
         if grid and self._shares(op):
@@ -224,10 +225,10 @@ class Quantizer:
             made: Grid | None = grid
         else:
             inputs, width = self._operands(op)
-            made = grid and (_in_width(grid, width) if self.rules.one_width and op.kind != "dequantize" else grid)
+            made = grid and (_in_width(grid, width) if self.rules.one_width and op.kind != Kind.DEQUANTIZE else grid)
             if (op.kind, width) in self.rules.fixed_outputs:
                 made = width, self.rules.fixed_outputs[op.kind, width]
-        if op.kind == "attend" and (seen := self.evidence.statistics.get(op.inputs[0])) and seen.tail > _LONG_TAIL:
+        if op.kind == Kind.ATTEND and (seen := self.evidence.statistics.get(op.inputs[0])) and seen.tail > _LONG_TAIL:
             op = replace(op, attrs={"long_tail": True})
         result = Value(TensorType(op.output.shape, *made) if made else op.output.type, op.output.name)
         self.builder.append(replace(op, inputs=tuple(inputs), outputs=(result,)))
@@ -250,7 +251,7 @@ class Quantizer:
             assert x.type.quant
             return self._convert(x, _in_width((x.dtype, x.type.quant), width, symmetric))
 
-        if PRIMITIVES[op.kind].role is not Role.WEIGHTED:
+        if not traits(op).has_weights:
             return [operand(value) for value in op.inputs], width
         x, seen = operand(op.inputs[0]), self.evidence.statistics.get(op.inputs[0])
         stored = self.evidence.weight_scales.get(op.origin.nodes[0])
@@ -278,4 +279,4 @@ def _stays_within(op: Op, covered: Range) -> bool:
     """Whether an operator that shares its operands' grid makes only values that the grid holds."""
     added = [op.attrs.get("value", 0.0), max(op.attrs.get("low", 0.0), 0), min(op.attrs.get("high", 0.0), 0)]
     added += [end(value.data) for value in _reals(op) if value.is_constant for end in (np.min, np.max)]
-    return op.kind != "sum" and all(covered.low <= each <= covered.high for each in added)
+    return op.kind != Kind.SUM and all(covered.low <= each <= covered.high for each in added)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.primitives import PRIMITIVES, Role
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Role, traits
 from tosac.quantize.rules import Precision, QuantRules
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value
@@ -80,11 +81,13 @@ class Target(abc.ABC):
 def _as_if_quantized(op: Op, precision: Precision, rules: QuantRules) -> Op:
     """With the types that quantization will give it, but arbitrary scales."""
     widths = (
-        [op.attrs["storage"]] if op.kind == "requantize" else [v.dtype for v in op.inputs if op.kind == "dequantize"]
+        [op.attrs["storage"]]
+        if op.kind == Kind.REQUANTIZE
+        else [v.dtype for v in op.inputs if op.kind == Kind.DEQUANTIZE]
     )
     width = widths[0] if widths else precision.activations
     quant = op.attrs.get("quant") or Quant(2.0 ** (3 - width.bits))
-    role = PRIMITIVES[op.kind].role
+    role = traits(op).role
     keeps_scalars = role is Role.COMPUTES and op.kind not in rules.same_scale and scalar_function(op)
 
     def retyped(value: Value, dtype: DType = width, quant: Quant = quant) -> Value:
@@ -95,7 +98,7 @@ def _as_if_quantized(op: Op, precision: Precision, rules: QuantRules) -> Op:
 
     same = {value: retyped(value) for value in op.inputs}
     inputs = [same[value] for value in op.inputs]
-    if role is Role.WEIGHTED:
+    if traits(op).has_weights:
         inputs[1:] = retyped(op.inputs[1], precision.weights, Quant(2.0**-7)), op.inputs[2]
     output = retyped(op.output, width, rules.fixed_outputs.get((op.kind, width), quant))
     return replace(op, inputs=tuple(inputs), outputs=(output,))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tosac.ir.kinds import Kind
 from tosac.ir.lowering import Limits
 from tosac.quantize.rules import QuantRules
 from tosac.runtime import litert
@@ -17,7 +18,7 @@ from tosac_serializer.tflite import write_tflite
 if TYPE_CHECKING:
     from tosac.compiler.options import Options
 
-_MID_KINDS = {"LOGISTIC": "sigmoid", "SOFTMAX": "softmax", "TANH": "tanh"}
+_MID_KINDS = {"LOGISTIC": Kind.SIGMOID, "SOFTMAX": Kind.SOFTMAX, "TANH": Kind.TANH}
 
 
 class TfliteTarget(Target):

@@ -1,50 +1,30 @@
-"""Building a TFLite graph. Every emit passes the runtime's checks and the device's, or raises `Unsupported`."""
+"""Building a TFLite graph, within what the runtime's kernels take."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tosac.ir.grids import to_integers
-from tosac.ir.lowering import Limits, first_of
+from tosac.ir.lowering import DialectBuilder, Limits, first_of, lazy
+from tosac.ir.shapes import around, resized
 from tosac.tflite.kernels import MOST_JOINED, check_kernel, version_of
-from tosac_schemas.graph import Array, DType, Op, Origin, Shape, TensorType, Value, constant
+from tosac_schemas.graph import DType, Op, Shape, TensorType, Value, constant
 
 
-def lazy(type: TensorType, data: Callable[[], Array]) -> Value:
-    """A constant that a trial never computes."""
-    return Value(type, data=lambda: np.asarray(data(), type.dtype.numpy).reshape(type.shape))
-
-
-def around(shape: Shape, axis: int) -> Shape:
-    """As [everything before, the axis, everything after]."""
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-class TfliteBuilder:
+class TfliteBuilder(DialectBuilder):
     def __init__(self, micro: bool, limits: Limits | None = None) -> None:
-        self.micro, self.limits = micro, limits
-        self.ops: list[Op] = []
-        self.origin = Origin()
+        super().__init__(limits)
+        self.micro = micro
         self._ints: dict[tuple[Shape, bytes], Value] = {}
-        self._reshaped: dict[Value, Value] = {}
-        self._reshapes: dict[tuple[Value, Shape], Value] = {}
 
     def emit(self, kind: str, result: TensorType, *inputs: Value, **options: Any) -> Value:
         if kind in ("ADD", "SUB"):
             options["pot_scale_int16"] = False  # or int16 scales would have to be powers of two
         op = Op(kind, inputs, (Value(result),), options, self.origin)
         check_kernel(op, self.micro)
-        if self.limits:
-            self.limits(op)
         options["version"] = version_of(op)
-        self.ops.append(op)
-        return op.output
+        return self.append(op)
 
     def ints(self, numbers: Sequence[Any]) -> Value:
         """Shapes, axes and the like, which TFLite passes as tensors."""
@@ -57,20 +37,7 @@ class TfliteBuilder:
         return lazy(type, lambda: to_integers(number, type) if type.quant else np.asarray(number))
 
     def copy(self, x: Value, result: TensorType) -> Value:
-        """The same bytes in a tensor of their own."""
         return self.emit("RESHAPE", result, x, self.ints(result.shape))
-
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        shape = tuple(x.type.size // -math.prod(shape) if size == -1 else size for size in shape)
-        source = x if shape == x.shape else self._reshaped.get(x, x)
-        if shape == source.shape:
-            return source
-        if x.is_constant:
-            return lazy(x.type.with_shape(shape), lambda: x.data)
-        if (source, shape) not in self._reshapes:
-            self._reshapes[source, shape] = self.copy(source, x.type.with_shape(shape))
-            self._reshaped[self._reshapes[source, shape]] = source
-        return self._reshapes[source, shape]
 
     def cast(self, x: Value, dtype: DType) -> Value:
         """Of the stored numbers, whatever their grid."""

@@ -7,10 +7,11 @@ import numpy as np
 
 from tosac.ir.compose import sample_positions
 from tosac.ir.grids import integer_bias, scale_of
-from tosac.ir.lowering import first_of
-from tosac.tflite.builder import TfliteBuilder, lazy, resized
+from tosac.ir.kinds import Kind
+from tosac.ir.lowering import check_sum_fits, first_of, lazy
+from tosac.ir.shapes import resized
+from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
-from tosac.tflite.reductions import check_sum_fits
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, Quant, Shape, TensorType, Value
 from tosac_serializer.tflite_format import SAME, VALID
@@ -68,7 +69,7 @@ def _parameters(op: Op, channels: slice = _ALL, depthwise: bool = False) -> tupl
     return weights, lazy(sums, lambda: integer_bias(x.type, weight.type, bias.data)[channels])
 
 
-@lowers("conv")
+@lowers(Kind.CONV)
 def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
     groups, dilation, result = op.attrs["groups"], op.attrs["dilation"], op.output.type
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[1:3], dilation, strict=True))
@@ -91,7 +92,7 @@ def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
     )
 
 
-@lowers("linear")
+@lowers(Kind.LINEAR)
 def _linear(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
     (outputs, inputs), (weights, bias) = weight.shape, _parameters(op)
     count, result = x.type.size // inputs, op.output.type
@@ -112,23 +113,23 @@ def _linear(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Valu
     return b.reshape(first_of(fully_connected, pointwise), result.shape)
 
 
-@lowers("matmul")
+@lowers(Kind.MATMUL)
 def _matmul(b: TfliteBuilder, op: Op, x: Value, y: Value) -> Value:
     if x.dtype is DType.INT8 and x.shape[2] * 255 * 255 >= 2**31:
         raise Unsupported(f"a product over {x.shape[2]} int8 values could overflow 32 bits")
     return b.emit("BATCH_MATMUL", op.output.type, x, y)
 
 
-@lowers("max_pool avg_pool")
+@lowers(Kind.MAX_POOL, Kind.AVG_POOL)
 def _pool(b: TfliteBuilder, op: Op, x: Value) -> Value:
-    kernel, averages = op.attrs["kernel"], op.kind == "avg_pool"
-    check_sum_fits(math.prod(kernel) * averages, x)
+    kernel, averages = op.attrs["kernel"], op.kind == Kind.AVG_POOL
+    check_sum_fits(math.prod(kernel) * averages, x.type)
     x, options = _window(b, op, x, kernel, None if averages else -math.inf)
     kind = "AVERAGE_POOL_2D" if averages else "MAX_POOL_2D"
     return _on_images(b, kind, op.output.type, x, filter_height=kernel[0], filter_width=kernel[1], **options)
 
 
-@lowers("resize")
+@lowers(Kind.RESIZE)
 def _resize(b: TfliteBuilder, op: Op, x: Value) -> Value:
     """Only where the kernel's rounded step, in float32 or in ten bits, still samples where PyTorch does."""
     mode, aligned = op.attrs["mode"], op.attrs["align_corners"]

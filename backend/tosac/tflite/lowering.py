@@ -7,6 +7,7 @@ Unsigned bytes are held as int8, 128 lower, between the ports.
 from dataclasses import replace
 
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.kinds import Kind
 from tosac.ir.lowering import TABLE, Rules
 from tosac.tflite.builder import TfliteBuilder
 from tosac_schemas.errors import Unsupported
@@ -15,7 +16,6 @@ from tosac_serializer.tflite_format import ACTIVATIONS, OPTIONS
 
 _RULES = Rules("TFLite lowering")
 lowers = _RULES.lowers
-_TAKE_UNSIGNED = ("cast", "view", "slice")
 
 
 def signed(type: TensorType) -> TensorType:
@@ -26,11 +26,11 @@ def _lower(b: TfliteBuilder, op: Op, operands: list[Value]) -> Value:
     """A kernel of its own comes first, because NPUs run those. A table is the last resort."""
     quantized = any(value.type.quant for value in (*op.inputs, op.output))
     unsigned = [value for value in (*op.inputs, op.output) if value.dtype is DType.UINT8]
-    if unsigned and (op.kind not in _TAKE_UNSIGNED or any(value.type.quant for value in unsigned)):
+    if unsigned and (op.kind not in _RULES.take_unsigned or any(value.type.quant for value in unsigned)):
         raise Unsupported("TFLite has no unsigned arithmetic", "cast the tensor to float or int32 first")
     try:
         if (op.kind, quantized) not in _RULES:
-            what = "+".join(step.kind for step in op.attrs["body"].ops) if op.kind == "map" else op.kind
+            what = "+".join(step.kind for step in op.attrs["body"].ops) if op.kind == Kind.MAP else op.kind
             raise Unsupported(f"TFLite has no {what} of {'quantized ' * quantized}{op.inputs[0].dtype} tensors")
         return _RULES[op.kind, quantized](b, op, *operands)
     except Unsupported as reason:
@@ -74,9 +74,9 @@ def _inputs(graph: Graph) -> list[Value]:
     """An integer input that is dequantized gets that scale from the start, which saves a copy."""
     grids: dict[Value, Quant] = {}
     for op in reversed(graph.ops):
-        if op.kind == "dequantize":
+        if op.kind == Kind.DEQUANTIZE:
             grids[op.inputs[0]] = op.attrs["quant"]
-        elif op.kind in ("view", "slice") and op.output in grids:
+        elif op.kind in (Kind.VIEW, Kind.SLICE) and op.output in grids:
             grids[op.inputs[0]] = grids[op.output]
     return [
         Value(replace(x.type, quant=Quant(1.0) if x.dtype is DType.UINT8 else grids.get(x, x.type.quant)), x.name)

@@ -4,9 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from tosac.ir.kinds import Kind
 from tosac.ir.lowering import first_of
+from tosac.ir.shapes import around, resized
 from tosac.ir.shuffle import Shuffle
-from tosac.tflite.builder import TfliteBuilder, around, resized
+from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Op, Shape, Value
@@ -36,7 +38,7 @@ def _transpose_in_steps(b: TfliteBuilder, x: Value, split: Shape, perm: Shape) -
     return x
 
 
-@lowers("view")
+@lowers(Kind.VIEW, unsigned=True)
 def _view(b: TfliteBuilder, op: Op, x: Value) -> Value:
     shuffle, shape = op.attrs["shuffle"], op.output.shape
     if not shuffle.moves:
@@ -48,7 +50,7 @@ def _view(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return b.reshape(first_of(lambda: _transpose(b, x, *shuffle), lambda: _transpose_in_steps(b, x, *shuffle)), shape)
 
 
-@lowers("slice")
+@lowers(Kind.SLICE, unsigned=True)
 def _slice(b: TfliteBuilder, op: Op, x: Value) -> Value:
     if x.rank <= 4:
         return b.slice(x, op.attrs["start"], op.attrs["size"])
@@ -59,7 +61,7 @@ def _slice(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return x
 
 
-@lowers("pad")
+@lowers(Kind.PAD)
 def _pad(b: TfliteBuilder, op: Op, x: Value) -> Value:
     x, fill = _as_declared(b, x, op.inputs[0]), op.attrs["value"]
     if x.rank <= 4:
@@ -71,7 +73,7 @@ def _pad(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return x
 
 
-@lowers("concat")
+@lowers(Kind.CONCAT)
 def _concat(b: TfliteBuilder, op: Op, *parts: Value) -> Value:
     return b.concat([_as_declared(b, x, mid) for x, mid in zip(parts, op.inputs, strict=True)], op.attrs["axis"])
 
@@ -81,18 +83,18 @@ def _as_declared(b: TfliteBuilder, x: Value, mid: Value) -> Value:
     return x if x.type == mid.type else b.emit("CAST", mid.type, x)
 
 
-@lowers("tile")
+@lowers(Kind.TILE)
 def _tile(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return b.emit("TILE", x.type.with_shape(op.output.shape), x, b.ints(op.attrs["multiples"]))
 
 
-@lowers("reverse")
+@lowers(Kind.REVERSE)
 def _reverse(b: TfliteBuilder, op: Op, x: Value) -> Value:
     rows, axis = (x, op.attrs["axis"]) if x.rank <= 4 else (b.reshape(x, around(x.shape, op.attrs["axis"])), 1)
     return b.reshape(b.emit("REVERSE_V2", rows.type, rows, b.ints([axis])), x.shape)
 
 
-@lowers("gather")
+@lowers(Kind.GATHER)
 def _gather(b: TfliteBuilder, op: Op, x: Value, indices: Value) -> Value:
     result = x.type.with_shape(op.output.shape)
     indices = b.reshape(indices, result.shape[:2])

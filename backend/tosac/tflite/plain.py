@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from tosac.ir.grids import to_integers
+from tosac.ir.kinds import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, TensorType, Value
 
-_NAMES = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "logical_xor": "NOT_EQUAL", "int_div": "DIV"}
-_NAMES |= {"eq": "EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL"}
+_NAMES: dict[str, str] = {Kind.SIGMOID: "LOGISTIC", Kind.HARDSWISH: "HARD_SWISH", Kind.LOGICAL_XOR: "NOT_EQUAL"}
+_NAMES |= {Kind.INT_DIV: "DIV", Kind.EQ: "EQUAL", Kind.GT: "GREATER", Kind.GE: "GREATER_EQUAL"}
 _ACTIVATIONS = {"RELU": (0, math.inf), "RELU6": (0, 6)}
 # Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7.
 _ERF_STEP, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -19,8 +20,8 @@ _ERF_STEP, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.2
 
 def builtin_for(op: Op) -> tuple[str, dict[str, float]]:
     """The name and the options of the operator that does the same."""
-    options = {"alpha": op.attrs["slope"]} if op.kind == "leaky_relu" else {}
-    if op.kind == "gelu":
+    options = {"alpha": op.attrs["slope"]} if op.kind == Kind.LEAKY_RELU else {}
+    if op.kind == Kind.GELU:
         options = {"approximate": op.attrs["approximate"] == "tanh"}
     return _NAMES.get(op.kind, op.kind.upper()), options
 
@@ -36,9 +37,11 @@ def widen(b: TfliteBuilder, x: Value, offset: int = 0) -> Value:
     return binary(b, "ADD", wide, offset) if offset else wide
 
 
-@lowers("abs neg exp log rsqrt sqrt sigmoid tanh sin cos floor ceil gelu hardswish leaky_relu", quantized=False)
-@lowers("add sub mul div int_div pow maximum minimum eq gt ge bitwise_xor", quantized=False)
-@lowers("logical_and logical_or logical_xor logical_not", quantized=False)
+@lowers(Kind.ABS, Kind.NEG, Kind.EXP, Kind.LOG, Kind.RSQRT, Kind.SQRT, Kind.SIGMOID, Kind.TANH, quantized=False)
+@lowers(Kind.SIN, Kind.COS, Kind.FLOOR, Kind.CEIL, Kind.GELU, Kind.HARDSWISH, Kind.LEAKY_RELU, quantized=False)
+@lowers(Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV, Kind.INT_DIV, Kind.POW, quantized=False)
+@lowers(Kind.MAXIMUM, Kind.MINIMUM, Kind.EQ, Kind.GT, Kind.GE, Kind.BITWISE_XOR, quantized=False)
+@lowers(Kind.LOGICAL_AND, Kind.LOGICAL_OR, Kind.LOGICAL_XOR, Kind.LOGICAL_NOT, quantized=False)
 def _as_it_is(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     """Narrow integers are widened, because their kernels are for quantized tensors."""
     (kind, options), result = builtin_for(op), op.output.type
@@ -47,12 +50,12 @@ def _as_it_is(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     return b.cast(b.elementwise(kind, computed, *wide, **options), result.dtype)
 
 
-@lowers("reciprocal", quantized=False)
+@lowers(Kind.RECIPROCAL, quantized=False)
 def _reciprocal(b: TfliteBuilder, _: Op, x: Value) -> Value:
     return binary(b, "DIV", b.scalar(1, x), x)
 
 
-@lowers("erf", quantized=False)
+@lowers(Kind.ERF, quantized=False)
 def _erf(b: TfliteBuilder, op: Op, x: Value) -> Value:
     t = _reciprocal(b, op, binary(b, "ADD", binary(b, "MUL", b.elementwise("ABS", x.type, x), _ERF_STEP), 1))
     series = binary(b, "MUL", t, _ERF_TERMS[0])
@@ -64,14 +67,14 @@ def _erf(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return b.elementwise("SELECT_V2", x.type, positive, size, binary(b, "MUL", size, -1))
 
 
-@lowers("cast", quantized=False)
+@lowers(Kind.CAST, quantized=False, unsigned=True)
 def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
     if op.output.dtype is DType.UINT8:
         raise Unsupported("TFLite has no unsigned arithmetic", "return int8, int32 or float instead")
     return b.cast(widen(b, x, 128) if op.inputs[0].dtype is DType.UINT8 else x, op.output.dtype)
 
 
-@lowers("select")
+@lowers(Kind.SELECT)
 def _select(b: TfliteBuilder, op: Op, condition: Value, *choices: Value) -> Value:
     result = op.output.type
     if result.dtype.is_integer and not result.quant:
@@ -79,7 +82,7 @@ def _select(b: TfliteBuilder, op: Op, condition: Value, *choices: Value) -> Valu
     return b.cast(b.elementwise("SELECT_V2", result, condition, *choices), op.output.dtype)
 
 
-@lowers("clamp")
+@lowers(Kind.CLAMP)
 def _clamp(b: TfliteBuilder, op: Op, x: Value) -> Value:
     """On a grid, a bound that saturation already enforces costs nothing."""
 

@@ -14,8 +14,9 @@ import numpy as np
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import range_of, scale_of, to_integers, to_reals, zero_of
-from tosac.ir.lowering import TABLE, first_of
-from tosac.tflite.builder import TfliteBuilder, lazy
+from tosac.ir.kinds import Kind
+from tosac.ir.lowering import TABLE, first_of, lazy
+from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers, signed
 from tosac.tflite.plain import binary, builtin_for, widen
 from tosac_schemas.errors import Unsupported
@@ -74,24 +75,24 @@ def exponential(b: TfliteBuilder, kind: str, result: TensorType, x: Value, **opt
     return b.elementwise(kind, result, convert(b, x, _no_finer(x.type, _FINEST_INPUT)), **options)
 
 
-@lowers("add sub mul", quantized=True)
+@lowers(Kind.ADD, Kind.SUB, Kind.MUL, quantized=True)
 def _add_or_multiply(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     tensor = next(x for x in operands if x.type.quant)
     x, y = (each if each.type.quant else exactly(each.data.item(), tensor) for each in operands)
     return arithmetic(b, op.kind.upper(), op.output.type, x, y)
 
 
-@lowers("maximum minimum", quantized=True)
+@lowers(Kind.MAXIMUM, Kind.MINIMUM, quantized=True)
 def _extreme(b: TfliteBuilder, op: Op, x: Value, y: Value) -> Value:
     return b.elementwise(op.kind.upper(), op.output.type, x, y)
 
 
-@lowers("neg", quantized=True)
+@lowers(Kind.NEG, quantized=True)
 def _negate(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return arithmetic(b, "MUL", op.output.type, x, exactly(-1, x))
 
 
-@lowers("affine", quantized=True)
+@lowers(Kind.AFFINE, quantized=True)
 def _affine(b: TfliteBuilder, op: Op, x: Value, scale: Value, shift: Value) -> Value:
     if scale.type.quant or shift.type.quant:
         raise Unsupported("TFLite cannot scale and shift by tensors in one step")
@@ -105,12 +106,12 @@ def _affine(b: TfliteBuilder, op: Op, x: Value, scale: Value, shift: Value) -> V
     return arithmetic(b, "ADD", result, *pair) if factor >= 0 else arithmetic(b, "SUB", result, *pair[::-1])
 
 
-@lowers("sigmoid tanh", quantized=True)
+@lowers(Kind.SIGMOID, Kind.TANH, quantized=True)
 def _squash(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return exponential(b, builtin_for(op)[0], op.output.type, x)
 
 
-@lowers("abs exp log rsqrt gelu hardswish leaky_relu", quantized=True)
+@lowers(Kind.ABS, Kind.EXP, Kind.LOG, Kind.RSQRT, Kind.GELU, Kind.HARDSWISH, Kind.LEAKY_RELU, quantized=True)
 def _function(b: TfliteBuilder, op: Op, x: Value) -> Value:
     (kind, options), result = builtin_for(op), op.output.type
     if kind in ("RSQRT", "LOG") and x.dtype is DType.INT16 and not b.micro:
@@ -139,12 +140,12 @@ def _table(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     return _tabulate(b, next(x for x in operands if x.type.quant), op.output.type, function)
 
 
-@lowers("requantize", quantized=True)
+@lowers(Kind.REQUANTIZE, quantized=True)
 def _requantize(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return convert(b, x, op.output.type)
 
 
-@lowers("quantize dequantize", quantized=True)
+@lowers(Kind.QUANTIZE, Kind.DEQUANTIZE, quantized=True)
 def _reinterpret(b: TfliteBuilder, op: Op, x: Value) -> Value:
     source, result = (replace(v.type, quant=v.type.quant or op.attrs["quant"]) for v in (*op.inputs, op.output))
     if DType.INT32 in (source.dtype, result.dtype):
@@ -152,7 +153,7 @@ def _reinterpret(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return convert(b, _relabel(b, x, source), result)
 
 
-@lowers("cast", quantized=True)
+@lowers(Kind.CAST, quantized=True, unsigned=True)
 def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
     source, result = op.inputs[0].type, op.output.type
     if source.quant and result.quant:
@@ -172,7 +173,7 @@ def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return convert(b, _relabel(b, x, signed(whole)), result)
 
 
-@lowers("eq gt ge", quantized=True)
+@lowers(Kind.EQ, Kind.GT, Kind.GE, quantized=True)
 def _compare(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     """In int32, because the quantized kernels round small scales away and abort on large ones."""
     tensors = [x for x in operands if x.type.quant]
@@ -187,8 +188,8 @@ def _compare(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
         if math.isnan(steps):
             raise Unsupported("a comparison with NaN")
         # Between two levels, x > 2.5 is x > 2 and x >= 2.5 is x >= 3. It is the other way round if the number leads.
-        on_a_level = op.kind == "eq" or abs(steps - round(steps)) < 1e-4
-        level = round(steps) if on_a_level else math.floor(steps) + ((op.kind == "ge") == leads)
+        on_a_level = op.kind == Kind.EQ or abs(steps - round(steps)) < 1e-4
+        level = round(steps) if on_a_level else math.floor(steps) + ((op.kind == Kind.GE) == leads)
         wide = widen(b, x)
         pair = [wide, b.scalar(level + zero_of(x.type), wide)][:: 1 if leads else -1]
     return b.elementwise(builtin_for(op)[0], op.output.type, *pair)

@@ -4,21 +4,18 @@ import itertools
 import math
 
 from tosac.ir.grids import scale_of
-from tosac.tflite.builder import TfliteBuilder, around
+from tosac.ir.kinds import Kind
+from tosac.ir.lowering import check_sum_fits
+from tosac.ir.shapes import around
+from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import widen
 from tosac.tflite.quantized import convert
-from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, TensorType, Value
 from tosac_serializer.tflite_format import TYPES, VALID
 
-_NAMES = {"amax": "REDUCE_MAX", "amin": "REDUCE_MIN", "sum": "SUM", "mean": "MEAN"}
+_NAMES: dict[str, str] = {Kind.AMAX: "REDUCE_MAX", Kind.AMIN: "REDUCE_MIN", Kind.SUM: "SUM", Kind.MEAN: "MEAN"}
 _LARGEST_POOL = 256  # Ethos-U takes no taller one
-
-
-def check_sum_fits(count: int, x: Value) -> None:
-    if x.type.quant and count << x.dtype.bits - (x.dtype is DType.INT16) >= 2**31:
-        raise Unsupported(f"a sum of {count} {x.dtype} values could overflow 32 bits", "reduce in two steps")
 
 
 def _pools_well(x: Value, result: TensorType) -> bool:
@@ -26,15 +23,15 @@ def _pools_well(x: Value, result: TensorType) -> bool:
     return x.dtype is DType.INT8 and max(x.shape[1:3]) <= _LARGEST_POOL and scale_of(x.type) <= 4 * scale_of(result)
 
 
-@lowers("sum mean amax amin")
-@lowers("prod any all", quantized=False)
+@lowers(Kind.SUM, Kind.MEAN, Kind.AMAX, Kind.AMIN)
+@lowers(Kind.PROD, Kind.ANY, Kind.ALL, quantized=False)
 def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
     axes, result = op.attrs["axes"], op.output.type
     if result.dtype.is_integer and not result.quant:
         x, result = widen(b, x), TensorType(result.shape, DType.INT32)
-    if op.kind in ("sum", "mean"):
-        check_sum_fits(x.type.size // result.size, x)
-    if op.kind == "mean" and x.rank == 4 and axes == (1, 2) and _pools_well(x, result):
+    if op.kind in (Kind.SUM, Kind.MEAN):
+        check_sum_fits(x.type.size // result.size, x.type)
+    if op.kind == Kind.MEAN and x.rank == 4 and axes == (1, 2) and _pools_well(x, result):
         window = {"filter_height": x.shape[1], "filter_width": x.shape[2], "stride_h": 1, "stride_w": 1}
         return convert(
             b, b.emit("AVERAGE_POOL_2D", x.type.with_shape(result.shape), x, padding=VALID, **window), result
@@ -48,7 +45,7 @@ def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return b.reshape(b.cast(y, op.output.dtype), op.output.shape)
 
 
-@lowers("argmax")
+@lowers(Kind.ARGMAX)
 def _argmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     (axis,) = op.attrs["axes"]
     if x.rank > 4:

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from tosac.ir.grids import range_of, scale_of
-from tosac.ir.lowering import first_of
-from tosac.tflite.builder import TfliteBuilder, lazy
+from tosac.ir.kinds import Kind
+from tosac.ir.lowering import check_sum_fits, first_of, lazy
+from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.kernels import FINE_SOFTMAX
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import binary, widen
 from tosac.tflite.quantized import arithmetic, convert, exactly, exponential
-from tosac.tflite.reductions import check_sum_fits
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
 
@@ -42,7 +42,7 @@ def _fine_softmax(b: TfliteBuilder, x: Value) -> Value:
     return exponential(b, "SOFTMAX", TensorType(x.shape, DType.INT16, FINE_SOFTMAX), x, beta=1.0)
 
 
-@lowers("softmax")
+@lowers(Kind.SOFTMAX)
 def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     rows, result = x if x.rank <= 4 else b.reshape(x, (-1, x.shape[-1])), op.output.type
     if not result.quant:
@@ -54,7 +54,7 @@ def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return b.reshape(convert(b, first_of(*attempts), result), x.shape)
 
 
-@lowers("attend", quantized=True)
+@lowers(Kind.ATTEND, quantized=True)
 def _attend(b: TfliteBuilder, op: Op, scores: Value, values: Value) -> Value:
     if scores.dtype is not DType.INT8 or scores.shape[-1] <= SHORT_ROW:
         raise Unsupported("a softmax and a matrix product do as well")
@@ -88,7 +88,7 @@ def _inverse_rms(b: TfliteBuilder, x: Value, reach: float, top: float, eps: Valu
     return b.emit("GATHER", result, table, widen(b, squares))
 
 
-@lowers("normalize", quantized=True)
+@lowers(Kind.NORMALIZE, quantized=True)
 def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
     """The inner grids span all that the operand's grid allows, so they need no calibration."""
     assert x.type.quant
@@ -99,7 +99,7 @@ def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
         raise Unsupported(f"the squares of {count} int16 values need a calibrated range")
     rows = b.reshape(x, (-1, count))
     d = convert(b, rows, _finer(x.type)) if x.dtype is DType.INT8 else rows
-    check_sum_fits(count, d)
+    check_sum_fits(count, d.type)
     if gains.max() > 1:
         d = arithmetic(b, "MUL", _spanning(d, reach), d, constant(gains[None] * 256, DType.INT16, Quant(1 / 256)))
     if centered:

@@ -1,12 +1,13 @@
-"""Building a TOSA graph. Every emit passes the fake operator's checks and the device's, or raises `Unsupported`."""
+"""Building a TOSA graph, within what the fake operators take."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tosac.ir.lowering import Limits
-from tosac_schemas.graph import Array, DType, Op, Origin, TensorType, Value, constant
+from tosac.ir.lowering import DialectBuilder, Limits, lazy
+from tosac.ir.shapes import resized
+from tosac_schemas.graph import Array, DType, TensorType, Value, constant
 from tosac_schemas.specification import TosaSpecification
 from tosac_schemas.tosa import make_op
 
@@ -14,29 +15,19 @@ _DATA_OPERANDS = dict.fromkeys(("RESHAPE", "TRANSPOSE", "SLICE", "TILE", "REVERS
 _DATA_OPERANDS |= {"GATHER": slice(1), "SELECT": slice(1, None)}
 
 
-class TosaBuilder:
+class TosaBuilder(DialectBuilder):
     def __init__(self, spec: TosaSpecification, limits: Limits | None = None) -> None:
-        self.spec, self.limits = spec, limits
-        self.ops: list[Op] = []
-        self.origin = Origin()
+        super().__init__(limits)
+        self.spec = spec
         self._scalars: dict[tuple[str, DType, int], Value] = {}
         self._were_unsigned: set[Value] = set()
-        self._reshaped: dict[Value, Value] = {}
-        self._reshapes: dict[tuple[Value, tuple[int, ...]], Value] = {}
         self._transposed: dict[tuple[Value, tuple[int, ...], tuple[int, ...]], Value] = {}
 
     def emit(self, kind: str, *inputs: Value, **attrs: Any) -> Value:
-        if (
-            kind in _DATA_OPERANDS
-            and not self.spec.support_integer()
-            and inputs[_DATA_OPERANDS[kind]][0].dtype.is_integer
-        ):
+        moves_integers = kind in _DATA_OPERANDS and inputs[_DATA_OPERANDS[kind]][0].dtype.is_integer
+        if moves_integers and not self.spec.support_integer():
             return self._move_as_floats(kind, inputs, attrs)
-        op = make_op(self.spec, kind, inputs, attrs, self.origin)
-        if self.limits:
-            self.limits(op)
-        self.ops.append(op)
-        return op.output
+        return self.append(make_op(self.spec, kind, inputs, attrs, self.origin))
 
     def _move_as_floats(self, kind: str, inputs: Sequence[Value], attrs: dict[str, Any]) -> Value:
         """The float profile cannot move integers, but each half of one is exact in float32."""
@@ -72,27 +63,10 @@ class TosaBuilder:
         return self._scalars[key]
 
     def lazy(self, shape: Sequence[int], dtype: DType, data: Callable[[], Array]) -> Value:
-        """A constant that a trial never computes."""
+        return lazy(TensorType(tuple(shape), dtype), data)
 
-        def converted() -> Array:
-            with np.errstate(over="ignore"):
-                return np.asarray(data(), dtype.numpy).reshape(shape)
-
-        return Value(TensorType(tuple(shape), dtype), data=converted)
-
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        shape = tuple(x.type.size // -int(np.prod(shape)) if size == -1 else size for size in shape)
-        if shape == x.shape:
-            return x
-        x = self._reshaped.get(x, x)
-        if x.is_constant:
-            return self.lazy(shape, x.dtype, lambda: x.data)
-        if shape == x.shape:
-            return x
-        if (x, shape) not in self._reshapes:  # Vela copies a tensor that has a reshape and any other reader
-            self._reshapes[x, shape] = self.emit("RESHAPE", x, shape=shape)
-            self._reshaped[self._reshapes[x, shape]] = x
-        return self._reshapes[x, shape]
+    def copy(self, x: Value, result: TensorType) -> Value:
+        return self.emit("RESHAPE", x, shape=result.shape)
 
     def transpose(self, x: Value, shape: Sequence[int], perms: Sequence[int]) -> Value:
         """Of `x` reshaped to `shape`."""
@@ -104,7 +78,7 @@ class TosaBuilder:
     def narrow(self, x: Value, axis: int, start: int, count: int) -> Value:
         if count == x.shape[axis]:
             return x
-        size = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        size = resized(x.shape, axis, count)
         if x.is_constant:
             return self.lazy(size, x.dtype, lambda: x.data.take(range(start, start + count), axis))
         return self.emit("SLICE", x, start=tuple(start * (i == axis) for i in range(x.rank)), size=size)

@@ -7,13 +7,14 @@ import numpy as np
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import scale_of, to_integers, to_reals, zero_of
+from tosac.ir.kinds import Kind
 from tosac.ir.lowering import TABLE
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value
 
-_NAMES = {"eq": "EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL", "int_div": "INTDIV"}
+_NAMES: dict[str, str] = {Kind.EQ: "EQUAL", Kind.GT: "GREATER", Kind.GE: "GREATER_EQUAL", Kind.INT_DIV: "INTDIV"}
 
 
 def _name(op: Op) -> str:
@@ -23,24 +24,26 @@ def _name(op: Op) -> str:
 # Plain tensors.
 
 
-@lowers("abs exp log rsqrt reciprocal sigmoid tanh erf sin cos floor ceil", quantized=False)
-@lowers("logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor", quantized=False)
-@lowers("select")
+@lowers(Kind.ABS, Kind.EXP, Kind.LOG, Kind.RSQRT, Kind.RECIPROCAL, Kind.SIGMOID, quantized=False)
+@lowers(Kind.TANH, Kind.ERF, Kind.SIN, Kind.COS, Kind.FLOOR, Kind.CEIL, quantized=False)
+@lowers(Kind.LOGICAL_AND, Kind.LOGICAL_OR, Kind.LOGICAL_XOR, Kind.LOGICAL_NOT, quantized=False)
+@lowers(Kind.BITWISE_AND, Kind.BITWISE_OR, Kind.BITWISE_XOR, quantized=False)
+@lowers(Kind.SELECT)
 def _as_it_is(b: TosaBuilder, op: Op, *operands: Value) -> Value:
     return b.emit(_name(op), *operands)
 
 
-@lowers("neg", quantized=False)
+@lowers(Kind.NEG, quantized=False)
 def _negate(b: TosaBuilder, _: Op, x: Value) -> Value:
     return b.emit("NEGATE", x, b.scalar(0, x.dtype), b.scalar(0, x.dtype))
 
 
-@lowers("sqrt", quantized=False)
+@lowers(Kind.SQRT, quantized=False)
 def _sqrt(b: TosaBuilder, _: Op, x: Value) -> Value:
     return b.emit("RECIPROCAL", b.emit("RSQRT", x))
 
 
-@lowers("pow", quantized=False)
+@lowers(Kind.POW, quantized=False)
 def _pow(b: TosaBuilder, op: Op, x: Value, exponent: Value) -> Value:
     """TOSA leaves a negative base undefined, so the sign is worked out apart, as is 0 to a power of 0 or less."""
 
@@ -59,7 +62,8 @@ def _pow(b: TosaBuilder, op: Op, x: Value, exponent: Value) -> Value:
     return b.emit("SELECT", is_zero, b.emit("SELECT", b.binary("GREATER", exponent, 0), number(0), of_zero), signed)
 
 
-@lowers("add sub mul int_div maximum minimum eq gt ge", quantized=False)
+@lowers(Kind.ADD, Kind.SUB, Kind.MUL, Kind.INT_DIV, Kind.MAXIMUM, quantized=False)
+@lowers(Kind.MINIMUM, Kind.EQ, Kind.GT, Kind.GE, quantized=False)
 def _arithmetic(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     if x.dtype.is_float:
         return b.binary(_name(op), x, y)
@@ -70,7 +74,7 @@ def _arithmetic(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     return b.cast(b.binary(_name(op), x, y), op.output.dtype)
 
 
-@lowers("cast", quantized=False)
+@lowers(Kind.CAST, quantized=False, unsigned=True)
 def _cast(b: TosaBuilder, op: Op, x: Value) -> Value:
     dtype = op.output.dtype
     if DType.UINT8 in (op.inputs[0].dtype, dtype):
@@ -95,7 +99,7 @@ def _from_unsigned(b: TosaBuilder, op: Op, x: Value) -> Value:
     )
 
 
-@lowers("clamp")
+@lowers(Kind.CLAMP)
 def _clamp(b: TosaBuilder, op: Op, x: Value) -> Value:
     bounds = op.attrs["low"], op.attrs["high"]
     if op.output.type.quant:
@@ -128,18 +132,18 @@ def settle(b: TosaBuilder, x: Value, scale: float | Array, result: TensorType) -
     return b.rescale(x, scale / scale_of(result), result.dtype, 0, zero_of(result))
 
 
-@lowers("requantize", quantized=True)
+@lowers(Kind.REQUANTIZE, quantized=True)
 def _requantize(b: TosaBuilder, op: Op, x: Value) -> Value:
     return convert(b, x, op.inputs[0].type, op.output.type)
 
 
-@lowers("quantize dequantize", quantized=True)
+@lowers(Kind.QUANTIZE, Kind.DEQUANTIZE, quantized=True)
 def _reinterpret(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, result = (TensorType(v.shape, v.dtype, v.type.quant or op.attrs["quant"]) for v in (*op.inputs, op.output))
     return convert(b, x, source, result)
 
 
-@lowers("cast", quantized=True)
+@lowers(Kind.CAST, quantized=True, unsigned=True)
 def _cast_quantized(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, result = op.inputs[0].type, op.output.type
     if source.quant and result.quant:
@@ -188,7 +192,7 @@ def _table(b: TosaBuilder, op: Op, *operands: Value) -> Value:
     index = next(index for index, value in enumerate(op.inputs) if not value.is_constant)
     x, source, function = operands[index], op.inputs[index].type, scalar_function(op)
     assert function
-    if op.kind == "affine" and op.inputs[1].data.item() > 0 and not op.inputs[2].data.item():
+    if op.kind == Kind.AFFINE and op.inputs[1].data.item() > 0 and not op.inputs[2].data.item():
         return convert(b, x, source, op.output.type, op.inputs[1].data.item())
     return tabulate(b, x, source, op.output.type, function)
 
@@ -214,20 +218,20 @@ def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Val
     return widen(b, x, first, gain(first)), widen(b, y, second, gain(second)), step
 
 
-@lowers("add sub maximum minimum", quantized=True)
+@lowers(Kind.ADD, Kind.SUB, Kind.MAXIMUM, Kind.MINIMUM, quantized=True)
 def _add(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     x, y, step = _on_one_grid(b, op, x, y)
     return settle(b, b.emit(_name(op), x, y), step, op.output.type)
 
 
-@lowers("mul", quantized=True)
+@lowers(Kind.MUL, quantized=True)
 def _mul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     first, second = (value.type for value in op.inputs)
     product = b.binary("MUL", widen(b, x, first), widen(b, y, second))
     return settle(b, product, scale_of(first) * scale_of(second), op.output.type)
 
 
-@lowers("eq gt ge", quantized=True)
+@lowers(Kind.EQ, Kind.GT, Kind.GE, quantized=True)
 def _compare(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     if not any(value.dtype.is_float for value in op.inputs):
         return b.emit(_name(op), *_on_one_grid(b, op, x, y)[:2])
@@ -235,6 +239,6 @@ def _compare(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     (tensor, _), (mid, number) = (x, y)[::order], op.inputs[::order]
     # In half steps, a number between two levels gets a place of its own.
     steps = float(np.clip(np.nan_to_num(number.data.item() / scale_of(mid.type)), -(2**17), 2**17))
-    on_a_level = abs(steps - round(steps)) < (0.5 if op.kind == "eq" else 1e-4)
+    on_a_level = abs(steps - round(steps)) < (0.5 if op.kind == Kind.EQ else 1e-4)
     level = b.scalar(2 * round(steps) if on_a_level else 2 * math.floor(steps) + 1, DType.INT32, tensor.rank)
     return b.emit(_name(op), *(widen(b, tensor, mid.type, 2), level)[::order])

@@ -6,6 +6,7 @@ import numpy as np
 
 from tosac.ir.compose import sample_positions
 from tosac.ir.grids import integer_bias, scale_of, zero_of
+from tosac.ir.kinds import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle
 from tosac.tosa.lowering import lowers
@@ -40,7 +41,7 @@ def _fit(
     return x, tuple(strides), tuple(pads)
 
 
-@lowers("conv")
+@lowers(Kind.CONV)
 def _conv(b: TosaBuilder, op: Op, x: Value, weight: Value, bias: Value) -> Value:
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[1:3], op.attrs["dilation"], strict=True))
     x, stride, pad = _fit(b, x, op.output.shape[1:3], spans, op.attrs["stride"], op.attrs["pad"])
@@ -70,7 +71,7 @@ def as_image(b: TosaBuilder, x: Value) -> Value:
     return b.reshape(x, (1, -1, x.shape[-2] if x.rank > 1 and x.shape[-2] > 1 else rows, x.shape[-1]))
 
 
-@lowers("linear")
+@lowers(Kind.LINEAR)
 def _linear(b: TosaBuilder, op: Op, x: Value, weight: Value, bias: Value) -> Value:
     weight = b.reshape(weight, (weight.shape[0], 1, 1, -1))
     return b.reshape(_layer(b, op, "CONV2D", as_image(b, x), weight, bias, slice(None), POINTWISE), op.output.shape)
@@ -97,7 +98,7 @@ def _layer(
     return settle(b, sums, scale_of(source) * np.asarray(scales), op.output.type)
 
 
-@lowers("matmul")
+@lowers(Kind.MATMUL)
 def _matmul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     first, second = (value.type for value in op.inputs)
     _check_terms(x, x.shape[2], 32768)
@@ -107,18 +108,18 @@ def _matmul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     return b.cast(product, op.output.dtype)
 
 
-@lowers("max_pool avg_pool")
+@lowers(Kind.MAX_POOL, Kind.AVG_POOL)
 def _pool(b: TosaBuilder, op: Op, x: Value) -> Value:
     kernel = op.attrs["kernel"]
     x, stride, pad = _fit(b, x, op.output.shape[1:3], kernel, op.attrs["stride"], op.attrs["pad"])
-    if op.kind == "max_pool":
+    if op.kind == Kind.MAX_POOL:
         return b.emit("MAX_POOL2D", x, kernel=kernel, stride=stride, pad=pad)
     zero = b.scalar(zero_of(op.output.type), x.dtype)
     accumulator = DType.FP32 if x.dtype.is_float else DType.INT32
     return b.emit("AVG_POOL2D", x, zero, zero, kernel=kernel, stride=stride, pad=pad, acc_type=accumulator)
 
 
-@lowers("resize")
+@lowers(Kind.RESIZE)
 def _resize(b: TosaBuilder, op: Op, x: Value) -> Value:
     mode, scale, offset, border = op.attrs["mode"], list[int](), [], []
     for size, count in zip(x.shape[1:3], op.attrs["size"], strict=True):

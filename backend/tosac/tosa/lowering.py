@@ -1,6 +1,7 @@
 """The sweep that lowers a mid graph, and the registry of rules that it consults."""
 
 from tosac.ir.evaluate import scalar_function
+from tosac.ir.kinds import Kind
 from tosac.ir.lowering import TABLE, Rule, Rules
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import Unsupported
@@ -8,7 +9,6 @@ from tosac_schemas.graph import DType, Graph, Op, TensorType, Value
 
 _RULES = Rules("TOSA lowering")
 lowers = _RULES.lowers
-_IGNORE_SIGN = ("cast", "view", "slice", "reverse", "concat", "tile", "gather")
 
 
 def _rule_for(op: Op) -> Rule:
@@ -17,7 +17,7 @@ def _rule_for(op: Op) -> Rule:
     tabulated = (
         quantized and op.output.type.quant and all(value.dtype.is_float for value in op.inputs if value.is_constant)
     )
-    if tabulated and op.kind not in ("clamp", "requantize", "cast", "dequantize") and scalar_function(op):
+    if tabulated and op.kind not in (Kind.CLAMP, Kind.REQUANTIZE, Kind.CAST, Kind.DEQUANTIZE) and scalar_function(op):
         return _RULES[TABLE, True]
     if own is None:
         raise Unsupported(
@@ -39,7 +39,7 @@ def lower_graph(graph: Graph, b: TosaBuilder) -> tuple[Graph, dict[Value, Value]
 
     for op in graph.ops:
         b.origin = op.origin
-        if op.kind not in _IGNORE_SIGN and any(v.dtype is DType.UINT8 for v in (*op.inputs, op.output)):
+        if op.kind not in _RULES.take_unsigned and any(v.dtype is DType.UINT8 for v in (*op.inputs, op.output)):
             raise Unsupported("TOSA has no unsigned arithmetic", "cast the tensor to float or int32 first")
         result = values[op.output] = _rule_for(op)(b, op, *map(operand, op.inputs))
         assert result.type == _signless(op.output.type), f"{op.kind} {op.output.type} was lowered to {result.type}"

@@ -4,6 +4,7 @@ import itertools
 import math
 
 from tosac.ir.grids import to_integers
+from tosac.ir.kinds import Kind
 from tosac.ir.lowering import first_of
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
@@ -11,7 +12,7 @@ from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Op, Value
 
 
-@lowers("view")
+@lowers(Kind.VIEW, unsigned=True)
 def _view(b: TosaBuilder, op: Op, x: Value) -> Value:
     split, perm = op.attrs["shuffle"]
     if perm == (1, 0) and split[0] <= 32 and split[1] >= 1024:
@@ -56,29 +57,29 @@ def _transpose_in_halves(b: TosaBuilder, x: Value, split: tuple[int, ...], perm:
     return b.concat([transposed(part) for part in parts], perm.index(axis))
 
 
-@lowers("slice tile")
+@lowers(Kind.SLICE, Kind.TILE, unsigned=True)
 def _as_it_is(b: TosaBuilder, op: Op, x: Value) -> Value:
     return b.emit(op.kind.upper(), x, **op.attrs)
 
 
-@lowers("concat")
+@lowers(Kind.CONCAT, unsigned=True)
 def _concat(b: TosaBuilder, op: Op, *parts: Value) -> Value:
     return b.concat(parts, op.attrs["axis"])
 
 
-@lowers("pad")
+@lowers(Kind.PAD)
 def _pad(b: TosaBuilder, op: Op, x: Value) -> Value:
     fill = to_integers(op.attrs["value"], op.output.type).item() if op.output.type.quant else op.attrs["value"]
     return b.emit("PAD", x, b.scalar(fill, x.dtype), padding=tuple(itertools.chain(*op.attrs["pads"])))
 
 
-@lowers("reverse")
+@lowers(Kind.REVERSE, unsigned=True)
 def _reverse(b: TosaBuilder, op: Op, x: Value) -> Value:
     axis = op.attrs["axis"]
     before = math.prod(x.shape[:axis])
     return b.reshape(b.emit("REVERSE", b.reshape(x, (1, before, x.shape[axis], -1)), axis=2), x.shape)
 
 
-@lowers("gather")
+@lowers(Kind.GATHER, unsigned=True)
 def _gather(b: TosaBuilder, op: Op, x: Value, indices: Value) -> Value:
     return b.emit("GATHER", x, b.reshape(indices, op.output.shape[:2]))

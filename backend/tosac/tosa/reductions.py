@@ -5,15 +5,17 @@ import math
 import numpy as np
 
 from tosac.ir.grids import scale_of, zero_of
-from tosac.ir.lowering import first_of
+from tosac.ir.kinds import Kind
+from tosac.ir.lowering import check_sum_fits, first_of
+from tosac.ir.shapes import around
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle, widen
 from tosac.tosa.layers import POINTWISE, accumulator_of, as_image
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Array, DType, Op, Shape, TensorType, Value
+from tosac_schemas.graph import Array, DType, Op, Shape, Value
 
-_NAMES = {"amax": "MAX", "amin": "MIN", "prod": "PRODUCT", "mean": "SUM"}
+_NAMES: dict[str, str] = {Kind.AMAX: "MAX", Kind.AMIN: "MIN", Kind.PROD: "PRODUCT", Kind.MEAN: "SUM"}
 _LONGEST_ROW = 1 << 15
 
 
@@ -27,11 +29,7 @@ def _adjacent(x: Value, axes: Shape) -> bool:
     return all(x.shape[axis] == 1 or axis in axes for axis in range(axes[0], axes[-1]))
 
 
-def _around(x: Value, axes: Shape) -> tuple[int, int, int]:
-    return math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[0] : axes[-1] + 1]), math.prod(x.shape[axes[-1] + 1 :])
-
-
-@lowers("amin")
+@lowers(Kind.AMIN)
 def _least(b: TosaBuilder, op: Op, x: Value) -> Value:
     def complement(x: Value) -> Value:
         """-1 - x reverses the order, and cannot overflow."""
@@ -44,25 +42,25 @@ def _least(b: TosaBuilder, op: Op, x: Value) -> Value:
     return first_of(lambda: _reduce(b, op, x), by_greatest)
 
 
-@lowers("amax any all")
-@lowers("sum mean prod", quantized=False)
+@lowers(Kind.AMAX, Kind.ANY, Kind.ALL)
+@lowers(Kind.SUM, Kind.MEAN, Kind.PROD, quantized=False)
 def _reduce(b: TosaBuilder, op: Op, x: Value) -> Value:
     kind, axes = f"REDUCE_{_NAMES.get(op.kind, op.kind.upper())}", op.attrs["axes"]
-    if op.kind in ("sum", "mean"):
+    if op.kind in (Kind.SUM, Kind.MEAN):
         x = b.cast(x, DType.FP32 if x.dtype.is_float else DType.INT32)
     count = x.type.size // op.output.type.size
     if x.dtype is DType.FP32 and _adjacent(x, axes) and len(axes) > 1 and count < _LONGEST_ROW:
-        x, axes = b.reshape(x, _around(x, axes)), (1,)
+        x, axes = b.reshape(x, around(x.shape, axes[0], axes[-1])), (1,)
     y = _each_axis(b, kind, x, axes)
     return b.reshape(
-        b.cast(b.binary("MUL", y, 1 / count) if op.kind == "mean" else y, op.output.dtype), op.output.shape
+        b.cast(b.binary("MUL", y, 1 / count) if op.kind == Kind.MEAN else y, op.output.dtype), op.output.shape
     )
 
 
-@lowers("argmax")
+@lowers(Kind.ARGMAX)
 def _argmax(b: TosaBuilder, op: Op, x: Value) -> Value:
     (axis,) = op.attrs["axes"]
-    before, size, after = _around(x, (axis,))
+    before, size, after = around(x.shape, axis)
     rows = b.transpose(x, (before, size, after), (0, 2, 1)) if after > 1 else x
     return b.reshape(b.emit("ARGMAX", b.reshape(rows, (before, after, size)), axis=2), op.output.shape)
 
@@ -90,12 +88,7 @@ def row_sums(b: TosaBuilder, x: Value, zero: int = 0, weight: int | Array = 1) -
     return b.reshape(b.rescale(sums, 1, DType.INT32) if sums.dtype is DType.INT48 else sums, shape)
 
 
-def check_sum_fits(count: int, type: TensorType) -> None:
-    if count << type.dtype.bits - (type.dtype is DType.INT16) >= 2**31:
-        raise Unsupported(f"a sum of {count} {type.dtype} values could overflow 32 bits", "reduce in two steps")
-
-
-@lowers("sum mean", quantized=True)
+@lowers(Kind.SUM, Kind.MEAN, quantized=True)
 def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
     """A convolution with ones is an NPU's fastest sum, and rounds once, straight to the result's own scale."""
     source, axes, count = op.inputs[0].type, op.attrs["axes"], x.type.size // op.output.type.size
@@ -104,7 +97,7 @@ def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
     def by_convolution() -> Value:
         if not _adjacent(x, axes):
             raise Unsupported("the axes are not adjacent")
-        before, _, after = _around(x, axes)
+        before, _, after = around(x.shape, axes[0], axes[-1])
         if after == 1:
             return row_sums(b, x if count == x.shape[-1] else b.reshape(x, (before, count)), zero_of(source))
         height = x.shape[axes[0]] if before == 1 and len(axes) > 1 else 1
@@ -118,5 +111,5 @@ def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
         return _sum_by_convolution(b, image, zero_of(source), "DEPTHWISE_CONV2D", kernel, weight)
 
     sums = first_of(by_convolution, lambda: _each_axis(b, "REDUCE_SUM", widen(b, x, source), axes))
-    step = scale_of(source) / (count if op.kind == "mean" else 1)
+    step = scale_of(source) / (count if op.kind == Kind.MEAN else 1)
     return b.reshape(settle(b, sums, step, op.output.type), op.output.shape)

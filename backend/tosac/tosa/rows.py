@@ -9,11 +9,12 @@ import math
 import numpy as np
 
 from tosac.ir.grids import scale_of, zero_of
-from tosac.ir.lowering import first_of
+from tosac.ir.kinds import Kind
+from tosac.ir.lowering import check_sum_fits, first_of
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import tabulate, widen
 from tosac.tosa.lowering import lowers
-from tosac.tosa.reductions import check_sum_fits, row_sums
+from tosac.tosa.reductions import row_sums
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value
 
@@ -67,7 +68,7 @@ def _divide(
     return b.rescale(product, 2.0 ** (product_shift + saved - whole_shift), result.dtype, 0, zero_of(result))
 
 
-@lowers("div", quantized=True)
+@lowers(Kind.DIV, quantized=True)
 def _div(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     """Through a table of reciprocals, the smallest divisor would set the scale for all of them."""
     dividend, divisor = (value.type for value in op.inputs)
@@ -119,7 +120,7 @@ def _two_digits(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Valu
     return high, low
 
 
-@lowers("softmax", quantized=True)
+@lowers(Kind.SOFTMAX, quantized=True)
 def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, result = op.inputs[0].type, op.output.type
 
@@ -143,7 +144,7 @@ def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
     return first_of(by_division, by_tables)
 
 
-@lowers("attend", quantized=True)
+@lowers(Kind.ATTEND, quantized=True)
 def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
     source, factor = op.inputs[0].type, scale_of(op.inputs[1].type)
     greatest = scores.shape[-1] * _GREATEST_EXPONENTIAL
@@ -185,7 +186,7 @@ def _sum_of_squares(b: TosaBuilder, x: Value, shift: int) -> Value:
     return row_sums(b, b.reshape(partial, (*x.shape[:-1], pieces)))
 
 
-@lowers("normalize", quantized=True)
+@lowers(Kind.NORMALIZE, quantized=True)
 def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, count = op.inputs[0].type, x.shape[-1]
     gains = np.array(op.attrs.get("gains", (1,)))

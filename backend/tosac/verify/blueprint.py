@@ -11,7 +11,7 @@ from tosac.frontend.data.samples import Sample
 from tosac.frontend.original import Original
 from tosac.frontend.program import origin_of
 from tosac.frontend.user_module import Step, UserModule
-from tosac.ir.primitives import HOST
+from tosac.ir.kinds import Kind
 from tosac.quantize.scales import Quantized
 from tosac_schemas.graph import Graph, Op, Value
 
@@ -67,12 +67,12 @@ class Blueprint:
         for node in filter(members.__contains__, nodes):
             ops = members[node]
             # A transpose remembers every node that it was merged across, which says nothing about this layer.
-            folded = dict.fromkeys([node, *(each for op in ops if op.kind != "view" for each in op.origin.nodes)])
+            folded = dict.fromkeys([node, *(each for op in ops if op.kind != Kind.VIEW for each in op.origin.nodes)])
             modules = dict.fromkeys(filter(None, (origin_of(nodes[each]).module for each in folded)))
             kinds = dict.fromkeys(_short_name(nodes[each].target) for each in folded)
             reads = dict.fromkeys(makers[v] for op in ops for v in op.inputs if makers.get(v, node) != node)
             name, source = " + ".join(modules) or node, origin_of(nodes[node]).source
-            found[node] = Layer(node, name, " + ".join(kinds), source, tuple(reads), ops[0].kind == HOST)
+            found[node] = Layer(node, name, " + ".join(kinds), source, tuple(reads), ops[0].kind == Kind.HOST)
         return found
 
 

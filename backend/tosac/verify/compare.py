@@ -13,6 +13,7 @@ from tosac.frontend.original import Original
 from tosac.frontend.pixels import with_pixel_input
 from tosac.frontend.program import functional
 from tosac.frontend.user_module import Step, UserModule
+from tosac.ir.primitives import traits
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import assemble, output_names
 from tosac.quantize.loss import Loss
@@ -172,8 +173,7 @@ class _Inspection:
             name, place = (layers[node].name, describe(layers[node])) if node in layers else (node, node)
             yield Fault(node, name, f"{place} is only {db:.1f} dB from what its own operands should give.")
         rounds = any(
-            op.kind in ("requantize", "quantize") or any(v.dtype in (DType.FP16, DType.BF16) for v in op.outputs)
-            for op in graph.ops
+            traits(op).rounds or any(v.dtype in (DType.FP16, DType.BF16) for v in op.outputs) for op in graph.ops
         )
         types = (value.type for value in self.blueprint.quantized.graph.outputs)
         for name, type, (imported, predicted, observed) in zip(self._names, types, self._noises, strict=False):

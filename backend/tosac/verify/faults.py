@@ -13,6 +13,8 @@ import torch
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import scale_of
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
 from tosac.quantize.loss import clipped, is_copy, meaning, reals, rounded
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
@@ -23,13 +25,12 @@ from tosac_serializer.tflite import read_tflite, write_tflite
 from tosac_serializer.tosa import read_tosa, write_tosa
 
 _ROUNDING_STEPS = 1.5
-_APPROXIMATED = ("softmax", "attend", "normalize", "resize")  # integers compute these by tables or coarse fractions
 
 
 def _rounding(op: Op) -> float:
     """The most that rounding can move a result. A reduction may round partial averages on its operand's grid."""
     source, result = op.inputs[0].type, op.output.type
-    partial_steps = {"mean": 0.5, "sum": 0.5 * source.size / result.size}.get(op.kind)
+    partial_steps = {Kind.MEAN: 0.5, Kind.SUM: 0.5 * source.size / result.size}.get(Kind(op.kind))
     return _ROUNDING_STEPS * scale_of(result) + (partial_steps * scale_of(source) if partial_steps else 0)
 
 
@@ -38,9 +39,9 @@ def _least_db(op: Op) -> float:
     types = [value.type for value in (*op.inputs, op.output)]
     if any(type.dtype in (DType.FP16, DType.BF16) for type in types):
         return 25.0
-    is_interpolated = op.output.dtype is DType.INT16 and op.kind != "requantize" and scalar_function(op)
+    is_interpolated = op.output.dtype is DType.INT16 and op.kind != Kind.REQUANTIZE and scalar_function(op)
     is_decision = not op.output.type.quant and not op.output.dtype.is_float  # which a tie can turn either way
-    if any(type.quant for type in types) and (op.kind in _APPROXIMATED or is_interpolated or is_decision):
+    if any(type.quant for type in types) and (traits(op).approximated or is_interpolated or is_decision):
         return 25.0
     return 50.0
 

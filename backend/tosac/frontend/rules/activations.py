@@ -8,6 +8,7 @@ from tosac.frontend.registry import rule
 from tosac.frontend.rules.arithmetic import expm1
 from tosac.ir.compose import log_softmax
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import TensorType
 
@@ -24,7 +25,7 @@ def _relu6(x: Expr) -> Expr:
 
 @rule("leaky_relu")
 def _leaky_relu(x: Expr, slope: float) -> Expr:
-    return x.op("leaky_relu", slope=float(slope))
+    return x.op(Kind.LEAKY_RELU, slope=float(slope))
 
 
 @rule("prelu _prelu_kernel")
@@ -38,12 +39,12 @@ def _prelu(x: Expr, slopes: Expr, *, op: OpOverload) -> Expr:
 
 @rule("gelu")
 def _gelu(x: Expr, *, approximate: str = "none") -> Expr:
-    return x.op("gelu", approximate=approximate)
+    return x.op(Kind.GELU, approximate=approximate)
 
 
 @rule("hardswish")
 def _hardswish(x: Expr) -> Expr:
-    return x.op("hardswish")
+    return x.op(Kind.HARDSWISH)
 
 
 @rule("hardsigmoid")
@@ -53,19 +54,19 @@ def _hardsigmoid(x: Expr) -> Expr:
 
 @rule("silu")
 def _silu(x: Expr) -> Expr:
-    return x * x.op("sigmoid")
+    return x * x.op(Kind.SIGMOID)
 
 
 @rule("softplus")
 def _softplus(x: Expr, beta: float = 1, threshold: float = 20) -> Expr:
     scaled = x * beta
-    smooth = (scaled.clamp(low=0) + ((-scaled.op("abs")).op("exp") + 1).op("log")) * (1 / beta)
+    smooth = (scaled.clamp(low=0) + ((-scaled.op(Kind.ABS)).op(Kind.EXP) + 1).op(Kind.LOG)) * (1 / beta)
     return smooth if threshold >= 15 else (scaled > threshold).where(x, smooth)  # past 15 the two agree in float32
 
 
 @rule("mish")
 def _mish(x: Expr) -> Expr:
-    return x * _softplus(x).op("tanh")
+    return x * _softplus(x).op(Kind.TANH)
 
 
 @rule("log_sigmoid")
@@ -81,7 +82,7 @@ def _elu(x: Expr, alpha: float, scale: float, input_scale: float) -> Expr:
 @rule("glu")
 def _glu(x: Expr, dim: int) -> Expr:
     value, gate = x.split(dim, 2)
-    return value * gate.op("sigmoid")
+    return value * gate.op(Kind.SIGMOID)
 
 
 @rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
@@ -93,13 +94,13 @@ def _dropout(x: Expr, probability: float, train: bool) -> Expr:
 
 @rule("softmax _softmax")
 def _softmax(x: Expr, dim: int, *_: Any, like: TensorType) -> Expr:
-    return x.cast(like.dtype).with_rank(max(x.rank, 1)).move(dim, -1).op("softmax").move(-1, dim).reshape(*x.shape)
+    return x.cast(like.dtype).with_rank(max(x.rank, 1)).move(dim, -1).op(Kind.SOFTMAX).move(-1, dim).reshape(*x.shape)
 
 
 @rule("_safe_softmax")
 def _safe_softmax(x: Expr, dim: int, *_: Any, like: TensorType) -> Expr:
     """Gives zeros where a whole row is masked."""
-    return _softmax(x.clamp(low=-3e38), dim, like=like) * (x.reduce("amax", [dim]) > -3e38).cast(like.dtype)
+    return _softmax(x.clamp(low=-3e38), dim, like=like) * (x.reduce(Kind.AMAX, [dim]) > -3e38).cast(like.dtype)
 
 
 @rule("log_softmax _log_softmax")

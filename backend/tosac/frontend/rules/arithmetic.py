@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
 from tosac.ir.expr import Expr, Operand, binary, promoted
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, TensorType
 
@@ -19,22 +20,22 @@ def _on_reals(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 def _log1p(x: Expr) -> Expr:
     # Near zero 1 + x loses the low bits, and the series does not.
-    return (x.op("abs") < 1e-2).where(x * ((x * (1 / 3) - 0.5) * x + 1), (x + 1).op("log"))
+    return (x.op(Kind.ABS) < 1e-2).where(x * ((x * (1 / 3) - 0.5) * x + 1), (x + 1).op(Kind.LOG))
 
 
 def expm1(x: Expr) -> Expr:
-    return (x.op("abs") < 1e-2).where(x * ((x * (1 / 6) + 0.5) * x + 1), x.op("exp") - 1)
+    return (x.op(Kind.ABS) < 1e-2).where(x * ((x * (1 / 6) + 0.5) * x + 1), x.op(Kind.EXP) - 1)
 
 
 _REAL_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    "log2": lambda x: x.op("log") * (1 / math.log(2)),
-    "log10": lambda x: x.op("log") * (1 / math.log(10)),
+    "log2": lambda x: x.op(Kind.LOG) * (1 / math.log(2)),
+    "log10": lambda x: x.op(Kind.LOG) * (1 / math.log(10)),
     "log1p": _log1p,
-    "exp2": lambda x: (x * math.log(2)).op("exp"),
+    "exp2": lambda x: (x * math.log(2)).op(Kind.EXP),
     "expm1": expm1,
-    "tan": lambda x: x.op("sin") / x.op("cos"),
+    "tan": lambda x: x.op(Kind.SIN) / x.op(Kind.COS),
     "sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
-    "cosh": lambda x: (x.op("exp") + (-x).op("exp")) * 0.5,
+    "cosh": lambda x: (x.op(Kind.EXP) + (-x).op(Kind.EXP)) * 0.5,
     "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
 }
 for _name, _function in _REAL_FUNCTIONS.items():
@@ -43,31 +44,31 @@ for _name, _function in _REAL_FUNCTIONS.items():
 
 @rule("exp log rsqrt sqrt reciprocal sigmoid tanh erf sin cos")
 def _real_function(x: Expr, *, op: OpOverload) -> Expr:
-    return x.real().op(op._opname)
+    return x.real().op(Kind(op._opname))
 
 
 @rule("floor ceil")
 def _whole(x: Expr, *, op: OpOverload) -> Expr:
-    return x.op(op._opname) if x.dtype.is_float else x
+    return x.op(Kind(op._opname)) if x.dtype.is_float else x
 
 
 @rule("trunc")
 def _trunc(x: Expr) -> Expr:
-    return (x < 0).where(x.op("ceil"), x.op("floor")) if x.dtype.is_float else x
+    return (x < 0).where(x.op(Kind.CEIL), x.op(Kind.FLOOR)) if x.dtype.is_float else x
 
 
 @rule("round.default prims::round")
 def _round_half_to_even(x: Expr) -> Expr:
     if not x.dtype.is_float:
         return x
-    below = x.op("floor")
-    odd = below - (below * 0.5).op("floor") * 2
+    below = x.op(Kind.FLOOR)
+    odd = below - (below * 0.5).op(Kind.FLOOR) * 2
     return (x - below).eq(0.5).where(below + odd, (x - below > 0.5).where(below + 1, below))
 
 
 @rule("abs prims::abs")
 def _abs(x: Expr) -> Expr:
-    return x.op("abs") if x.dtype.is_float else binary("maximum", x, -x)
+    return x.op(Kind.ABS) if x.dtype.is_float else binary(Kind.MAXIMUM, x, -x)
 
 
 @rule("neg")
@@ -102,7 +103,7 @@ def _rsub(x: Expr, other: Operand, alpha: float = 1, *, like: TensorType) -> Exp
 
 @rule("mul prims::mul")
 def _mul(x: Operand, other: Operand) -> Expr:
-    return binary("mul", x, other)
+    return binary(Kind.MUL, x, other)
 
 
 @rule("square")
@@ -114,13 +115,13 @@ def _square(x: Expr) -> Expr:
 def _div(x: Operand, other: Operand, *, rounding_mode: str | None = None, like: TensorType) -> Expr:
     x, other = _as(x, like), _as(other, like)
     if rounding_mode is None:
-        return binary("div", x, other)
+        return binary(Kind.DIV, x, other)
     if like.dtype.is_float:
         raise Unsupported("an NPU divides by a rounded reciprocal, which can put a whole quotient on the wrong side")
-    quotient = binary("int_div", x, other)
+    quotient = binary(Kind.INT_DIV, x, other)
     if rounding_mode == "trunc":
         return quotient
-    remainder, divisor = promoted(quotient.builder, binary("sub", x, quotient * other), other)
+    remainder, divisor = promoted(quotient.builder, binary(Kind.SUB, x, quotient * other), other)
     rounded_up = ((remainder < 0) & (divisor > 0)) | ((remainder > 0) & (divisor < 0))
     return quotient - rounded_up.cast(like.dtype)
 
@@ -133,7 +134,7 @@ def _floor_divide(x: Operand, other: Operand, *, like: TensorType) -> Expr:
 @rule("remainder fmod")
 def _remainder(x: Operand, other: Operand, *, like: TensorType, op: OpOverload) -> Expr:
     mode = "trunc" if op._opname == "fmod" else "floor"
-    return binary("sub", x, _div(x, other, rounding_mode=mode, like=like) * other)
+    return binary(Kind.SUB, x, _div(x, other, rounding_mode=mode, like=like) * other)
 
 
 @rule("pow")
@@ -145,30 +146,30 @@ def _pow(x: Operand, exponent: Operand, *, like: TensorType) -> Expr:
         if exponent == 0:
             return x.constant(1).broadcast(x.shape)
         if abs(exponent) == 0.5:
-            return x.op("sqrt" if exponent > 0 else "rsqrt")
+            return x.op(Kind.SQRT if exponent > 0 else Kind.RSQRT)
         if exponent in range(-8 if like.dtype.is_float else 1, 9):
             power = functools.reduce(Expr.__mul__, [x] * abs(int(exponent)))
-            return power if exponent > 0 else power.op("reciprocal")
+            return power if exponent > 0 else power.op(Kind.RECIPROCAL)
     if not like.dtype.is_float:
         raise Unsupported(f"a power of {like.dtype} tensors", "cast them to float")
     if isinstance(x, int | float) and x > 0 and isinstance(exponent, Expr):
-        return (exponent * math.log(x)).op("exp")
-    return binary("pow", x, exponent)
+        return (exponent * math.log(x)).op(Kind.EXP)
+    return binary(Kind.POW, x, exponent)
 
 
 @rule("maximum minimum bitwise_and bitwise_or bitwise_xor eq gt ge")
 def _same_name(x: Operand, other: Operand, *, op: OpOverload) -> Expr:
-    return binary(op._opname, x, other)
+    return binary(Kind(op._opname), x, other)
 
 
 @rule("__and__ __or__ __xor__")
 def _bitwise(x: Expr, other: Operand, *, op: OpOverload) -> Expr:
-    return binary(f"bitwise_{op._opname.strip('_')}", x, other)
+    return binary(Kind(f"bitwise_{op._opname.strip('_')}"), x, other)
 
 
 @rule("max.other min.other")
 def _extreme(x: Expr, other: Expr, *, op: OpOverload) -> Expr:
-    return binary(f"{op._opname}imum", x, other)
+    return binary(Kind(f"{op._opname}imum"), x, other)
 
 
 @rule("lt le")
@@ -188,7 +189,7 @@ def _isnan(x: Expr) -> Expr:
 
 @rule("logical_and logical_or logical_xor")
 def _logical(x: Expr, other: Expr, *, op: OpOverload) -> Expr:
-    return binary(op._opname, x.cast(DType.BOOL), other.cast(DType.BOOL))
+    return binary(Kind(op._opname), x.cast(DType.BOOL), other.cast(DType.BOOL))
 
 
 @rule("logical_not")
@@ -198,7 +199,7 @@ def _logical_not(x: Expr) -> Expr:
 
 @rule("bitwise_not")
 def _bitwise_not(x: Expr) -> Expr:
-    return ~x if x.dtype is DType.BOOL else binary("bitwise_xor", x, -1)
+    return ~x if x.dtype is DType.BOOL else binary(Kind.BITWISE_XOR, x, -1)
 
 
 @rule("where.self where.Scalar where.ScalarOther where.ScalarSelf")
@@ -217,8 +218,8 @@ def _clamp(x: Expr, low: Operand | None, high: Operand | None, *, like: TensorTy
     x = x.cast(like.dtype)
     if not isinstance(low, Expr) and not isinstance(high, Expr):
         return x.clamp(-math.inf if low is None else low, math.inf if high is None else high)
-    x = x if low is None else binary("maximum", x, low)
-    return x if high is None else binary("minimum", x, high)
+    x = x if low is None else binary(Kind.MAXIMUM, x, low)
+    return x if high is None else binary(Kind.MINIMUM, x, high)
 
 
 @rule("clamp_min")

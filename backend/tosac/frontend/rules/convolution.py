@@ -10,6 +10,7 @@ from tosac.frontend.registry import rule
 from tosac.ir import compose
 from tosac.ir.expansions import windows
 from tosac.ir.expr import Expr, concat
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, Shape, TensorType
 
@@ -145,4 +146,4 @@ def _as_product(x: Expr, weight: Expr, stride: Shape, pads: Pads, dilation: Shap
         patches = [cell for patch in patches for cell in windows(patch, axis, taps, step, gap)]
     rows = concat([patch.reshape(-1, groups, weight.shape[1]) for patch in patches], 2).move(1, 0)
     columns = weight.move(1, -1).reshape(groups, weight.shape[0] // groups, -1).move(1, 2)
-    return rows.op("matmul", columns).move(0, 1).reshape(*patches[0].shape[:-1], -1)
+    return rows.op(Kind.MATMUL, columns).move(0, 1).reshape(*patches[0].shape[:-1], -1)

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.compose import gather, take
 from tosac.ir.expr import Expr, concat
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, TensorType
 
@@ -38,7 +39,7 @@ def _gather(x: Expr, dim: int, indices: Expr) -> Expr:
     for axis, size in enumerate(indices.shape):
         x = x if axis == dim else x.narrow(axis, 0, size)
     rows, picks = x.move(dim, -1), indices.move(dim, -1)
-    found = rows.reshape(-1, x.shape[dim], 1).op("gather", picks.cast(DType.INT32))
+    found = rows.reshape(-1, x.shape[dim], 1).op(Kind.GATHER, picks.cast(DType.INT32))
     return found.reshape(*picks.shape).move(-1, dim).reshape(*shape)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from tosac.frontend.registry import rule
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
 
 
 def _scale_and_shift(x: Expr, weight: Expr | None, bias: Expr | None, axis: int | None = None) -> Expr:
@@ -21,7 +22,7 @@ def _scale_and_shift(x: Expr, weight: Expr | None, bias: Expr | None, axis: int 
 def _normalize(x: Expr, count: int, eps: float, center: bool = True) -> Expr:
     """Over each run of `count` elements."""
     rows = x if x.shape[-1] == count else x.reshape(-1, count)
-    return rows.op("normalize", center=center, eps=float(eps)).reshape(*x.shape)
+    return rows.op(Kind.NORMALIZE, center=center, eps=float(eps)).reshape(*x.shape)
 
 
 @rule("batch_norm native_batch_norm _native_batch_norm_legit.default")
@@ -38,7 +39,7 @@ def _batch_norm(
 ) -> list[Expr]:
     if training or mean is None or variance is None:
         return [_scale_and_shift(_normalize(x.move(1, 0), x.type.size // x.shape[1], eps).move(0, 1), weight, bias, 1)]
-    scale = (variance.cast(x.dtype) + eps).op("rsqrt")
+    scale = (variance.cast(x.dtype) + eps).op(Kind.RSQRT)
     scale = scale if weight is None else scale * weight
     return [_scale_and_shift(x, scale, -(mean * scale) if bias is None else bias - mean * scale, 1)]
 

@@ -11,6 +11,7 @@ from tosac.frontend.rules.convolution import Ints, per_axis
 from tosac.ir.compose import mix
 from tosac.ir.expansions import max_over_windows
 from tosac.ir.expr import Expr, concat
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Shape, TensorType
 
@@ -61,13 +62,13 @@ def _pool(x: Expr, windows: Sequence[Window], pool: Callable[[Expr, Shape, Shape
 def _max(x: Expr, kernel: Shape, stride: Shape, pad: Shape, dilation: Shape) -> Expr:
     if dilation != (1, 1):
         return max_over_windows(x, kernel, stride, pad, dilation)
-    return x.op("max_pool", kernel=kernel, stride=stride, pad=pad)
+    return x.op(Kind.MAX_POOL, kernel=kernel, stride=stride, pad=pad)
 
 
 def _average(x: Expr, kernel: Shape, stride: Shape, pad: Shape, _: Shape) -> Expr:
     if kernel == x.shape[1:3] and not any(pad) and math.prod(kernel) > _FEW_CELLS:
-        return x.reduce("mean", (1, 2))
-    return x.op("avg_pool", kernel=kernel, stride=stride, pad=pad)
+        return x.reduce(Kind.MEAN, (1, 2))
+    return x.op(Kind.AVG_POOL, kernel=kernel, stride=stride, pad=pad)
 
 
 @rule(_names("max_pool{0} max_pool{0}_with_indices"))
@@ -106,7 +107,7 @@ def _avg_pool(
 def _adaptive_pool(x: Expr, _: Ints, *, like: TensorType, op: OpOverload) -> list[Expr]:
     axes, averages = range(x.rank - _axis_count(op), x.rank), "avg" in op._opname
     if all(like.shape[axis] == 1 for axis in axes) and math.prod(x.shape[axes[0] :]) > _FEW_CELLS:
-        return [x.reduce("mean" if averages else "amax", axes)]
+        return [x.reduce(Kind.MEAN if averages else Kind.AMAX, axes)]
     steps = [1 if x.shape[axis] % like.shape[axis] else x.shape[axis] // like.shape[axis] for axis in axes]
     if max(steps) > 1:
         x = _pool(x, [(step, step, 0, 0, 1) for step in steps], _average if averages else _max)
@@ -116,5 +117,5 @@ def _adaptive_pool(x: Expr, _: Ints, *, like: TensorType, op: OpOverload) -> lis
         if averages:
             x = mix(x, axis, np.array([[(a <= i < b) / (b - a) for i in range(size)] for a, b in spans]))
         elif size != count:
-            x = concat([x.narrow(axis, a, b - a).reduce("amax", [axis]) for a, b in spans], axis)
+            x = concat([x.narrow(axis, a, b - a).reduce(Kind.AMAX, [axis]) for a, b in spans], axis)
     return [x]

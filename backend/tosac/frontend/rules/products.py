@@ -10,6 +10,7 @@ from tosac.frontend.registry import rule
 from tosac.ir import compose
 from tosac.ir.compose import matmul
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, TensorType
 
@@ -64,7 +65,7 @@ def _without_units_or_repeats(x: Expr, labels: str) -> tuple[Expr, str]:
 
 
 def _summed(x: Expr, labels: str, needed: str) -> tuple[Expr, str]:
-    total = x.reduce("sum", [axis for axis, label in enumerate(labels) if label not in needed])
+    total = x.reduce(Kind.SUM, [axis for axis, label in enumerate(labels) if label not in needed])
     kept = [axis for axis, label in enumerate(labels) if label in needed]
     return total.reshape(*(x.shape[axis] for axis in kept)), "".join(labels[axis] for axis in kept)
 
@@ -109,12 +110,12 @@ def _attention(
         earlier = query.builder.constant(np.tri(scores.shape[-2], scores.shape[-1]), DType.BOOL)
         scores = scores + earlier.where(scores.constant(0), -math.inf)
     if mask is None or (mask.is_constant and mask.dtype is DType.BOOL and mask.data.all()):
-        return matmul(scores.op("softmax"), value)
+        return matmul(scores.op(Kind.SOFTMAX), value)
     # PyTorch gives zeros for a row that sees nothing, where a softmax of infinities would give NaN.
     lowest = -6e4 if scores.dtype is DType.FP16 else -1e38
     if mask.dtype is DType.BOOL:
-        mask, sees = mask.where(scores.constant(0), lowest), mask.reduce("any", [-1]).cast(scores.dtype)
+        mask, sees = mask.where(scores.constant(0), lowest), mask.reduce(Kind.ANY, [-1]).cast(scores.dtype)
     else:
-        mask, sees = mask.clamp(low=lowest), (mask.reduce("amax", [-1]) > -math.inf).cast(scores.dtype)
-    attended = matmul((scores + mask).op("softmax"), value)
+        mask, sees = mask.clamp(low=lowest), (mask.reduce(Kind.AMAX, [-1]) > -math.inf).cast(scores.dtype)
+    attended = matmul((scores + mask).op(Kind.SOFTMAX), value)
     return attended if sees.is_constant and sees.data.all() else attended * sees

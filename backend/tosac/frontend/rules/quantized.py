@@ -6,11 +6,12 @@ import torch
 
 from tosac.frontend.registry import rule
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import traits
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Quant
 
 _STORAGE = {torch.int8: DType.INT8, torch.int16: DType.INT16}
-_MOVES = ("view", "slice", "tile", "reverse", "pad", "max_pool")
 
 
 def _grid(scale: Any, zero_point: Any, dtype: torch.dtype) -> tuple[Quant, DType]:
@@ -25,9 +26,14 @@ def _grid(scale: Any, zero_point: Any, dtype: torch.dtype) -> tuple[Quant, DType
 def _is_on_grid(x: Expr, quant: Quant, storage: DType) -> bool:
     """Quantizers repeat a grid after every reshape. Left in, the repeats would keep the reshapes from merging."""
     source = x.builder.producers.get(x.value)
-    while source and source.kind in _MOVES and not source.attrs.get("value"):
+    while (
+        source
+        and (traits(source).moves_data or source.kind == Kind.MAX_POOL)
+        and len(source.inputs) == 1
+        and not source.attrs.get("value")
+    ):
         source = x.builder.producers.get(source.inputs[0])
-    if source is None or source.kind not in ("requantize", "dequantize"):
+    if source is None or source.kind not in (Kind.REQUANTIZE, Kind.DEQUANTIZE):
         return False
     return (source.attrs["quant"], source.attrs.get("storage", source.inputs[0].dtype)) == (quant, storage)
 
@@ -40,14 +46,14 @@ def _quantize(x: Expr, scale: Any, zero_point: Any, low: Any, high: Any, dtype: 
     if (low, high) != storage.limits:
         x = x.clamp((low - quant.zero_point) * quant.scale, (high - quant.zero_point) * quant.scale)
     if not _is_on_grid(x, quant, storage):
-        x = x.op("requantize", quant=quant, storage=storage)
-    return x.op("quantize", quant=quant, dtype=storage)
+        x = x.op(Kind.REQUANTIZE, quant=quant, storage=storage)
+    return x.op(Kind.QUANTIZE, quant=quant, dtype=storage)
 
 
 @rule("quantized_decomposed::dequantize_per_tensor")
 def _dequantize(x: Expr, scale: Any, zero_point: Any, _: Any, __: Any, dtype: torch.dtype, **___: Any) -> Expr:
     quant, _ = _grid(scale, zero_point, dtype)
     source = x.builder.producers.get(x.value)
-    if source and source.kind == "quantize" and source.attrs["quant"] == quant:
+    if source and source.kind == Kind.QUANTIZE and source.attrs["quant"] == quant:
         return Expr(x.builder, source.inputs[0])
-    return x.op("dequantize", quant=quant, dtype=DType.FP32)
+    return x.op(Kind.DEQUANTIZE, quant=quant, dtype=DType.FP32)

@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.frontend.rules.products import linear
 from tosac.ir.expr import Expr, concat
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 
 # From the projected input, the projected hidden state and the state, the next state. The hidden state is first.
@@ -28,25 +29,25 @@ def _gates_first(values: Expr | None) -> Expr | None:
 
 def _lstm(from_input: Expr, from_hidden: Expr, state: Sequence[Expr]) -> list[Expr]:
     total, size = from_input + from_hidden, state[1].shape[-1]
-    input_gate, forget_gate, output_gate = total.narrow(-1, 0, 3 * size).op("sigmoid").split(-1, 3)
-    cell = input_gate * total.narrow(-1, 3 * size, size).op("tanh")
+    input_gate, forget_gate, output_gate = total.narrow(-1, 0, 3 * size).op(Kind.SIGMOID).split(-1, 3)
+    cell = input_gate * total.narrow(-1, 3 * size, size).op(Kind.TANH)
     cell = cell if _is_zero(state[1]) else cell + forget_gate * state[1]
-    return [output_gate * cell.op("tanh"), cell]
+    return [output_gate * cell.op(Kind.TANH), cell]
 
 
 def _gru(from_input: Expr, from_hidden: Expr, state: Sequence[Expr]) -> list[Expr]:
     size = state[0].shape[-1]
     reset, update = (
-        (from_input.narrow(-1, 0, 2 * size) + from_hidden.narrow(-1, 0, 2 * size)).op("sigmoid").split(-1, 2)
+        (from_input.narrow(-1, 0, 2 * size) + from_hidden.narrow(-1, 0, 2 * size)).op(Kind.SIGMOID).split(-1, 2)
     )
-    candidate = (from_input.narrow(-1, 2 * size, size) + reset * from_hidden.narrow(-1, 2 * size, size)).op("tanh")
+    candidate = (from_input.narrow(-1, 2 * size, size) + reset * from_hidden.narrow(-1, 2 * size, size)).op(Kind.TANH)
     return [candidate + update * (state[0] - candidate)]
 
 
 _CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
-    "rnn_tanh": lambda from_input, from_hidden, _: [(from_input + from_hidden).op("tanh")],
+    "rnn_tanh": lambda from_input, from_hidden, _: [(from_input + from_hidden).op(Kind.TANH)],
     "rnn_relu": lambda from_input, from_hidden, _: [(from_input + from_hidden).clamp(low=0)],
 }
 

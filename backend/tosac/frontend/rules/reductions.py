@@ -10,10 +10,12 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.compose import check_matrix_size, mix
 from tosac.ir.expr import Expr, binary
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, TensorType
 
 Dims = int | Sequence[int] | None
+_ON_BOOLEANS = {"amax": Kind.ANY, "amin": Kind.ALL}
 
 
 def _axes(x: Expr, dims: Dims) -> list[int]:
@@ -22,7 +24,7 @@ def _axes(x: Expr, dims: Dims) -> list[int]:
 
 @rule("sum mean amax amin prims::sum")
 def _reduce(x: Expr, dims: Dims = None, _: bool = False, *, like: TensorType, op: OpOverload, **__: Any) -> Expr:
-    kind = {"amax": "any", "amin": "all"}.get(op._opname, "") if like.dtype is DType.BOOL else op._opname
+    kind = _ON_BOOLEANS.get(op._opname) if like.dtype is DType.BOOL else Kind(op._opname)
     if not kind:
         raise Unsupported("a sum of booleans as a boolean", "use torch.any")
     return x.cast(like.dtype).reduce(kind, _axes(x, dims)).reshape(*like.shape)
@@ -30,13 +32,13 @@ def _reduce(x: Expr, dims: Dims = None, _: bool = False, *, like: TensorType, op
 
 @rule("any all")
 def _any(x: Expr, dims: Dims = None, _: bool = False, *, like: TensorType, op: OpOverload) -> Expr:
-    return x.cast(DType.BOOL).reduce(op._opname, [] if dims == [] else _axes(x, dims)).reshape(*like.shape)
+    return x.cast(DType.BOOL).reduce(Kind(op._opname), [] if dims == [] else _axes(x, dims)).reshape(*like.shape)
 
 
 @rule("prod")
 def _prod(x: Expr, dim: int | None = None, _: bool = False, *, like: TensorType, dtype: Any = None) -> Expr:
     x = x.cast(like.dtype)
-    return (x.reshape(-1).reduce("prod", [0]) if dim is None else x.reduce("prod", [dim])).reshape(*like.shape)
+    return (x.reshape(-1).reduce(Kind.PROD, [0]) if dim is None else x.reduce(Kind.PROD, [dim])).reshape(*like.shape)
 
 
 @rule("argmax argmin")
@@ -45,12 +47,12 @@ def _argmax(x: Expr, dim: int | None, _: bool, *, like: TensorType, op: OpOverlo
     x = x.cast(DType.INT8) if x.dtype is DType.BOOL else x
     if "min" in op._opname:
         x = -x if x.dtype.is_float else -1 - x
-    return x.op("argmax", axes=(dim,)).reshape(*like.shape)
+    return x.op(Kind.ARGMAX, axes=(dim,)).reshape(*like.shape)
 
 
 @rule("max.default min.default max.dim min.dim")
 def _max(x: Expr, dim: int | None = None, keep: bool = False, *, like: TensorType, op: OpOverload) -> list[Expr]:
-    kind = {"max": "any", "min": "all"}[op._opname] if x.dtype is DType.BOOL else f"a{op._opname}"
+    kind = _ON_BOOLEANS[f"a{op._opname}"] if x.dtype is DType.BOOL else Kind(f"a{op._opname}")
     extremes = x.reduce(kind, _axes(x, dim)).reshape(*like.shape)
     return [extremes] if dim is None else [extremes, _argmax(x, dim, keep, like=like, op=op)]
 
@@ -67,31 +69,31 @@ def _variance(
     if count <= correction:
         raise Unsupported(f"a variance of {count} values with a correction of {correction} is not a number")
     x = x.in_float32()
-    mean = x.reduce("mean", axes)
+    mean = x.reduce(Kind.MEAN, axes)
     deviation = x - mean
-    spread = (deviation * deviation).reduce("mean", axes) * (count / (count - correction))
-    return [each.reshape(*like.shape) for each in (spread.op("sqrt") if "std" in op._opname else spread, mean)]
+    spread = (deviation * deviation).reduce(Kind.MEAN, axes) * (count / (count - correction))
+    return [each.reshape(*like.shape) for each in (spread.op(Kind.SQRT) if "std" in op._opname else spread, mean)]
 
 
 @rule("linalg_vector_norm")
 def _vector_norm(x: Expr, order: float, dims: Dims, _: bool, *, like: TensorType, dtype: Any = None) -> Expr:
     x, axes = x.in_float32(), _axes(x, dims)
     if math.isinf(order):
-        norm = x.op("abs").reduce("amax" if order > 0 else "amin", axes)
+        norm = x.op(Kind.ABS).reduce(Kind.AMAX if order > 0 else Kind.AMIN, axes)
     elif order in (0, 1):
-        norm = (x.op("abs") if order else (~x.eq(0)).cast(x.dtype)).reduce("sum", axes)
+        norm = (x.op(Kind.ABS) if order else (~x.eq(0)).cast(x.dtype)).reduce(Kind.SUM, axes)
     elif order == 2:
-        norm = (x * x).reduce("sum", axes).op("sqrt")
+        norm = (x * x).reduce(Kind.SUM, axes).op(Kind.SQRT)
     else:
-        norm = binary("pow", binary("pow", x.op("abs"), order).reduce("sum", axes), 1 / order)
+        norm = binary(Kind.POW, binary(Kind.POW, x.op(Kind.ABS), order).reduce(Kind.SUM, axes), 1 / order)
     return norm.reshape(*like.shape)
 
 
 @rule("logsumexp")
 def _logsumexp(x: Expr, dims: Dims, _: bool, *, like: TensorType) -> Expr:
     x, axes = x.real(), _axes(x, dims)
-    peak = x.reduce("amax", axes).clamp(-3e38, 3e38)
-    return ((x - peak).op("exp").reduce("sum", axes).op("log") + peak).reshape(*like.shape)
+    peak = x.reduce(Kind.AMAX, axes).clamp(-3e38, 3e38)
+    return ((x - peak).op(Kind.EXP).reduce(Kind.SUM, axes).op(Kind.LOG) + peak).reshape(*like.shape)
 
 
 @rule("cumsum")

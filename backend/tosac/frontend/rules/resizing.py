@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.compose import check_matrix_size, mix, resize_positions
 from tosac.ir.expr import Expr
+from tosac.ir.kinds import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, TensorType
 
@@ -29,7 +30,7 @@ def _upsample(x: Expr, *options: Any, like: TensorType, op: OpOverload) -> Expr:
     for mode, align_corners in _MODES if len(sizes) < 3 and sizes != counts else ():
         if np.allclose(_resized(probe, counts, mode, align_corners), expected, atol=1e-4 + 1e-7 * max(sizes)):
             image = x.move(1, -1).reshape(x.shape[0], -1, sizes[-1], x.shape[1])
-            resized = image.op("resize", size=(1, *counts)[-2:], mode=mode, align_corners=align_corners)
+            resized = image.op(Kind.RESIZE, size=(1, *counts)[-2:], mode=mode, align_corners=align_corners)
             return resized.move(-1, 1).reshape(*like.shape)
     for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), 2):
         check_matrix_size(size, count)

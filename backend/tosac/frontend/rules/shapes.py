@@ -11,6 +11,8 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.compose import take
 from tosac.ir.expr import Expr, concat
+from tosac.ir.kinds import Kind
+from tosac.ir.shapes import resized
 from tosac_schemas.graph import TensorType
 
 
@@ -134,13 +136,13 @@ def _slice_scatter(x: Expr, source: Expr, dim: int, start: int | None, end: int 
 @rule("select_scatter")
 def _select_scatter(x: Expr, source: Expr, dim: int, index: int) -> Expr:
     index %= x.shape[dim]
-    return _slice_scatter(x, source.reshape(*x.resized(x.axis(dim), 1)), dim, index, index + 1, 1)
+    return _slice_scatter(x, source.reshape(*resized(x.shape, x.axis(dim), 1)), dim, index, index + 1, 1)
 
 
 @rule("flip prims::rev")
 def _flip(x: Expr, dims: Sequence[int]) -> Expr:
     for dim in dims:
-        x = x.op("reverse", axis=x.axis(dim)) if x.rank and x.shape[dim] > 1 else x
+        x = x.op(Kind.REVERSE, axis=x.axis(dim)) if x.rank and x.shape[dim] > 1 else x
     return x
 
 

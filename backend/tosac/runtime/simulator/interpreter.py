@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tosac.ir.liveness import expiring
 from tosac.runtime.reference import checked_inputs
 from tosac.runtime.simulator.kernels import Kernel, Run, dim_order, find_kernel
 from tosac.runtime.simulator.numerics import Unpredictable
@@ -14,7 +15,6 @@ from tosac_schemas.graph import Array, Graph, Op, Shape, Value
 class _Step:
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.last_uses: list[Value] = []
         self._kernels: dict[tuple[Shape, ...], Kernel] = {}
         self._prepared: dict[Kernel, Run] = {}
 
@@ -41,9 +41,7 @@ class Simulator:
         self.graph = graph
         self._constants = {value: np.asarray(value.data, value.dtype.numpy) for value in graph.constants()}
         self._steps = [_Step(op) for op in graph.ops]
-        last_user = {value: step for step in self._steps for value in (*step.op.inputs, *step.op.outputs)}
-        for value in last_user.keys() - set(graph.outputs):
-            last_user[value].last_uses.append(value)
+        self._expiring = expiring(graph.ops, graph.outputs)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The graph's outputs, which share no memory with its inputs or constants."""
@@ -57,9 +55,9 @@ class Simulator:
     def _run(self, arrays: Sequence[Array], keep_all: bool) -> dict[Value, Array]:
         tensors = self._constants | dict(zip(self.graph.inputs, checked_inputs(self.graph, arrays), strict=True))
         with np.errstate(all="ignore"):  # infinities and NaNs are ordinary results
-            for step in self._steps:
+            for step, expired in zip(self._steps, self._expiring, strict=True):
                 tensors.update(zip(step.op.outputs, step([tensors[value] for value in step.op.inputs]), strict=True))
-                for value in () if keep_all else step.last_uses:
+                for value in () if keep_all else expired:
                     del tensors[value]
         return tensors
 
@@ -67,10 +65,8 @@ class Simulator:
 def simulate_once(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
     """One operator at a time, because a simulator of the whole graph would keep every layer's weights in float."""
     tensors = {value: array.view(value.dtype.numpy) for value, array in zip(graph.inputs, arrays, strict=True)}
-    last_reader: dict[Value, Op | None] = {value: op for op in graph.ops for value in op.inputs}
-    last_reader |= dict.fromkeys(graph.outputs)
-    for op in graph.ops:
+    for op, expired in zip(graph.ops, expiring(graph.ops, graph.outputs), strict=True):
         operands = tuple(dict.fromkeys(value for value in op.inputs if not value.is_constant))
-        given = [tensors.pop(value) if last_reader[value] is op else tensors[value] for value in operands]
+        given = [tensors.pop(value) if value in expired else tensors[value] for value in operands]
         tensors[op.output] = Simulator(Graph(operands, (op,), op.outputs)).trace(given)[op.output]
     return [tensors[value] for value in graph.outputs]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tosac.ir.grids import zero_of
+from tosac.ir.kinds import Kind
 from tosac.quantize.rules import QuantRules
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op
@@ -28,9 +29,9 @@ class NeutronPart:
     macs: int
     operators: frozenset[str] = _ARITHMETIC | _WINDOWS | _OTHERS
     rules: QuantRules = QuantRules(  # noqa: RUF009 (it is immutable)
-        same_scale=frozenset({"mean", "sum"}),
-        symmetric_inputs=frozenset({"matmul"}),
-        per_tensor_weights=frozenset({"linear"}),
+        same_scale=frozenset({Kind.MEAN, Kind.SUM}),
+        symmetric_inputs=frozenset({Kind.MATMUL}),
+        per_tensor_weights=frozenset({Kind.LINEAR}),
     )
     highest_rank: int = 7
     longest_window: int = 4096  # kernel, stride and dilation

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from tosac.ir.kinds import Kind
 from tosac.runtime.litert import child_environment, last_words
 from tosac.targets.base import Built, Lowered
 from tosac.targets.neutron.limits import PARTS
@@ -51,9 +52,9 @@ class NeutronTarget(MicroTarget):
 
     def lower(self, graph: Graph) -> Lowered:
         for op in graph.ops:
-            if op.kind == "normalize":
+            if op.kind == Kind.NORMALIZE:
                 raise _NeedsWiderTypes("Neutron has no such norm, and int8 is too coarse for the squares in it")
-            if op.kind == "attend" and (count := op.inputs[0].shape[-1]) > SHORT_ROW:
+            if op.kind == Kind.ATTEND and (count := op.inputs[0].shape[-1]) > SHORT_ROW:
                 raise _NeedsWiderTypes(f"Neutron's int8 is too coarse for attention over {count} positions")
         return super().lower(graph)
 

@@ -9,8 +9,9 @@ import numpy as np
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr, concat
+from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
-from tosac.ir.primitives import window_counts
+from tosac.ir.shapes import window_counts
 from tosac.targets.ethos_u.rewrites.cost import Npu
 from tosac_schemas.graph import Array, Graph, Op, Shape
 
@@ -42,22 +43,22 @@ class _Block:
 def tune_convolutions(graph: Graph, npu: Npu) -> Graph:
     new, readers = Rebuilder(graph), graph.readers()
     blocks: dict[Op, _Block] = {}  # by the last operator that each replaces
-    for conv in (op for op in graph.ops if op.kind == "conv" and not _is_depthwise(op)):
+    for conv in (op for op in graph.ops if op.kind == Kind.CONV and not _is_depthwise(op)):
         ops = [conv]
         while (reader := _only(readers[ops[-1].output])) and scalar_function(reader) and reader.output.type.quant:
             ops.append(reader)
         view = _only(readers[ops[-1].output])
-        last = view if view and view.kind == "view" and _rows_of(view, conv) else ops[-1]
+        last = view if view and view.kind == Kind.VIEW and _rows_of(view, conv) else ops[-1]
         blocks[last] = _Block(ops, npu, len(readers[conv.inputs[0]]) == 1)
 
     def rule(op: Op) -> Expr | None:
         if (block := blocks.get(op)) is None:
             return None
         x, written = new[block.ops[0].inputs[0]], Layer.of(block.ops[0])
-        if op.kind != "view" and _is_sparse_sequence(written, x.shape, npu):
+        if op.kind != Kind.VIEW and _is_sparse_sequence(written, x.shape, npu):
             return _along_columns(block, _cheapest_groups(written, x.shape, npu), x)
         layer = _cheapest_dilation(_cheapest_groups(written, x.shape, npu), x.shape, npu)
-        if op.kind != "view":
+        if op.kind != Kind.VIEW:
             return _best_form(block, layer, x) or (None if layer is written else block.apply(layer, x))
         rows = [layer.with_outputs(channels) for channels in _rows_of(op, block.ops[0])]
         block = replace(block, may_reshape_input=block.may_reshape_input and len(rows) == 1)

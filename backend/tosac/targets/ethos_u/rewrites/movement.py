@@ -9,8 +9,9 @@ import numpy as np
 
 from tosac.ir.builder import Rebuilder
 from tosac.ir.expr import Expr, concat
+from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
-from tosac.ir.primitives import PRIMITIVES
+from tosac.ir.primitives import traits
 from tosac.targets.ethos_u.rewrites.cost import Npu
 from tosac_schemas.graph import Array, Graph, Op, Value, constant
 
@@ -24,7 +25,7 @@ def lift_to_rank_4(graph: Graph) -> Graph:
 
     def rule(op: Op) -> Expr | None:
         added = 4 - op.output.rank
-        if op.kind == "linear":
+        if op.kind == Kind.LINEAR:
             x = new[op.inputs[0]]
             image = (
                 x.with_rank(4)
@@ -32,7 +33,7 @@ def lift_to_rank_4(graph: Graph) -> Graph:
                 else x.reshape(1, -1, *x.shape[-2:])
             )
             return Layer.of(op).apply(image, op.output.type).reshape(*op.output.shape)
-        if added <= 0 or not (PRIMITIVES[op.kind].permute or op.kind in ("softmax", "normalize")):
+        if added <= 0 or not (traits(op).permute or traits(op).by_rows):
             return None
         attrs = {name: (_NEW_AXIS[name],) * added + v if name in _NEW_AXIS else v for name, v in op.attrs.items()}
         if "axis" in attrs:
@@ -50,15 +51,14 @@ def simplify_windows_and_views(graph: Graph, npu: Npu) -> Graph:
 
     def rule(op: Op) -> Expr | None:
         x = new[op.inputs[0]]
-        if op.kind == "max_pool":
+        if op.kind == Kind.MAX_POOL:
             return _one_axis_at_a_time(x, **op.attrs)
-        if op.kind == "attend" and not npu.multiplies_matrices:
+        if op.kind == Kind.ATTEND and not npu.multiplies_matrices:
             return _half_at_a_time(x, new[op.inputs[1]], op)
-        if op.kind != "view" or not op.output.type.quant:
+        if op.kind != Kind.VIEW or not op.output.type.quant:
             return None
         if all(
-            reader and reader.kind in ("matmul", "attend") and reader.inputs[0] is not op.output
-            for reader in readers[op.output]
+            reader and traits(reader).is_product and reader.inputs[0] is not op.output for reader in readers[op.output]
         ):
             return _as_second_factor(x, op)
         return _transpose_by_slices(x, op)
@@ -70,8 +70,8 @@ def _one_axis_at_a_time(x: Expr, kernel: tuple[int, int], stride: tuple[int, int
     """A window costs its cells, but never less than four."""
     if max(kernel[0], 4) * stride[1] + max(kernel[1], 4) > 0.8 * math.prod(kernel):
         return None
-    rows = x.op("max_pool", kernel=(kernel[0], 1), stride=(stride[0], 1), pad=(*pad[:2], 0, 0))
-    return rows.op("max_pool", kernel=(1, kernel[1]), stride=(1, stride[1]), pad=(0, 0, *pad[2:]))
+    rows = x.op(Kind.MAX_POOL, kernel=(kernel[0], 1), stride=(stride[0], 1), pad=(*pad[:2], 0, 0))
+    return rows.op(Kind.MAX_POOL, kernel=(1, kernel[1]), stride=(1, stride[1]), pad=(0, 0, *pad[2:]))
 
 
 def _half_at_a_time(scores: Expr, values: Expr, op: Op) -> Expr | None:
@@ -80,7 +80,7 @@ def _half_at_a_time(scores: Expr, values: Expr, op: Op) -> Expr | None:
     if scores.type.size < 8192 or not half:
         return None
     halves = scores.narrow(1, 0, half), scores.narrow(1, half, rows - half)
-    return concat([each.op("attend", values, like=op.output.type, **op.attrs) for each in halves], 1)
+    return concat([each.op(Kind.ATTEND, values, like=op.output.type, **op.attrs) for each in halves], 1)
 
 
 def _as_second_factor(x: Expr, op: Op) -> Expr | None:
@@ -88,7 +88,7 @@ def _as_second_factor(x: Expr, op: Op) -> Expr | None:
     if op.attrs["shuffle"].perm != (1, 0) or op.output.shape[0] == 1:
         return None
     swapped = x.builder.view(x, **op.attrs).permute(0, 2, 1)
-    kept_apart = swapped.op("requantize", like=x.type, quant=x.type.quant, storage=x.dtype)
+    kept_apart = swapped.op(Kind.REQUANTIZE, like=x.type, quant=x.type.quant, storage=x.dtype)
     return kept_apart.permute(0, 2, 1)
 
 
@@ -113,23 +113,29 @@ def avoid_copies(graph: Graph) -> Graph:
 
     def in_place(value: Value) -> bool:
         source = producers.get(value)
-        return source is not None and source.kind not in ("view", "slice", "concat") and len(readers[value]) == 1
+        return (
+            source is not None and source.kind not in (Kind.VIEW, Kind.SLICE, Kind.CONCAT) and len(readers[value]) == 1
+        )
 
     def rule(op: Op) -> Expr | None:
-        if op.kind == "conv" and op.inputs[0] in channel_orders:
+        if op.kind == Kind.CONV and op.inputs[0] in channel_orders:
             layer = Layer.of(op)
             weight = layer.weight[..., channel_orders[op.inputs[0]]]
             return replace(layer, weight=weight).apply(new[op.inputs[0]], op.output.type)
-        if op.kind != "concat" or not op.output.type.quant:
+        if op.kind != Kind.CONCAT or not op.output.type.quant:
             return None
         axis, values = op.attrs["axis"], list(op.inputs)
         views = [producers.get(value) for value in values]
-        sources = [view.inputs[0] for view in views if view and view.kind == "view" and not view.attrs["shuffle"].moves]
+        sources = [
+            view.inputs[0] for view in views if view and view.kind == Kind.VIEW and not view.attrs["shuffle"].moves
+        ]
         if len(sources) == len(values) and len({v.shape for v in sources}) == len({v.shape for v in values}) == 1:
             outer = [math.prod(sources[0].shape[:index]) for index in range(sources[0].rank)]
             if math.prod(op.output.shape[:axis]) in outer:
                 axis, values = outer.index(math.prod(op.output.shape[:axis])), sources
-        mixed = all(reader and reader.kind == "conv" and reader.attrs["groups"] == 1 for reader in readers[op.output])
+        mixed = all(
+            reader and reader.kind == Kind.CONV and reader.attrs["groups"] == 1 for reader in readers[op.output]
+        )
         if mixed and axis == 3 and values == list(op.inputs) and not any(map(in_place, values)):
             # Vela copies the parts in order. With the oldest first, it is freed before the newest is made.
             order = sorted(range(len(values)), key=lambda index: age.get(values[index], -1))
@@ -145,4 +151,4 @@ def avoid_copies(graph: Graph) -> Graph:
 def _copy(x: Expr) -> Expr:
     """The element-wise unit copies twice as fast as the pooling unit, which Vela would use."""
     lowest = constant(np.full((1,) * x.rank, x.dtype.limits[0]), x.dtype, x.type.quant)
-    return x.op("maximum", Expr(x.builder, lowest))
+    return x.op(Kind.MAXIMUM, Expr(x.builder, lowest))
