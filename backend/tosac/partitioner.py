@@ -1,24 +1,29 @@
 """The ExecuTorch-style interface: a partitioner that tags FX nodes, and `to_backend`."""
 
-import operator
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.fx import Node
 
 from tosac.api.compiled import Compiled
-from tosac.api.compiling import compile_program
-from tosac.compiler.analysis import analyze
+from tosac.api.compiling import finish, warn
+from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
-from tosac.compiler.placement import host_ops
+from tosac.compiler.placement import Placer, forbid
+from tosac.frontend.importer import import_program
 from tosac.frontend.models import export_model
-from tosac.frontend.user_module import UserModule
-from tosac.passes.partition import number_stages
+from tosac.frontend.original import Original
+from tosac.frontend.program import functional
+from tosac.frontend.tags import delegation_tags
+from tosac.ir.model import Model
 from tosac.targets import get_target
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.manifest import HostOp
+
+_TAG = "delegation_tag"
+_ONLY_IN_COMPILE = ("calibration_method", "equalize", "min_sqnr_db", "pixel_input", "progress")
+_UNTAGGED = Unsupported("the partitioner did not tag it", "tag it")
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,16 @@ class PartitionResult:
 
 
 class Partitioner:
-    """For a float or PT2E-quantized program. It takes the options of `tosac.compile`."""
+    """For a float or PT2E-quantized program. It takes `tosac.compile`'s options, and warns of any it ignores."""
 
     def __init__(self, target: str, **options: Any) -> None:
-        self._target, self._options = get_target(target), Options.parse(options)
+        given = Options.parse(options)
+        ignored = {
+            name: usual for name in _ONLY_IN_COMPILE if getattr(given, name) != (usual := getattr(Options, name))
+        }
+        for name in ignored:
+            warn(f"A partitioner ignores {name}=, because it neither calibrates nor adds layers. Use tosac.compile.")
+        self._target, self._options = get_target(target), replace(given, **ignored)
         self._target.check_options(self._options)
 
     def partition(self, program: ExportedProgram) -> PartitionResult:
@@ -40,46 +51,43 @@ class Partitioner:
 
         A program that writes through views is made functional first, and then that copy is the one tagged.
         """
-        analysis = analyze(export_model(program), [self._target], None, self._options)
-        tags = delegation_tags(analysis.program, analysis.imported.rejections, analysis.imported.constant_nodes)
-        for node in analysis.program.graph.nodes:
-            node.meta.pop("delegation_tag", None)
-            if node in tags:
-                node.meta["delegation_tag"] = tags[node]
-        causes = tuple(host_ops(analysis.program, analysis.imported))
-        return PartitionResult(analysis.program, dict.fromkeys(tags.values(), self._target.name), causes)
+        program = functional(export_model(program))
+        tags, host_ops = self._place(program, import_program(program))
+        if self._options.fallback == "error":
+            forbid(host_ops)
+        _set_tags(program, tags)
+        return PartitionResult(program, dict.fromkeys(tags.values(), self._target.name), host_ops)
+
+    def _place(self, program: ExportedProgram, model: Model) -> tuple[dict[str, str], tuple[HostOp, ...]]:
+        placement = Placer.of(model, [self._target], self._options, calibrated=False).place(model)
+        tags = delegation_tags(program, model, placement.rejections)
+        return {node.name: tag for node, tag in tags.items()}, placement.host_ops
 
 
 def to_backend(program: ExportedProgram, partitioner: Partitioner) -> Compiled:
-    """Lowers what `partitioner` would tag. The result runs, with the other nodes in PyTorch."""
+    """Lowers what `partitioner` tags, each tag as one partition. The result runs, with the other nodes in PyTorch."""
     if not isinstance(partitioner, Partitioner):
         raise TosacError(f"to_backend takes a tosac.Partitioner, not a {type(partitioner).__name__}.")
-    exported = export_model(program)
-    module = UserModule.of(program, exported)
-    (compiled,) = compile_program(exported, [partitioner._target], None, partitioner._options, module)
-    return compiled
+    original = Original.of(program, export_model(program), False, None, None)
+    before = _tags_on(original.program)
+    tagged = partitioner.partition(original.program).tagged_exported_program
+    model, tags = import_program(tagged), _tags_on(tagged)
+    _set_tags(original.program, before)
+    usual, _ = partitioner._place(tagged, model)
+    untagged = dict.fromkeys(usual.keys() - tags.keys(), _UNTAGGED)
+    chosen = None if tags == usual else tags
+    (build,) = compile_model(model, [partitioner._target], None, partitioner._options, untagged, chosen)
+    for cause in (cause for cause in build.bundle.manifest.host_ops if cause.node in (chosen or ())):
+        warn(f"{cause.node} is tagged, but stays on the host: {cause.reason}.")
+    return finish(build, original)
 
 
-def delegation_tags(program: ExportedProgram, rejected: Collection[str], constant: Collection[str]) -> dict[Node, str]:
-    """A node that only computes a constant goes with its readers, if they are all in one partition."""
-    calls = [node for node in program.graph.nodes if node.op == "call_function"]
-    running = {node: None for node in calls if node.name not in constant}
+def _tags_on(program: ExportedProgram) -> dict[str, str]:
+    return {node.name: tag for node in program.graph.nodes if (tag := node.meta.get(_TAG)) is not None}
 
-    def on_host(node: Node) -> bool:
-        return node.name in rejected or (node.target is operator.getitem and on_host(node.all_input_nodes[0]))
 
-    def follows_readers(node: Node) -> bool:
-        """In a quantized program, so that partitions meet at integer tensors."""
-        return "dequantize" in str(node.target) or (is_quantized and "quantize" not in str(node.target))
-
-    is_quantized = any("quantized_decomposed" in str(node.target) for node in running)
-    stages = number_stages(
-        list(running), lambda node: filter(running.__contains__, node.all_input_nodes), on_host, follows_readers
-    )
-    for node in reversed(calls):
-        # An assertion has no readers, and goes with the tensor that it checks.
-        theirs = {stages.get(other, 0) for other in node.users or node.all_input_nodes}
-        if node not in running and node.name not in rejected and len(theirs) == 1:
-            stages[node] = theirs.pop()
-    numbers = {stage: index for index, stage in enumerate(sorted({stage for stage in stages.values() if stage % 2}))}
-    return {node: f"tag{numbers[stages[node]]}" for node in calls if stages.get(node) in numbers}
+def _set_tags(program: ExportedProgram, tags: Mapping[str, str]) -> None:
+    for node in program.graph.nodes:
+        node.meta.pop(_TAG, None)
+        if node.name in tags:
+            node.meta[_TAG] = tags[node.name]

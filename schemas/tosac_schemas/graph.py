@@ -140,13 +140,19 @@ def constant(data: Any, dtype: DType, quant: Quant | None = None) -> Value:
 class Origin:
     """Where in the user's model an operator came from.
 
-    `nodes` are FX node names. The first is the one to blame if the operator is rejected.
+    `nodes` are keys of the model's source nodes: its own first, and then any that were folded into it.
     """
 
     nodes: tuple[str, ...] = ()
     module: str = ""
     file: str = ""
     line: int = 0
+    unrolled: bool = False  # the node is a loop, whose steps repeat the same few operators
+
+    @property
+    def node(self) -> str:
+        """The one to blame if the operator is rejected."""
+        return self.nodes[0] if self.nodes else ""
 
     @property
     def source(self) -> str:
@@ -154,7 +160,7 @@ class Origin:
 
     def absorbing(self, *others: Origin) -> Origin:
         nodes = dict.fromkeys(node for origin in (self, *others) for node in origin.nodes)
-        return Origin(tuple(nodes), self.module, self.file, self.line)
+        return Origin(tuple(nodes), self.module, self.file, self.line, self.unrolled)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -113,7 +113,7 @@ def test_the_forms_of_a_layer_are_equal(data):
     for form in (folded, layer.undilated().apply, layer.regrouped(max(groups // 2, 1)).apply):
         assert torch.equal(convolve(form, shape), expected)
     if expected.shape[2] % 2 == 0:
-        assert torch.equal(convolve(layer.regrouped(1).widened(2).apply, shape).reshape(expected.shape), expected)
+        assert torch.equal(convolve(layer.regrouped(1).side_by_side(2).apply, shape).reshape(expected.shape), expected)
 
 
 def test_only_the_rows_that_are_read_are_computed():

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from tosac.frontend.interface import signature_of
 from tosac.frontend.models import export_model, load_model
-from tosac.ir.signature import InputSignature
 from tosac_schemas.errors import TosacError
 
 X = torch.ones(2, 4)
@@ -43,7 +43,7 @@ class Branch(nn.Module):
     "example", [X, (X,), [X], {"input": X}, np.ones((2, 4)), torch.ones(4, 2).T, X.clone().requires_grad_()]
 )
 def test_forms_of_example_inputs(example):
-    (tensor,) = InputSignature.of(export_model(nn.Linear(4, 3), example)).tensors
+    (tensor,) = signature_of(export_model(nn.Linear(4, 3), example)).tensors
     assert (tensor.shape, tensor.dtype) == ((2, 4), torch.float32)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tosac.frontend.data.samples import iter_samples
+from tosac.frontend.interface import signature_of
 from tosac.frontend.models import export_model
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import assemble, describe
@@ -31,7 +32,7 @@ class Nested(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def signature():
-    original = InputSignature.of(export_model(Nested(), (A, 2.0, {"h": B, "c": C}), {"mask": D}))
+    original = signature_of(export_model(Nested(), (A, 2.0, {"h": B, "c": C}), {"mask": D}))
     restored = InputSignature.from_json(json.loads(json.dumps(original.to_json(), sort_keys=True)))
     assert restored == original
     return restored

@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 import tosac
-from tosac.compiler import analysis as pipeline
-from tosac.compiler import placement as planning
+from tosac.compiler import lowering, placement
 from tosac.runtime.litert import is_installed
 from tosac.targets import get_target
 from tosac_schemas.graph import Value
@@ -88,8 +87,8 @@ def test_a_planted_fault_names_its_layer_and_no_other(net, images, monkeypatch, 
 
 
 def test_a_fault_in_a_float_pass_shows_against_the_program(net, images, monkeypatch):
-    simplify = planning.simplify
-    monkeypatch.setattr(planning, "simplify", lambda *a: edited(simplify(*a), "linear", "head", scaled_operand(1, -1)))
+    simplify = placement.simplify
+    monkeypatch.setattr(placement, "simplify", lambda *a: edited(simplify(*a), "linear", "head", scaled_operand(1, -1)))
     with pytest.warns(tosac.TosacWarning, match="Quantization does not explain"):
         compiled = build(net, images)
     (fault,) = compiled.verify(images[:2]).faults
@@ -97,8 +96,8 @@ def test_a_fault_in_a_float_pass_shows_against_the_program(net, images, monkeypa
 
 
 def test_a_fault_between_quantizing_and_lowering_is_not_taken_for_loss(net, images, monkeypatch):
-    split = pipeline.split
-    monkeypatch.setattr(pipeline, "split", lambda g: split(edited(g, "conv", "middle", scaled_operand(1, -1))))
+    split = lowering.split
+    monkeypatch.setattr(lowering, "split", lambda g, _: split(edited(g, "conv", "middle", scaled_operand(1, -1))))
     (fault,) = build(net, images, check=False).verify(images[:4]).faults
     assert "a layout, a rewrite or a port" in fault.message
 

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch import nn
 
+from tosac.compiler.options import check_decibels
+from tosac.frontend.data.samples import iter_samples
+from tosac.frontend.interface import signature_of
+from tosac.frontend.models import export_model
+from tosac.frontend.original import Original
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import assemble
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, runners
 from tosac.runtime.report import Report
-from tosac.runtime.runners import RUNTIMES
+from tosac.verify.blueprint import Blueprint
+from tosac.verify.compare import verify
+from tosac.verify.page import save_page
+from tosac.verify.verification import Verification
 from tosac_schemas.errors import TosacError
-
-if TYPE_CHECKING:
-    from tosac.verify.blueprint import Blueprint
-    from tosac.verify.verification import Verification
+from tosac_schemas.manifest import Program
 
 
 class Compiled:
@@ -42,23 +47,31 @@ class Compiled:
 
         `data` takes the same forms as `calibration`. A loaded bundle needs `model`, and is compared by output only.
         """
-        from tosac.verify.compare import verify
-
-        return verify(self._bundle, self._blueprint, data, min_sqnr_db, model)
+        check_decibels(min_sqnr_db)
+        program, blueprint = self._bundle.manifest.program, self._blueprint
+        if model is None and blueprint is None:
+            raise TosacError("A loaded bundle does not hold the float model. Pass model=, the one that was compiled.")
+        if blueprint and blueprint.original.has_changed:
+            if model is None:
+                raise TosacError(
+                    "The model's weights have changed since it was compiled. Compile it again, or pass model=."
+                )
+            blueprint = None
+        original = blueprint.original if blueprint and model is None else _original(model, program, self._signature)
+        mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
+        samples = iter_samples(data, self._signature, mean=mean, std=std, allow_arrays=True)
+        return verify(self._bundle, original, samples, min_sqnr_db, blueprint)
 
     def save_report(self, path: str | Path, data: Any = None) -> None:
         """Writes one HTML file. `data` is samples to verify on, or what `verify` has already returned."""
-        from tosac.verify.page import save_page
-
-        save_page(path, self._bundle, self._blueprint, data)
+        verification = data if data is None or isinstance(data, Verification) else self.verify(data)
+        save_page(path, self._bundle, self._blueprint, verification)
 
     def on(self, runtime: str) -> Compiled:
         """The same model, with fresh state, on another runtime.
 
         "reference" is the outside one, and "npu" runs an Ethos-U's command streams on tosac's functional model.
         """
-        if runtime not in RUNTIMES:
-            raise TosacError(f"There is no runtime {runtime!r}. Use one of: {', '.join(RUNTIMES)}.")
         return Compiled(self._bundle, runtime, self._blueprint)
 
     def reset(self) -> None:
@@ -66,13 +79,23 @@ class Compiled:
         self._executor.reset()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self._run(self._signature.flatten(args, kwargs))
+        outputs = self._executor.run(self._signature.flatten(args, kwargs))
         return assemble(self._bundle.manifest.program.output_structure, outputs)
-
-    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return self._executor.run(inputs)
 
 
 def load(path: str | Path) -> Compiled:
     """Reads a bundle that `Compiled.save` or `tosac compile` wrote."""
     return Compiled(Bundle.load(path))
+
+
+def _original(model: Any, program: Program, signature: InputSignature) -> Original:
+    examples = [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in signature.tensors]
+    if program.pixel_input:  # the model itself takes float NCHW images
+        examples = [x.permute(0, 3, 1, 2).float() if x.dtype == torch.uint8 and x.ndim == 4 else x for x in examples]
+    exported = export_model(model, *assemble(signature.structure, examples) if isinstance(model, nn.Module) else ())
+    original = Original.of(model, exported, program.pixel_input, program.mean, program.std)
+    theirs = signature_of(original.program).tensors
+    if [(t.shape, t.dtype) for t in theirs] != [(t.shape, t.dtype) for t in signature.tensors]:
+        taken = (", ".join(map(str, tensors)) for tensors in (theirs, signature.tensors))
+        raise TosacError("The model takes {}, and the bundle {}. Pass the model that was compiled.".format(*taken))
+    return original

@@ -6,8 +6,8 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +15,30 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosac.api.compiled import Compiled
-from tosac.compiler.analysis import Analysis, analyze
-from tosac.compiler.driver import MOST_RETRIES, LayerRejected, build
+from tosac.compiler.driver import Build, compile_model
 from tosac.compiler.options import Options
-from tosac.compiler.widening import Widened, describe_widening, widen
+from tosac.firmware.sources import with_c_sources
+from tosac.firmware.spelling import prefix
 from tosac.frontend.data.replay import recorded
-from tosac.frontend.data.samples import Sample, count_samples, iter_samples
+from tosac.frontend.data.samples import count_samples, iter_samples
+from tosac.frontend.importer import import_program
 from tosac.frontend.models import export_model
-from tosac.frontend.pixels import with_pixel_input
-from tosac.frontend.user_module import UserModule
+from tosac.frontend.original import Original
+from tosac.ir.model import Model, Sample
 from tosac.ir.signature import InputSignature
-from tosac.quantize.scales import Quantized
-from tosac.runtime.report import Report
+from tosac.runtime.bundle import Bundle
 from tosac.targets import get_target
 from tosac.targets.base import Target
 from tosac.verify.blueprint import Blueprint
-from tosac.verify.compare import check_decibels
-from tosac.verify.selfcheck import sample_at_hand, self_check
-from tosac_schemas.errors import TosacError, TosacWarning, Unsupported
+from tosac.verify.selfcheck import self_check
+from tosac_schemas.errors import TosacError, TosacWarning
 
-Model = nn.Module | ExportedProgram | str | Path
+Source = nn.Module | ExportedProgram | str | Path
 _NEVER = 1 << 30
 
 
 def compile(
-    model: Model,
+    model: Source,
     example_inputs: Any = None,
     *,
     target: str,
@@ -56,7 +55,7 @@ def compile(
 
 
 def compile_all(
-    model: Model,
+    model: Source,
     example_inputs: Any = None,
     *,
     targets: Sequence[str],
@@ -89,7 +88,7 @@ def _without_full_collections() -> Iterator[None]:
 
 @_without_full_collections()
 def _compile(
-    model: Model,
+    model: Source,
     args: Any,
     kwargs: Mapping[str, Any] | None,
     names: Sequence[str],
@@ -103,85 +102,57 @@ def _compile(
             raise TosacError(
                 f"{target.name} computes in float. Leave out the calibration data, or choose an integer target."
             )
-    check_decibels(options.min_sqnr_db)
     if options.min_sqnr_db is not None and calibration is None:
         raise TosacError("min_sqnr_db chooses precisions by measuring, so it needs calibration= (--calibration).")
-    program = export_model(model, args, kwargs)
-    module = UserModule.of(model, program, options.mean, options.std)
-    if options.pixel_input:
-        program = with_pixel_input(program, options.mean, options.std)
+    original = Original.of(model, export_model(model, args, kwargs), options.pixel_input, options.mean, options.std)
+    imported = import_program(original.program)
     if calibration is None:
-        _check_needs_no_calibration(program, targets, options)
-        return compile_program(program, targets, None, options, module)
-    samples = _Samples(calibration, InputSignature.of(program), options)
-    may_need_two_passes = options.check and options.npu_compiler and any(t.has_command_stream for t in targets)
-    if isinstance(calibration, Iterator) and may_need_two_passes:
-        with recorded(samples) as replayable:
-            return compile_program(program, targets, replayable, options, module)
-    return compile_program(program, targets, samples, options, module)
+        _check_needs_no_calibration(imported, targets, options)
+    samples = None if calibration is None else _Samples(calibration, imported.signature, options)
+    is_read_once = isinstance(calibration, Iterator)
+    with recorded(samples) if samples and is_read_once else contextlib.nullcontext(samples) as replayable:
+        builds = compile_model(imported, targets, replayable, options)
+    return [finish(build, original) for build in builds]
 
 
-def compile_program(
-    program: ExportedProgram,
-    targets: Sequence[Target],
-    samples: Iterable[Sample] | None,
-    options: Options,
-    module: UserModule | None,
-) -> list[Compiled]:
-    """A layer that fails late, as in Vela, goes to the host. Then `samples` are read again."""
-    rejected: dict[str, Unsupported] = {}
-    while True:
-        analysis = analyze(program, targets, samples, options, rejected)
-        widened = None if options.min_sqnr_db is None or samples is None else widen(analysis, options.min_sqnr_db)
-        quantized = widened.quantized if widened else analysis.quantize()
-        try:
-            results = [_finish(analysis, quantized, target, widened, module) for target in targets]
-            break
-        except LayerRejected as fault:
-            if not fault.node or fault.node in rejected or len(rejected) == MOST_RETRIES:
-                raise
-            rejected[fault.node] = fault.reason
-    for concern in (concern for compiled in results for concern in compiled.report.warnings):
-        warnings.warn(concern, TosacWarning, stacklevel=_depth_of_caller())
-    return results
-
-
-def _finish(
-    analysis: Analysis, quantized: Quantized, target: Target, widened: Widened | None, module: UserModule | None
-) -> Compiled:
-    options = analysis.options
-    bundle, steps = build(analysis, quantized, target)
-    blueprint = replace(Blueprint.of(analysis, quantized, steps, sample_at_hand(analysis)), module=module)
-    if not bundle.manifest.partitions:
-        bundle = bundle.with_fields(warnings=(f"Nothing was delegated to {target.name}: the model runs on the host.",))
-    if widened:
-        note = describe_widening(analysis, widened, target, Report(bundle.manifest).cycles)
-        bundle = bundle.with_fields(notes=(*bundle.manifest.notes, note))
+def finish(build: Build, original: Original) -> Compiled:
+    """The other formats, the self-check, and the warnings."""
+    options, samples, blueprint = build.analysis.options, build.analysis.samples, Blueprint.of(build, original)
+    bundle = _with_formats(build.bundle, options, samples) if build.bundle.manifest.partitions else build.bundle
     if options.check:
-        bundle = self_check(bundle, steps, blueprint, analysis.samples, options.min_sqnr_db)
+        bundle = self_check(bundle, build.steps, blueprint, samples, options.min_sqnr_db)
+    for concern in bundle.manifest.warnings:
+        warn(concern)
     return Compiled(bundle.sealed(), blueprint=blueprint)
 
 
-def _depth_of_caller() -> int:
-    """The stack level of the first frame outside tosac."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    ours = itertools.takewhile(
-        lambda file: Path(__file__).parent in Path(file).parents or file == contextlib.__file__, files
-    )
-    return 1 + len(list(ours))
+def _with_formats(bundle: Bundle, options: Options, samples: Sequence[Sample]) -> Bundle:
+    """Adds the formats that are made from a whole bundle. The target has written the others, if it has them."""
+    kinds = bundle.manifest.partitions[0].files
+    for wanted in options.formats:
+        if wanted == "c":
+            bundle = with_c_sources(bundle, options.name, next(iter(samples), ()))
+        elif wanted == "pte":
+            from tosac.executorch.pte import build_pte
+
+            bundle = bundle.with_files({f"{prefix(options.name)}.pte": build_pte(bundle, options.pte_ports)})
+        elif not any(kind.endswith(wanted) for kind in kinds):
+            raise TosacError(f"{bundle.manifest.target} has no {wanted} format. Leave it out, or change the target.")
+    return bundle
 
 
-def _check_needs_no_calibration(program: ExportedProgram, targets: Sequence[Target], options: Options) -> None:
-    values = [node.meta.get("val") for node in program.graph.nodes]
-    has_floats = any(getattr(getattr(value, "dtype", None), "is_floating_point", False) for value in values)
-    if not has_floats or any("quantized_decomposed" in str(node.target) for node in program.graph.nodes):
-        return
+def warn(concern: str) -> None:
+    """At the first frame outside tosac."""
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    package, wrapper = Path(__file__).parents[1], Path(contextlib.__file__)
+    ours = itertools.takewhile(lambda file: package in file.parents or file == wrapper, files)
+    warnings.warn(concern, TosacWarning, stacklevel=1 + len(list(ours)))
+
+
+def _check_needs_no_calibration(model: Model, targets: Sequence[Target], options: Options) -> None:
+    names_a_precision = (options.activations, options.weights) != ("int8", "int8") or options.overrides
     for target in targets:
-        if (
-            not target.computes_floats
-            or (options.activations, options.weights) != ("int8", "int8")
-            or options.overrides
-        ):
+        if model.has_floats and not model.is_quantized and (names_a_precision or not target.computes_floats):
             raise TosacError(
                 f"To compile a float model to integers for {target.name}, pass calibration= (--calibration) "
                 "with a few real inputs, or quantize the model with PT2E first."

@@ -11,7 +11,6 @@ import tosac
 from tosac.cli.building import MODEL_HELP, build
 from tosac.cli.flags import Flags, numbers, with_flags
 from tosac.cli.terminal import AsJson, UsageError, print_json, stdout_reserved
-from tosac.firmware.spelling import unique
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST, Program
@@ -19,7 +18,7 @@ from tosac_schemas.manifest import MANIFEST, Program
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tosac.frontend.data.samples import Sample
+    from tosac.ir.model import Sample
 
 _DATA_HELP = "Arrays or images: a file or a folder."
 
@@ -69,7 +68,7 @@ def _run(compiled: "tosac.Compiled", program: Program, sample: "Sample") -> "dic
     import torch
     from torch.utils._pytree import tree_leaves
 
-    from tosac.ir.structure import assemble, output_names
+    from tosac.ir.structure import assemble, output_names, unique
 
     args, kwargs = assemble(program.signature["structure"], sample)
     tensors = [leaf for leaf in tree_leaves(compiled(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]

@@ -1,4 +1,4 @@
-"""What a target takes, found by planning small example calls. The table says what to try, never what works."""
+"""What a target takes, found by placing small example calls. The table says what to try, never what works."""
 
 import re
 from collections.abc import Sequence
@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tosac.compiler.placement import Numbers, Planner, host_ops
+from tosac.compiler.placement import Numbers, Placer
+from tosac.frontend.importer import import_program
 from tosac.frontend.isolation import quiet_tracing
 from tosac.frontend.models import export_model
 from tosac.frontend.program import functional
-from tosac.quantize.rules import Precision, Precisions
+from tosac.quantize.rules import Precisions
 from tosac.targets.base import Target
 
 INPUTS = {
@@ -76,10 +77,10 @@ def survey(call: str, targets: Sequence[Target]) -> dict[str, str | None]:
     with quiet_tracing():
         torch.manual_seed(0)
         model = _Call(call).eval()
-    program = functional(export_model(model, tuple(INPUTS[name] for name in model.names)))
+    imported = import_program(functional(export_model(model, tuple(INPUTS[name] for name in model.names))))
     reasons = {}
     for target in targets:
         numbers = Numbers.CALIBRATED if target.activation_types else Numbers.FLOAT
-        causes = host_ops(program, Planner([target], numbers, Precisions(Precision(), {})).plan(program))
+        causes = Placer([target], numbers, Precisions()).place(imported).host_ops
         reasons[target.name] = f"{causes[0].op}: {causes[0].reason}" if causes else None
     return reasons

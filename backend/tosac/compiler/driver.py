@@ -1,62 +1,84 @@
-"""From a quantized graph to a bundle whose command streams are known to be right."""
+"""The one driver: place -> calibrate -> quantize -> partition -> lower -> build -> check the command streams."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from tosac.compiler import memory
-from tosac.compiler.analysis import Analysis, Part, lower
-from tosac.compiler.miscompiles import Miscompile, find_miscompile
+from tosac.compiler.analysis import Analysis, analyze
+from tosac.compiler.blame import LateRejection, name_of_layer
+from tosac.compiler.lowering import Part, lower
+from tosac.compiler.miscompiles import find_miscompile
+from tosac.compiler.options import Options
 from tosac.compiler.packaging import package
-from tosac.ir.kinds import Kind
+from tosac.compiler.placement import Placer
+from tosac.compiler.widening import Widened, describe_widening, widen
+from tosac.ir.model import Model, Rejections, Sample
+from tosac.passes.partition import Tags
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle
+from tosac.runtime.report import Report
 from tosac.targets.base import Target
-from tosac.verify.selfcheck import sample_at_hand
-from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Op, Origin
 
-MOST_RETRIES = 16  # Each can cost a dozen runs of Vela, and so many mean that the cause is not in any one layer.
+_MOST_RETRIES = 16  # Each can cost a dozen runs of Vela, and so many mean that the cause is not in any one layer.
 
 
-class LayerRejected(TosacError):
-    """A layer passed every trial, and failed once it had its real scales or went through Vela."""
+class Build(NamedTuple):
+    """One target's bundle, and the stages that it came through."""
 
-    def __init__(self, origin: Origin, reason: Unsupported) -> None:
-        advice = f" To fix: {reason.advice}." * bool(reason.advice)
-        super().__init__(f"{_name(origin)} cannot be delegated: {reason.reason}.{advice}")
-        self.node, self.reason = next(iter(origin.nodes), ""), reason
+    bundle: Bundle
+    target: Target
+    analysis: Analysis
+    quantized: Quantized
+    steps: Sequence[Op | Part]
 
 
-def build(analysis: Analysis, quantized: Quantized, target: Target) -> tuple[Bundle, list[Op | Part]]:
-    """Raises `LayerRejected` rather than return a wrong stream."""
-    options, graph, mended = analysis.options, quantized.graph, dict[str, Miscompile]()
+def compile_model(
+    model: Model,
+    targets: Sequence[Target],
+    samples: Iterable[Sample] | None,
+    options: Options,
+    on_host: Rejections | None = None,
+    tags: Tags = None,
+) -> list[Build]:
+    """`on_host` and `tags` are a partitioner's own choices. If a node fails late, `samples` are read again."""
+    placer, rejected = Placer.of(model, targets, options, samples is not None), dict(on_host or {})
+    retries = 0
     while True:
-        wary = target.wary_of(frozenset(mended))
-        steps = _lower(analysis, quantized, wary)
+        analysis = analyze(model, placer, samples, options, rejected)
+        try:
+            widened = None if options.min_sqnr_db is None else widen(analysis, options.min_sqnr_db)
+            quantized = widened.quantized if widened else analysis.quantize()
+            builds = [_build(analysis, quantized, target, tags) for target in targets]
+            return [_with_widening(build, widened) for build in builds] if widened else builds
+        except LateRejection as late:
+            if late.rejections.keys() <= {"", *rejected} or retries == _MOST_RETRIES:
+                raise
+            rejected, retries = rejected | late.rejections, retries + 1
+
+
+def _with_widening(build: Build, widened: Widened) -> Build:
+    note = describe_widening(build.analysis, widened, build.target, Report(build.bundle.manifest).cycles)
+    return build._replace(bundle=build.bundle.with_notes(note))
+
+
+def _build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags) -> Build:
+    """Raises `LateRejection` rather than return a wrong stream."""
+    options, graph, suspects = analysis.options, quantized.graph, dict[str, Origin]()
+    while True:
+        wary = target.wary_of(frozenset(suspects))
+        steps = lower(analysis, graph, wary, tags)
         bundle = package(analysis, quantized, steps, wary)
-        if not options.check:
-            return bundle, steps
         reserved = memory.state_bytes(graph, analysis.ties) + memory.host_bytes(graph, steps)
         parts, as_built = [step for step in steps if isinstance(step, Part)], memory.leaving_room(options, reserved)
-        fault = find_miscompile(bundle, parts, wary, as_built, sample_at_hand(analysis))
+        fault = find_miscompile(bundle, parts, wary, as_built, analysis.sample) if options.check else None
         if fault is None:
-            names = (_name(each.origin) for each in mended.values())
+            names = map(name_of_layer, suspects.values())
             notes = (f"Vela miscompiled {name}, so it is kept apart from its neighbours." for name in names)
-            return bundle.with_fields(notes=(*bundle.manifest.notes, *notes)), steps
-        if fault.node in mended or len(mended) == MOST_RETRIES:
+            return Build(bundle.with_notes(*notes), target, analysis, quantized, steps)
+        if fault.origin.node in suspects or len(suspects) == _MOST_RETRIES:
             advice = "try another memory mode or NPU, or another version of ethos-u-vela"
             reason = Unsupported(f"Vela miscompiles it, and the command stream {fault.symptom}", advice)
-            raise LayerRejected(fault.origin, reason)
-        mended[fault.node] = fault
-
-
-def _lower(analysis: Analysis, quantized: Quantized, target: Target) -> list[Op | Part]:
-    try:
-        return lower(quantized.graph, target, analysis.options, analysis.ties)
-    except Unsupported:
-        for op in quantized.graph.ops:
-            if op.kind != Kind.HOST and (reason := target.trial(op)):
-                raise LayerRejected(op.origin, reason) from None
-        raise
-
-
-def _name(origin: Origin) -> str:
-    name = origin.module or next(iter(origin.nodes), "A copy")
-    return f"{name} ({origin.source})" if origin.source else name
+            raise LateRejection({fault.origin: reason})
+        suspects[fault.origin.node] = fault.origin

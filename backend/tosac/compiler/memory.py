@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tosac.compiler.analysis import Part
+from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
 from tosac.compiler.streaming import Tie
 from tosac.ir.kinds import Kind

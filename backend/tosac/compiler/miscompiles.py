@@ -1,6 +1,5 @@
 """The check of Vela's work that every compile makes, and the search for the layer that it got wrong."""
 
-import bisect
 import contextlib
 import functools
 from collections.abc import Sequence
@@ -8,26 +7,23 @@ from typing import NamedTuple
 
 import torch
 
-from tosac.compiler.analysis import Part
+from tosac.compiler.blame import first_to_fail
+from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
-from tosac.frontend.data.samples import Sample
+from tosac.ir.model import Sample
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor
 from tosac.runtime.runners import Runner
 from tosac.runtime.simulator import simulate_once
+from tosac.runtime.streams import Streams, Trial, trials
 from tosac.targets.base import Target
 from tosac.targets.ethos_u.vela import VelaError
-from tosac.verify.streams import Streams, Trial, trials
 from tosac_schemas.graph import Array, Graph, Origin
 
 
 class Miscompile(NamedTuple):
     origin: Origin
     symptom: str  # a clause about the stream
-
-    @property
-    def node(self) -> str:
-        return self.origin.nodes[0] if self.origin.nodes else ""
 
 
 def find_miscompile(
@@ -66,11 +62,10 @@ def _real_trials(bundle: Bundle, parts: Sequence[Part], sample: Sample | None) -
 
 
 def _first_wrong_layer(graph: Graph, target: Target, options: Options, inputs: Sequence[Array]) -> Origin:
-    """By compiling ever shorter beginnings of the graph. Vela fuses layers, so a stream does not show them all."""
+    """Vela fuses layers, so one stream does not show them all."""
     given = dict(zip(graph.inputs, inputs, strict=True))
 
-    def is_wrong(length: int) -> bool:
-        beginning = _beginning(graph, length)
+    def is_wrong(beginning: Graph) -> bool:
         lowered, arrays = target.lower(beginning).graph, [given[value] for value in beginning.inputs]
         try:
             built = target.build(lowered, options)
@@ -79,14 +74,4 @@ def _first_wrong_layer(graph: Graph, target: Target, options: Options, inputs: S
         streams = Streams(built.files, built.details["estimate"]["fast_scratch_bytes"])
         return streams.compare((arrays, simulate_once(lowered, arrays))).symptom is not None
 
-    length = bisect.bisect_left(range(len(graph.ops)), True, min(1, len(graph.ops)), key=is_wrong)
-    nearest_first = (*reversed(graph.ops[:length]), *graph.ops[length:])
-    return next((op.origin for op in nearest_first if op.origin.nodes), Origin())
-
-
-def _beginning(graph: Graph, length: int) -> Graph:
-    """The first operators, with all that the rest would read from them as outputs."""
-    head, tail = graph.ops[:length], graph.ops[length:]
-    read, wanted = ({value for op in ops for value in op.inputs} for ops in (head, tail))
-    outputs = (op.output for op in head if op.output in wanted or op.output in graph.outputs)
-    return Graph(tuple(value for value in graph.inputs if value in read), head, tuple(outputs))
+    return first_to_fail(graph, is_wrong)

@@ -1,6 +1,7 @@
 """The keyword options of `tosac.compile`."""
 
 import difflib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -69,6 +70,7 @@ class Options:
             if name in values and not isinstance(values[name], kind):
                 raise TosacError(f"{name}= takes a {'dict' if kind is Mapping else 'string'}, not {values[name]!r}.")
         options = cls(**values)
+        check_decibels(options.min_sqnr_db)
         if not options.npu_compiler and (options.sram_budget or options.flash_budget):
             raise TosacError("A budget cannot be checked without the NPU's compiler. Leave out one of the two options.")
         return options
@@ -77,3 +79,10 @@ class Options:
 def check_choice(name: str, value: object) -> None:
     if value not in CHOICES[name]:
         raise TosacError(f"{name} cannot be {value!r}. Use one of: {', '.join(CHOICES[name])}.")
+
+
+def check_decibels(figure: object) -> None:
+    if figure is not None and (
+        type(figure) is bool or not isinstance(figure, int | float) or not math.isfinite(figure)
+    ):
+        raise TosacError(f"min_sqnr_db takes a number of decibels, such as 20, not {figure!r}.")

@@ -8,17 +8,13 @@ import numpy as np
 import torch
 
 from tosac.compiler import memory
-from tosac.compiler.analysis import Analysis, Part
+from tosac.compiler.analysis import Analysis
+from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
-from tosac.compiler.placement import host_ops
-from tosac.firmware.sources import with_c_sources
-from tosac.firmware.spelling import prefix, unique
-from tosac.ir.signature import InputSignature
-from tosac.ir.structure import output_names
+from tosac.ir.structure import output_names, unique
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.targets.base import Target
-from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, Op, Shape, Value
 from tosac_schemas.manifest import Manifest, Partition, Port, Program, State, Step
 
@@ -54,33 +50,19 @@ def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part]
     manifest = Manifest(
         target=target.name,
         partitions=tuple(partitions),
-        host_ops=tuple(host_ops(analysis.program, analysis.imported)),
+        host_ops=analysis.host_ops,
         memory=needed,
         program=program,
         files=tuple(files),
         notes=tuple(notes),
+        warnings=() if parts else (f"Nothing was delegated to {target.name}: the model runs on the host.",),
     )
-    return _with_formats(Bundle(manifest, files), analysis) if partitions else Bundle(manifest, files)
-
-
-def _with_formats(bundle: Bundle, analysis: Analysis) -> Bundle:
-    """Adds the formats that are made from a whole bundle. The target has written the others, if it has them."""
-    options, kinds = analysis.options, bundle.manifest.partitions[0].files
-    for wanted in options.formats:
-        if wanted == "c":
-            bundle = with_c_sources(bundle, options.name, next(iter(analysis.samples), ()))
-        elif wanted == "pte":
-            from tosac.executorch.pte import build_pte
-
-            bundle = bundle.with_files({f"{prefix(options.name)}.pte": build_pte(bundle, options.pte_ports)})
-        elif not any(kind.endswith(wanted) for kind in kinds):
-            raise TosacError(f"{bundle.manifest.target} has no {wanted} format. Leave it out, or change the target.")
-    return bundle
+    return Bundle(manifest, files)
 
 
 def _wire(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> tuple[Program, dict[str, torch.Tensor]]:
     """The program, and the tensors that it names."""
-    imported = analysis.imported
+    model = analysis.model
     slots = {value: index for index, value in enumerate(graph.inputs)}
     tensors: dict[str, torch.Tensor] = {}
     wiring: list[Step] = []
@@ -102,19 +84,19 @@ def _wire(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> tuple
             connect(step.inputs, step.outputs, call=step.attrs["call"].to_json(store))
         else:
             connect(step.graph.inputs, step.graph.outputs, partition=next(numbers))
-    for value, original in zip(graph.outputs, imported.graph.outputs, strict=True):
+    for value, original in zip(graph.outputs, analysis.graph.outputs, strict=True):
         if value not in slots:  # a constant, beside host operators
             constant = {"constant": store(torch.from_numpy(original.data))}
             connect((), [value], call={"op": "aten.clone.default", "args": [constant], "kwargs": {}})
-    buffers = zip(imported.states, analysis.ties[len(analysis.ties) - len(imported.states) :], strict=True)
+    buffers = zip(model.states, analysis.ties[len(analysis.ties) - len(model.states) :], strict=True)
     states = tuple(State(**tie._asdict(), initial=store(state.initial)) for state, tie in buffers)
     is_whole = len(steps) == 1 and isinstance(steps[0], Part)
     program = Program(
-        signature=InputSignature.of(analysis.program).to_json(),
+        signature=analysis.model.signature.to_json(),
         steps=tuple(wiring),
         outputs=wiring[0].outputs if is_whole else tuple(slots[value] for value in graph.outputs),
-        output_dtypes=tuple(str(dtype).removeprefix("torch.") for dtype in imported.output_dtypes),
-        output_structure=imported.output_structure,
+        output_dtypes=tuple(str(dtype).removeprefix("torch.") for dtype in model.output_dtypes),
+        output_structure=model.output_structure,
         states=states,
         constants=_CONSTANTS if tensors else None,
         **_preprocessing(analysis.options),
@@ -130,9 +112,9 @@ def _preprocessing(options: Options) -> dict[str, Any]:
 
 def _ports(analysis: Analysis, graph: Graph, part: Part, is_whole: bool) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     """A port that is also one of the model's own takes its name."""
-    imported, buffers = analysis.imported, [state.name for state in analysis.imported.states]
-    inputs = [*(tensor.name for tensor in InputSignature.of(analysis.program).tensors), *buffers]
-    outputs = [*output_names(imported.output_structure), *(f"{name}_next" for name in buffers)]
+    model, buffers = analysis.model, [state.name for state in analysis.model.states]
+    inputs = [*(tensor.name for tensor in analysis.model.signature.tensors), *buffers]
+    outputs = [*output_names(model.output_structure), *(f"{name}_next" for name in buffers)]
     entering = list(zip(inputs, map({t.input: t.name for t in analysis.ties}.get, range(len(inputs))), strict=True))
     leaving = list(zip(outputs, map({t.output: t.name for t in analysis.ties}.get, range(len(outputs))), strict=True))
     as_input, as_output = dict(zip(graph.inputs, entering, strict=True)), dict(zip(graph.outputs, leaving, strict=True))

@@ -1,29 +1,30 @@
-"""Deciding what runs where: import, simplify and try each operator, until nothing more is rejected."""
+"""Deciding what runs where: simplify and try each operator, until no more nodes are rejected."""
 
 import enum
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from torch.export import ExportedProgram
-
-from tosac.frontend.importer import Imported, Rejections, import_program
-from tosac.frontend.program import operator_of, origin_of
+from tosac.compiler.options import Options
+from tosac.compiler.precisions import resolve_precisions
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.kinds import Kind
+from tosac.ir.model import Model, Node, Rejections
 from tosac.ir.primitives import traits
+from tosac.passes.inline import inline_nodes
 from tosac.passes.layout import Ports, choose_layouts
 from tosac.passes.legalize import legalize
 from tosac.passes.partition import idle_nodes
+from tosac.passes.running import after_pass
 from tosac.passes.simplify import simplify
 from tosac.quantize.intervals import unquantized_nodes
 from tosac.quantize.rules import Precision, Precisions
+from tosac.runtime.report import describe_host_op
 from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import Graph, Op, Value
 from tosac_schemas.manifest import HostOp
-
-MOST_NODES = 200_000
 
 
 class Numbers(enum.Enum):
@@ -31,25 +32,31 @@ class Numbers(enum.Enum):
     CALIBRATED = enum.auto()
     PREQUANTIZED = enum.auto()  # the program's own quantize and dequantize nodes are all there is to go by
 
+    @classmethod
+    def without_data(cls, model: Model, targets: Sequence[Target]) -> "Numbers":
+        wants_integers = model.is_quantized or not all(target.computes_floats for target in targets)
+        return cls.PREQUANTIZED if wants_integers and all(target.activation_types for target in targets) else cls.FLOAT
 
-def numbers_of(program: ExportedProgram, targets: Sequence[Target], calibrated: bool) -> Numbers:
-    if calibrated:
-        return Numbers.CALIBRATED
-    has_grids = any("quantized_decomposed" in str(node.target) for node in program.graph.nodes)
-    if all(target.activation_types for target in targets) and (
-        has_grids or not all(t.computes_floats for t in targets)
-    ):
-        return Numbers.PREQUANTIZED
-    return Numbers.FLOAT
+
+class Placement(NamedTuple):
+    graph: Graph  # still float. Every target takes each operator but the host's
+    rejections: Rejections
+    host_ops: tuple[HostOp, ...]  # the causes, without their knock-on effects
 
 
 @dataclass(frozen=True)
-class Planner:
+class Placer:
     targets: Sequence[Target]
     numbers: Numbers
     precisions: Precisions
     ports: Ports = Ports.FREE_LATER
     _trials: dict[Hashable, Unsupported | None] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, model: Model, targets: Sequence[Target], options: Options, calibrated: bool) -> "Placer":
+        numbers = Numbers.CALIBRATED if calibrated else Numbers.without_data(model, targets)
+        ports = Ports.FREE_LATER if options.layout == "npu" else Ports.FIXED
+        return cls(targets, numbers, resolve_precisions(model, options, targets), ports)
 
     def trial(self, op: Op, precision: Precision | None = None) -> Unsupported | None:
         precision = None if self.numbers is Numbers.FLOAT else precision or self.precisions.of(op)
@@ -58,24 +65,23 @@ class Planner:
             self._trials[key] = next(filter(None, (target.trial(op, precision) for target in self.targets)), None)
         return self._trials[key]
 
-    def plan(self, program: ExportedProgram, rejections: Rejections | None = None) -> Imported:
-        """The graph that is returned is still float, and every target takes each operator but the host's."""
-        if len(program.graph.nodes) > MOST_NODES:
-            raise TosacError(
-                f"The model has {len(program.graph.nodes)} nodes, and the limit is {MOST_NODES}. Compile it in parts."
-            )
+    def place(self, model: Model, on_host: Rejections | None = None) -> Placement:
+        """The nodes in `on_host` stay there, whatever the targets say."""
+        rejections = {**model.rejections, **(on_host or {})}
         while True:
-            imported = import_program(program, rejections or {})
-            graph, found = self._legalize(choose_layouts(imported.graph, self.ports).graph)
+            graph = after_pass("inline_nodes", inline_nodes(model, rejections))
+            graph, found = self._legalize(after_pass("choose_layouts", choose_layouts(graph, self.ports).graph))
             if not found and self.numbers is not Numbers.FLOAT:
                 found = _computing_positions(graph)
             if not found and self.numbers is Numbers.PREQUANTIZED:
                 found = unquantized_nodes(graph)
             found = found or dict.fromkeys(idle_nodes(graph))
             if not found:
-                return replace(imported, graph=graph)
-            assert not found.keys() <= imported.rejections.keys(), f"{list(found)} are on the host already"
-            rejections = {**found, **imported.rejections}
+                hosted = {op.origin.node for op in graph.ops if op.kind == Kind.HOST}  # No output needs the others.
+                causes = ((node, rejections.get(name)) for name, node in model.nodes.items() if name in hosted)
+                return Placement(graph, rejections, tuple(host_op(node, why) for node, why in causes if why))
+            assert not found.keys() <= rejections.keys(), f"{list(found)} are on the host already"
+            rejections = {**found, **rejections}
 
     def _legalize(self, graph: Graph) -> tuple[Graph, Rejections]:
         def worth_a_table(chain: Graph) -> bool:
@@ -88,15 +94,27 @@ class Planner:
         return graph, rejections
 
 
+def host_op(node: Node, why: Unsupported) -> HostOp:
+    origin, advice = node.origin, why.advice or "change this layer, or accept that it runs on the CPU"
+    where = {"source": origin.source, "module": origin.module, "node": origin.node}
+    return HostOp(op=node.operator, reason=why.reason, advice=advice, **where)
+
+
+def forbid(host_ops: Sequence[HostOp]) -> None:
+    if host_ops:
+        causes = "\n".join(map(describe_host_op, host_ops))
+        raise TosacError(f"Host operators are forbidden, but these cannot be delegated:\n{causes}")
+
+
 def _computing_positions(graph: Graph) -> Rejections:
     """Nodes such as grid_sample, which work out in floats where to read."""
     rounding = {
-        op.origin.nodes[0]
+        op.origin.node
         for op in graph.ops
         if op.kind == Kind.CAST and op.inputs[0].dtype.is_float and op.output.dtype.is_integer
     }
     reason = Unsupported("it computes positions, which need more digits than a quantized tensor has")
-    return {op.origin.nodes[0]: reason for op in graph.ops if op.kind == Kind.GATHER and op.origin.nodes[0] in rounding}
+    return {op.origin.node: reason for op in graph.ops if op.kind == Kind.GATHER and op.origin.node in rounding}
 
 
 def _all_that_a_trial_sees(op: Op) -> Hashable:
@@ -107,16 +125,3 @@ def _all_that_a_trial_sees(op: Op) -> Hashable:
         return (value.type, value.data.tobytes()) if is_scalar(value) else value
 
     return op.kind, op.output.type, *itertools.starmap(seen, enumerate(op.inputs)), *op.attrs.items()
-
-
-def host_ops(program: ExportedProgram, imported: Imported) -> list[HostOp]:
-    """The causes, without their knock-on effects. A rejected node that no output needs costs nothing."""
-    running = {op.origin.nodes[0] for op in imported.graph.ops if op.kind == Kind.HOST}
-    found = []
-    for node in program.graph.nodes:
-        if node.name in running and (why := imported.rejections.get(node.name)):
-            origin = origin_of(node)
-            advice = why.advice or "change this layer, or accept that it runs on the CPU"
-            where = {"source": origin.source, "module": origin.module, "node": node.name}
-            found.append(HostOp(op=str(operator_of(node)), reason=why.reason, advice=advice, **where))
-    return found

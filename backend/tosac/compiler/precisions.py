@@ -1,12 +1,11 @@
-"""From the user's precision options to a precision for each FX node."""
+"""From the user's precision options to a precision for each source node."""
 
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torch.export import ExportedProgram
-
 from tosac.compiler.options import Options, check_choice
+from tosac.ir.model import Model
 from tosac.quantize.rules import Precision, Precisions
 from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError
@@ -25,7 +24,7 @@ def _changes(setting: str | Mapping[str, str]) -> dict[str, DType]:
     return {name: DType(value) for name, value in setting.items()}
 
 
-def resolve_precisions(program: ExportedProgram, options: Options, targets: Sequence[Target]) -> Precisions:
+def resolve_precisions(model: Model, options: Options, targets: Sequence[Target]) -> Precisions:
     """An override names a module by its path, its class or its class's name. The innermost one wins."""
     default = Precision(DType(options.activations), DType(options.weights))
     overrides = {
@@ -34,14 +33,14 @@ def resolve_precisions(program: ExportedProgram, options: Options, targets: Sequ
     }
     by_node: dict[str, Precision] = {}
     known = set[str]()
-    for node in program.graph.nodes if overrides else ():
-        for path, kind in (node.meta.get("nn_module_stack") or {}).values():
+    for key, node in model.nodes.items() if overrides else ():
+        for path, kind in node.modules:
             # A container that is only iterated, such as a ModuleList, is in no stack, but it is in the path.
             parents = [path.rsplit(".", count)[0] for count in range(path.count("."), 0, -1)]
             names = [*parents, kind, kind.rpartition(".")[2], path]
             known.update(names)
             for name in filter(overrides.__contains__, names):
-                by_node[node.name] = replace(by_node.get(node.name, default), **overrides[name])
+                by_node[key] = replace(by_node.get(key, default), **overrides[name])
     for name in overrides.keys() - known:
         nearest = difflib.get_close_matches(name, known, 1)
         raise TosacError(

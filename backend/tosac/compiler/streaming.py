@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tosac.frontend.data.samples import Sample
-from tosac.frontend.importer import Imported
 from tosac.ir.builder import Rebuilder
 from tosac.ir.expr import Expr
+from tosac.ir.model import Model, Sample
 from tosac.ir.shuffle import inverse_of
-from tosac.ir.signature import InputSignature
 from tosac.ir.structure import output_names
 from tosac.passes.layout import LaidOut
 from tosac_schemas.errors import TosacError
@@ -26,10 +24,10 @@ class Tie(NamedTuple):
     output: int
 
 
-def find_ties(imported: Imported, signature: InputSignature, wanted: Mapping[str, str]) -> list[Tie]:
+def find_ties(model: Model, wanted: Mapping[str, str]) -> list[Tie]:
     """Those that the user names, then the buffers that the model writes."""
-    graph, ties = imported.graph, list[Tie]()
-    inputs, outputs = [tensor.name for tensor in signature.tensors], list(output_names(imported.output_structure))
+    ties = list[Tie]()
+    inputs, outputs = [tensor.name for tensor in model.signature.tensors], list(output_names(model.output_structure))
     for entering, leaving in wanted.items():
         if entering not in inputs or leaving not in outputs:
             raise TosacError(
@@ -37,27 +35,27 @@ def find_ties(imported: Imported, signature: InputSignature, wanted: Mapping[str
                 f"Name one of the inputs ({', '.join(inputs)}), then one of the outputs ({', '.join(outputs)})."
             )
         tie = Tie(entering, inputs.index(entering), outputs.index(leaving))
-        first, second = graph.inputs[tie.input].type, graph.outputs[tie.output].type
+        first, second = model.inputs[tie.input].type, model.outputs[tie.output].type
         if first != second:
             raise TosacError(f"Cannot tie {entering}, {first}, to {leaving}, {second}. A state keeps its type.")
         if tie.output in (earlier.output for earlier in ties):
             raise TosacError(f"{leaving} is tied twice. Return it once for each input that it feeds.")
         ties.append(tie)
-    return ties + [Tie(state.name, len(inputs) + i, len(outputs) + i) for i, state in enumerate(imported.states)]
+    return ties + [Tie(state.name, len(inputs) + i, len(outputs) + i) for i, state in enumerate(model.states)]
 
 
 def as_sequence(
-    imported: Imported, ties: Sequence[Tie], samples: Iterator[Sample]
+    model: Model, graph: Graph, ties: Sequence[Tie], samples: Iterator[Sample]
 ) -> tuple[Graph, Iterator[Sample], list[Tensor]]:
     """The graph with every state's ports last, the samples without the states, and the states' first values.
 
     A state that the caller passes starts from the first sample's value.
     """
-    graph, first = imported.graph, next(samples)
+    first = next(samples)
     free = sorted(set(range(len(graph.inputs))) - {tie.input for tie in ties})
     inputs = tuple(graph.inputs[index] for index in (*free, *(tie.input for tie in ties)))
     outputs = (*graph.outputs, *(graph.outputs[tie.output] for tie in ties))
-    start = (*first, *(state.initial for state in imported.states))
+    start = (*first, *(state.initial for state in model.states))
     rest = (tuple(sample[index] for index in free) for sample in itertools.chain([first], samples))
     return Graph(inputs, graph.ops, outputs), rest, [start[tie.input] for tie in ties]
 

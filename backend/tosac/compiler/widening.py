@@ -8,12 +8,19 @@ import bisect
 import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tosac.compiler.analysis import Analysis, Part, lower
+from torch import Tensor
+
+from tosac.compiler.analysis import Analysis
+from tosac.compiler.blame import LateRejection
+from tosac.compiler.layers import layers_of
+from tosac.compiler.lowering import Part, lower
+from tosac.compiler.measuring import measure
 from tosac.compiler.packaging import package
+from tosac.ir.evaluate import Evaluator
 from tosac.ir.kinds import Kind
 from tosac.ir.primitives import traits
 from tosac.passes.groups import Groups
@@ -25,8 +32,6 @@ from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import Report
 from tosac.runtime.simulator import Unpredictable
 from tosac.targets.base import Target
-from tosac.verify.blueprint import Blueprint, node_of
-from tosac.verify.selfcheck import measure
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Op, Value
 
@@ -44,23 +49,24 @@ class Widened(NamedTuple):
 
 def widen(analysis: Analysis, least_db: float) -> Widened:
     plain = analysis.quantize()
-    blueprint = Blueprint.of(analysis, plain, (), None)
-    expected = list(map(blueprint.original.start(), analysis.samples))
+    expected = list(_float_results(analysis))
     ranking: list[str] = []
 
     @functools.cache
     def reached(count: int) -> float:
         quantized = analysis.quantize(_precisions(analysis, ranking[:count])) if count else plain
         try:
-            bundles = (_bare_bundle(analysis, quantized, target, False) for target in analysis.planner.targets)
+            bundles = (_bare_bundle(analysis, quantized, target, False) for target in analysis.placer.targets)
             noises = [noise for each in bundles for noise in measure(*each, analysis.samples, expected).values()]
-        except (Unsupported, Unpredictable):
+        except (Unsupported, Unpredictable) as error:
+            if isinstance(error, LateRejection) and not count:  # The driver moves those nodes, and tries again.
+                raise
             return -EXACT_DB
         return min((noise.db for noise in noises), default=EXACT_DB)
 
     goal = least_db + _MARGIN_DB
     if reached(0) < goal:
-        ranking += _ranked(analysis, blueprint, len(expected[0]))
+        ranking += _ranked(analysis, plain, len(expected[0]))
     count, tried = 0, [0]
     while reached(count) < goal and count < len(ranking):  # doubling, as a few layers are often enough
         count = min(max(2 * count, 1), len(ranking))
@@ -75,10 +81,19 @@ def widen(analysis: Analysis, least_db: float) -> Widened:
         )
     low = max((each + 1 for each in tried if each < count and reached(each) < goal), default=0)
     count = bisect.bisect_left(range(count), True, low, key=lambda each: reached(each) >= goal)
-    layers = blueprint.layers()
+    layers = layers_of(analysis.model, analysis.graph)
     names = list(dict.fromkeys(layers[node].name for node in ranking[:count]))
     quantized = analysis.quantize(_precisions(analysis, ranking[:count])) if count else plain
     return Widened(quantized, names, reached(0), reached(count))
+
+
+def _float_results(analysis: Analysis) -> Iterator[list[Tensor]]:
+    model, evaluate = analysis.model, Evaluator(analysis.graph)
+    states, count = [state.initial for state in model.states], len(model.outputs) - len(model.states)
+    for sample in analysis.samples:
+        results = [y.to(dtype) for y, dtype in zip(evaluate([*sample, *states]), model.output_dtypes, strict=True)]
+        states = results[count:]
+        yield results[:count]
 
 
 def describe_widening(analysis: Analysis, widened: Widened, target: Target, cycles: int | None) -> str:
@@ -97,28 +112,28 @@ def _bare_bundle(
     analysis: Analysis, quantized: Quantized, target: Target, npu_compiler: bool
 ) -> tuple[Bundle, list[Op | Part]]:
     options = replace(analysis.options, npu_compiler=npu_compiler, formats=(), sram_budget=None, flash_budget=None)
-    steps = lower(quantized.graph, target, options, analysis.ties)
+    steps = lower(replace(analysis, options=options), quantized.graph, target)
     return package(replace(analysis, options=options), quantized, steps, target), steps
 
 
 def _precisions(analysis: Analysis, nodes: Sequence[str]) -> Precisions:
-    given = analysis.planner.precisions
+    given = analysis.placer.precisions
     wide = {node: replace(given.by_node.get(node, given.default), activations=DType.INT16) for node in nodes}
     return replace(given, by_node={**given.by_node, **wide})
 
 
 def _candidates(analysis: Analysis) -> dict[str, list[Op]]:
     """The nodes all of whose operators can take 16 bits, and do not have them yet."""
-    planner, members = analysis.planner, defaultdict(list)
-    if not all(DType.INT16 in target.activation_types for target in planner.targets):
+    placer, members = analysis.placer, defaultdict(list)
+    if not all(DType.INT16 in target.activation_types for target in placer.targets):
         return {}
     refused = set[str]()
-    for op in analysis.imported.graph.ops:
-        precision = planner.precisions.of(op)
-        if op.kind == Kind.HOST or planner.trial(op, replace(precision, activations=DType.INT16)):
+    for op in analysis.graph.ops:
+        precision = placer.precisions.of(op)
+        if op.kind == Kind.HOST or placer.trial(op, replace(precision, activations=DType.INT16)):
             refused.update(op.origin.nodes)
         elif precision.activations is DType.INT8:
-            members[node_of(op)].append(op)
+            members[op.origin.node].append(op)
     return {node: ops for node, ops in members.items() if node not in refused}
 
 
@@ -131,9 +146,9 @@ def _work(op: Op) -> float:
     return sum(value.type.size for value in op.outputs) * (1 + terms / _MACS_PER_ELEMENT)
 
 
-def _ranked(analysis: Analysis, blueprint: Blueprint, outputs: int) -> list[str]:
+def _ranked(analysis: Analysis, quantized: Quantized, outputs: int) -> list[str]:
     """Widening a layer widens the tensors that it touches and their copies, and slows all that read those."""
-    graph, loss = blueprint.graph, Loss(blueprint)
+    graph, loss = analysis.graph, Loss(analysis.graph, quantized, analysis.model.states)
     for sample in analysis.samples:
         loss.add(sample, range(outputs))
     groups: Groups[Value] = Groups()

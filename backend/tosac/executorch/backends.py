@@ -18,11 +18,10 @@ from executorch.exir.tensor import dim_order_from_stride
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tosac.compiler.analysis import analyze
-from tosac.compiler.driver import build
+from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
 from tosac.executorch import payloads
-from tosac.executorch.tagging import disguised
+from tosac.executorch.tagging import import_disguised
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import describe_host_op
 from tosac.targets.base import Target
@@ -90,9 +89,8 @@ def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Del
         [node.meta["val"] for node in nodes] for nodes in (inputs, program.graph.output_node().args[0])
     )
     _with_ports_as_stored(program, inputs)
-    with disguised(program):
-        analysis = analyze(program, [job.target], None, job.options)
-    job.bundle, _ = build(analysis, analysis.quantize(), job.target)
+    (build,) = compile_model(import_disguised(program, (), nested=True), [job.target], None, job.options)
+    job.bundle = build.bundle
     manifest = job.bundle.manifest
     if len(manifest.program.steps) != 1 or not manifest.partitions:
         causes = "\n".join(map(describe_host_op, manifest.host_ops))

@@ -8,9 +8,9 @@ from executorch.exir import EdgeProgramManager
 from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 
-from tosac.api.compiled import Compiled
 from tosac.executorch.backends import Job, dim_order
 from tosac.runtime.bundle import Bundle
+from tosac.runtime.executor import Executor, runners
 from tosac_schemas.errors import TosacError
 
 
@@ -19,12 +19,12 @@ class _Delegate(torch.nn.Module):
 
     def __init__(self, bundle: Bundle, runtime: str, inputs: list[Any], outputs: list[Any]) -> None:
         super().__init__()
-        self.compiled = Compiled(bundle).on(runtime)
+        self.executor = Executor(bundle, runners(bundle, runtime))
         self.input_orders, self.output_orders = list(map(dim_order, inputs)), list(map(dim_order, outputs))
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         stored = [x.detach().permute(order) for x, order in zip(tensors, self.input_orders, strict=True)]
-        results = zip(self.compiled._run(stored), self.output_orders, strict=True)
+        results = zip(self.executor.run(stored), self.output_orders, strict=True)
         return [y.permute(np.argsort(order).tolist()) for y, order in results]
 
 

@@ -10,9 +10,10 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from tosac.compiler.options import Options
+from tosac.compiler.placement import forbid
 from tosac.executorch.backends import Job, backend_for
 from tosac.executorch.tagging import Tagging, tag
-from tosac.runtime.report import Report, describe_host_op
+from tosac.runtime.report import Report
 from tosac.targets import get_target
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import HostOp, Manifest, Program, Step
@@ -64,9 +65,8 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
         if any(job.bundle for job in self._jobs):  # an earlier lowering, and not another method of this one
             self._jobs, self._host_ops = [], []
         tagging = self._tag(exported_program)
-        if tagging.host_ops and self._options.fallback == "error":
-            causes = "\n".join(map(describe_host_op, tagging.host_ops))
-            raise TosacError(f"Host operators are forbidden, but these cannot be delegated:\n{causes}")
+        if self._options.fallback == "error":
+            forbid(tagging.host_ops)
         for node, name in tagging.tags.items():
             node.meta["delegation_tag"] = name
         tag_constant_data(exported_program)

@@ -4,11 +4,10 @@ A stand-alone bundle converts at its ports. A delegate cannot: the runtime copie
 boundary may cut only a tensor whose dtype the NPU has, which leaves the outermost (de)quantize nodes on the host.
 """
 
-import contextlib
 import operator
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
@@ -17,11 +16,11 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from tosac.compiler.options import Options
-from tosac.compiler.placement import Numbers, Planner, host_ops, numbers_of
-from tosac.compiler.precisions import resolve_precisions
-from tosac.frontend.program import operator_of, origin_of
-from tosac.partitioner import delegation_tags
-from tosac.passes.layout import Ports
+from tosac.compiler.placement import Numbers, Placer, host_op
+from tosac.frontend.importer import import_program
+from tosac.frontend.program import operator_of
+from tosac.frontend.tags import delegation_tags
+from tosac.ir.model import Model
 from tosac.targets.base import Target
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.manifest import HostOp
@@ -37,23 +36,22 @@ class Tagging:
 
 def tag(program: ExportedProgram, target: Target, options: Options, dtypes: frozenset[torch.dtype]) -> Tagging:
     """`dtypes` are those that the delegate's ports can have."""
-    numbers = numbers_of(program, [target], calibrated=False)
-    planner = Planner([target], numbers, resolve_precisions(program, options, [target]), Ports.FIXED)
-    with disguised(program) as foreign:
-        planned = planner.plan(program, foreign | dict.fromkeys(_unreturned(program)))
-    if numbers is not Numbers.FLOAT:
+    model = import_disguised(program, _unreturned(program), nested=False)
+    placer = Placer.of(model, [target], options, calibrated=False)
+    placement = placer.place(model)
+    if placer.numbers is not Numbers.FLOAT:
         dtypes = frozenset(dtype for dtype in dtypes if not dtype.is_floating_point)
-    causes, on_host = host_ops(program, planned), set(planned.rejections)
+    causes, on_host = list(placement.host_ops), set(placement.rejections)
     while True:
-        tags = delegation_tags(program, on_host, planned.constant_nodes)
+        tags = delegation_tags(program, model, on_host)
         before = len(on_host)
         for source, reader in _cuts(program, tags):
-            is_shared = source.op == "call_function" and source.name in planned.constant_nodes
+            is_shared = source.op == "call_function" and source.name in model.constant_nodes
             if is_shared or getattr(source.meta.get("val"), "dtype", None) not in dtypes:
                 for node in (each for each in (source, reader) if each in tags and each.name not in on_host):
                     on_host.add(node.name)
                     if why := _SHARED_CONSTANT if is_shared else _wrong_port(node, source, reader):
-                        causes.append(_host_op(node, why))
+                        causes.append(host_op(model.nodes[node.name], why))
         if len(on_host) == before:
             return Tagging(tags, causes)
 
@@ -79,12 +77,6 @@ def _wrong_port(node: Node, source: Node, reader: Node) -> Unsupported | None:
     return Unsupported(f"the model {side} {example.dtype} here, and the delegate has no such port", advice)
 
 
-def _host_op(node: Node, why: Unsupported) -> HostOp:
-    origin = origin_of(node)
-    where = {"source": origin.source, "module": origin.module, "node": node.name}
-    return HostOp(op=str(operator_of(node)), reason=why.reason, advice=why.advice, **where)
-
-
 def _unreturned(program: ExportedProgram) -> list[str]:
     """The importer never tries a node that only updates one of the caller's tensors."""
     results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
@@ -103,11 +95,10 @@ def _only_restrides(node: Node) -> bool:
     return all(size == 1 or old == new for size, old, new in zip(x.shape, x.stride(), strides, strict=True))  # type: ignore[arg-type]
 
 
-@contextlib.contextmanager
-def disguised(program: ExportedProgram) -> Iterator[dict[str, Unsupported | None]]:
+def import_disguised(program: ExportedProgram, on_host: Iterable[str], nested: bool) -> Model:
     """ExecuTorch's host runs nodes that a bundle's cannot, and the importer would refuse the whole program for them.
 
-    They pass for copies meanwhile. This yields the reasons of those that are not.
+    They pass for copies meanwhile, and those that are not stay on the host.
     """
     reasons: dict[str, Unsupported | None] = {}
     targets = {}
@@ -123,7 +114,9 @@ def disguised(program: ExportedProgram) -> Iterator[dict[str, Unsupported | None
             reasons[node.name] = Unsupported("it reads memory by address", "use slices or unfold")
         targets[node], node.target = node.target, torch.ops.aten.clone.default
     try:
-        yield reasons
+        model = import_program(program, reasons | dict.fromkeys(on_host), nested)
     finally:
         for node, target in targets.items():
             node.target = target
+    unmasked = {node.name: replace(model.nodes[node.name], operator=str(operator_of(node))) for node in targets}
+    return replace(model, nodes={**model.nodes, **unmasked})

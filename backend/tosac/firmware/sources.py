@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tosac.firmware import spelling
 from tosac.firmware.glue import ethos_u_invoke, micro_glue
+from tosac.ir.structure import unique
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.ports import encode
 from tosac.runtime.runners import make_runner
@@ -60,7 +61,7 @@ def with_c_sources(bundle: Bundle, name: str, sample: Sequence[Tensor]) -> Bundl
         files |= {own + suffix: "\n".join([banner, *lines, ""]) for suffix, lines in texts.items()}
     notes = () if is_whole else ("The C sources hold only the partitions. The host operators are yours to write.",)
     encoded = {file: text.encode() for file, text in files.items()}
-    return bundle.with_files(encoded).with_fields(notes=(*manifest.notes, *notes))
+    return bundle.with_files(encoded).with_notes(*notes)
 
 
 def _unit(name: str, bundle: Bundle, partition: Partition, tensors: Sequence[Tensor | None]) -> _Unit:
@@ -132,7 +133,7 @@ def _header(unit: _Unit) -> Iterator[str]:
         yield f"#define {upper}_{blob.upper()}_BYTES {len(data)}\nextern const uint8_t {name}_{blob}[];"
     for side, ports in unit.sides.items():
         yield f"\n#define {upper}_NUM_{side.upper()}S {len(ports)}"
-        for index, label in enumerate(spelling.unique(spelling.word(port.name) for port in ports)):
+        for index, label in enumerate(unique(spelling.word(port.name) for port in ports)):
             yield f"#define {upper}_{side.upper()}_{label.upper()} {index}"
         yield f"extern const tosac_port {name}_{side}s[];"
     yield f"""

@@ -1,16 +1,6 @@
 """Names and data as C. Text from a model appears only in identifiers and strings made here, never in a comment."""
 
-import itertools
 import re
-from collections.abc import Iterable
-
-
-def unique(names: Iterable[str]) -> list[str]:
-    taken: dict[str, None] = {}
-    for name in names:
-        spellings = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
-        taken[next(spelling for spelling in spellings if spelling not in taken)] = None
-    return list(taken)
 
 
 def word(name: str) -> str:

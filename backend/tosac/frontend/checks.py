@@ -10,7 +10,7 @@ from torch import nn
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 
-from tosac.ir.signature import user_inputs
+from tosac.frontend.interface import user_inputs
 from tosac_schemas.errors import TosacError
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -1,9 +1,8 @@
-"""One sweep over an FX graph that builds the mid graph. A node that cannot be imported becomes a host operator."""
+"""One sweep over an FX graph that builds the `Model`: each node in mid operators, and as a host call."""
 
+import functools
 import operator
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,59 +14,52 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
 from tosac.frontend.calls import Meaning, OpaqueInput, TooWide, as_expr, import_call, leaves_of, type_of
+from tosac.frontend.interface import example_of, signature_of
 from tosac.frontend.program import operator_of, origin_of, out_of_place, stored_tensors
+from tosac.ir import model
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
 from tosac.ir.host import HostCall, Operand, name_of
 from tosac.ir.kinds import Kind
-from tosac.ir.structure import Structure, describe
+from tosac.ir.model import Buffer, Model, Rejections
+from tosac.ir.shuffle import Shuffle
+from tosac.ir.structure import describe
 from tosac_schemas.errors import TosacError, Unsupported
-from tosac_schemas.graph import Array, DType, Graph, Op, Value
+from tosac_schemas.graph import Array, DType, Graph, Op, Shape, Value
 
-# Why each FX node, by name, stays on the host. None marks a knock-on effect of another node's reason.
-Rejections = Mapping[str, Unsupported | None]
+MOST_NODES = 200_000
 _GROWS = re.compile(r"aten\.(add|sub|mul|bitwise_xor|__xor__)\.")
 
 
-@dataclass(frozen=True)
-class State:
-    """A buffer that the model writes. It enters after the model's own inputs and leaves after its outputs."""
-
-    name: str
-    initial: torch.Tensor
-
-
-@dataclass(frozen=True)
-class Imported:
-    graph: Graph
-    states: tuple[State, ...]
-    output_structure: Structure
-    output_dtypes: tuple[torch.dtype, ...]
-    rejections: Rejections
-    constant_nodes: frozenset[str]  # folded away at compile time
-    # For a node that reads weights which the program has already quantized, their scales.
-    weight_scales: Mapping[str, Array] = field(default_factory=dict)
+def import_program(program: ExportedProgram, rejections: Rejections | None = None, nested: bool = True) -> Model:
+    """`program` must be `functional`. The nodes in `rejections` are not tried. `nested` is as in `signature_of`."""
+    if (count := len(program.graph.nodes)) > MOST_NODES:
+        raise TosacError(f"The model has {count} nodes, and the limit is {MOST_NODES}. Compile it in parts.")
+    return _Importer(program, rejections or {}).run(nested)
 
 
-def import_program(program: ExportedProgram, rejections: Rejections) -> Imported:
-    """`program` must be `functional`. The nodes in `rejections` stay on the host."""
-    return _Importer(program, rejections).run()
+class _Recorder(Builder):
+    """It merges no views, because the node that made the earlier one may yet go to the host."""
+
+    def view(self, x: Expr, shuffle: Shuffle, shape: Shape) -> Expr:
+        return self.emit(Kind.VIEW, x, shuffle=shuffle, shape=shape)
 
 
 class _Importer:
     def __init__(self, program: ExportedProgram, rejections: Rejections) -> None:
         self.program, self.rejections = program, dict(rejections)
-        self.builder = Builder()
+        self.builder = _Recorder()
+        self.nodes: dict[str, model.Node] = {}
         self.meanings: dict[Node, Meaning] = {}
         self.weight_scales: dict[str, Array] = {}
 
     @torch.no_grad()
-    def run(self) -> Imported:
+    def run(self, nested: bool) -> Model:
         signature, stored = self.program.graph_signature, stored_tensors(self.program)
         placeholders = {spec.target: spec.arg.name for spec in signature.input_specs}
         returned = list(zip(signature.output_specs, self.program.graph.output_node().args[0], strict=True))
         written = {spec.target: node for spec, node in returned if spec.kind == OutputKind.BUFFER_MUTATION}
-        states = {placeholders[name]: State(str(name), stored.pop(placeholders[name]).clone()) for name in written}
+        states = {placeholders[name]: Buffer(str(name), stored.pop(placeholders[name]).clone()) for name in written}
 
         inputs: dict[str, Value] = {}
         for node in self.program.graph.nodes:
@@ -87,23 +79,49 @@ class _Importer:
         if not all(isinstance(node.meta["val"], torch.Tensor) for node in nodes):
             raise TosacError("The model returns a Python number that depends on the data. Return it as a tensor.")
         state_inputs = [inputs.pop(name) for name in states]
-        outputs = [self.output(node) for node in nodes]
-        constant = (node.name for node, meaning in self.meanings.items() if not _varies(meaning))
-        return Imported(
-            self.builder.graph([*inputs.values(), *state_inputs], outputs),
-            tuple(states.values()),
-            describe(pytree.tree_unflatten(examples, self.program.call_spec.out_spec or _flat(examples))),
-            tuple(node.meta["val"].dtype for node in nodes),
-            self.rejections,
-            frozenset(constant),
-            self.weight_scales,
+        constant = frozenset(node.name for node, meaning in self.meanings.items() if not _varies(meaning))
+        dtypes = (getattr(node.meta.get("val"), "dtype", None) for node in self.meanings)
+        taken = signature_of(self.program, nested)
+        return Model(
+            inputs=(*inputs.values(), *state_inputs),
+            outputs=tuple(map(functools.cache(self.output), nodes)),
+            nodes=self.nodes,
+            states=tuple(states.values()),
+            signature=taken,
+            output_structure=describe(self.program.call_spec.out_spec.unflatten(examples) if nested else examples),
+            output_dtypes=tuple(node.meta["val"].dtype for node in nodes),
+            example=example_of(self.program, taken),
+            rejections=self.rejections,
+            constant_nodes=constant,
+            weight_scales=self.weight_scales,
+            is_quantized=any(node.operator.startswith("quantized_decomposed.") for node in self.nodes.values()),
+            has_floats=any(dtype is not None and dtype.is_floating_point for dtype in dtypes),
         )
 
     def call(self, node: Node) -> Meaning:
-        self.builder.origin = origin_of(node)
-        if getattr(node.target, "__name__", "").startswith(("_assert", "sym_constrain_range")):
+        """Adds the node to the table. Its results are values of its own, which stand for those of either way."""
+        self.builder.origin, self.builder.ops = origin_of(node), []
+        meaning = self.attempt(node)
+        varying = {index: leaf.value for index, leaf in enumerate(leaves_of(meaning)) if isinstance(leaf, Expr)}
+        body = fallback = Graph((), tuple(self.builder.ops), tuple(varying.values()))
+        if varying and node.name not in self.rejections and node.target is not operator.getitem:
+            call = self.host_call(node)
+            fallback = Graph((), (call,), tuple(call.outputs[index] for index in varying))
+        name = node.name if isinstance(meaning, Expr) else ""  # One of several is named by the node that picks it.
+        results = iter(self.record(node, tuple(Value(value.type, name) for value in body.outputs), body, fallback))
+        return map_aggregate(meaning, lambda x: Expr(self.builder, next(results)) if isinstance(x, Expr) else x)
+
+    def record(self, node: Node, results: tuple[Value, ...], body: Graph, fallback: Graph) -> tuple[Value, ...]:
+        modules = tuple((node.meta.get("nn_module_stack") or {}).values())
+        entry = model.Node(self.builder.origin, str(operator_of(node)), modules, results, body, fallback)
+        self.nodes[node.name] = entry
+        return results
+
+    def attempt(self, node: Node) -> Meaning:
+        name = getattr(node.target, "__name__", "")
+        if name.startswith(("_assert", "sym_constrain_range")):
             return None
-        if "as_strided" in str(node.target) and not _owns_its_memory(node.all_input_nodes[0].meta["val"]):
+        if "as_strided" in name and not _owns_its_memory(node.all_input_nodes[0].meta["val"]):
             raise TosacError(
                 f"{node.target} reads the memory behind a view, which a compiled model lacks. Call contiguous() first."
             )
@@ -116,11 +134,10 @@ class _Importer:
             except Unsupported as reason:
                 self.rejections[node.name] = reason
             else:
-                if isinstance(meaning, Expr) and not meaning.value.name:
-                    meaning.value.name = node.name
                 self.follow_weight_scales(node)
                 return meaning
-        return self.on_host(node)
+        self.builder.ops = [call := self.host_call(node)]
+        return pytree.tree_structure(node.meta.get("val")).unflatten([Expr(self.builder, y) for y in call.outputs])
 
     def follow_weight_scales(self, node: Node) -> None:
         constants = [source for source in node.all_input_nodes if not _varies(self.meanings[source])]
@@ -131,7 +148,7 @@ class _Importer:
             weight = max(quantized, key=lambda source: source.meta["val"].dim())
             self.weight_scales[node.name] = self.weight_scales[weight.name]
 
-    def on_host(self, node: Node) -> Meaning:
+    def host_call(self, node: Node) -> Op:
         operands: list[Value] = []
 
         def argument(source: Node) -> Any:
@@ -146,18 +163,17 @@ class _Importer:
         op = operator_of(node)
         op = (out_of_place(op) or op) if isinstance(op, torch._ops.OpOverload) else op
         call = HostCall(name_of(op), *map_arg((node.args, node.kwargs), argument))
-        examples, spec = pytree.tree_flatten(node.meta.get("val"))
-        stays_wide = _GROWS.match(str(op)) and any(value.dtype is DType.OPAQUE for value in operands)
+        examples = leaves_of(node.meta.get("val"))
+        stays_wide = any(value.dtype is DType.OPAQUE for value in operands) and _GROWS.match(str(op))
         too_wide = isinstance(self.rejections.get(node.name), TooWide) or stays_wide
         outputs = tuple(Value(type_of(None if too_wide else example), node.name) for example in examples)
-        self.builder.append(Op(Kind.HOST, tuple(operands), outputs, {"call": call}, self.builder.origin))
-        return pytree.tree_unflatten([Expr(self.builder, value) for value in outputs], spec)
+        return Op(Kind.HOST, tuple(operands), outputs, {"call": call}, self.builder.origin)
 
     def output(self, node: Node) -> Value:
         """What no port can carry is returned by a host operator."""
         meaning, type = self.meanings[node], type_of(node.meta["val"])
         fits_a_port = type.dtype is not DType.OPAQUE and type.size
-        if isinstance(meaning, Expr) and (fits_a_port or meaning.value in self.builder.producers):
+        if isinstance(meaning, Expr) and (fits_a_port or node.op != "placeholder"):
             return meaning.value
         if fits_a_port and (type.dtype.is_float or meaning.long().abs().max() < 2**31):
             return as_expr(self.builder, meaning).value
@@ -166,9 +182,9 @@ class _Importer:
         self.rejections[node.name] = Unsupported(reason, "leave it out of the model's results")
         operands = (meaning.value,) if isinstance(meaning, Expr) else ()
         call = HostCall("aten.clone.default", [Operand(0, None) if operands else meaning], {})
-        value = Value(type_of(None), node.name)
-        self.builder.append(Op(Kind.HOST, operands, (value,), {"call": call}, origin_of(node)))
-        return value
+        self.builder.origin, copies = origin_of(node), (Value(type_of(None), node.name),)
+        body = Graph((), (Op(Kind.HOST, operands, copies, {"call": call}, self.builder.origin),), copies)
+        return self.record(node, copies, body, body)[0]
 
 
 def _varies(meaning: Meaning) -> bool:
@@ -177,7 +193,3 @@ def _varies(meaning: Meaning) -> bool:
 
 def _owns_its_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
-
-
-def _flat(examples: list[Any]) -> pytree.TreeSpec:
-    return pytree.tree_structure(tuple(examples))

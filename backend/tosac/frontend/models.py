@@ -19,9 +19,9 @@ from torch.utils import _pytree as pytree
 
 from tosac.frontend.checks import check_module, check_program
 from tosac.frontend.hidden_state import check_for_hidden_state
+from tosac.frontend.interface import signature_of
 from tosac.frontend.isolation import attributes_restored, quiet_tracing
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
-from tosac.ir.signature import InputSignature
 from tosac_schemas.errors import TosacError
 
 _ACCEPTED = "Give the nn.Module, or a .pt2 file from torch.export.save(torch.export.export(model, inputs), path)."
@@ -61,7 +61,7 @@ def export_model(
     if isinstance(model, ExportedProgram):
         check_program(model)
         if args or kwargs:
-            InputSignature.of(model).flatten(args, kwargs)
+            signature_of(model).flatten(args, kwargs)
         return model
     if example_inputs is None and example_kwargs is None:
         raise TosacError("An nn.Module needs example inputs, which fix its shapes. Pass a tensor or a tuple of them.")

@@ -1,4 +1,4 @@
-"""Running the user's exported program itself, so that a fault in the importer or in a pass shows too."""
+"""What results are judged against: the model as the user passed it, so that a fault of the importer shows too."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +10,17 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from tosac.frontend.program import operator_of, stored_tensors
+from tosac.frontend.data.images import PerChannel
+from tosac.frontend.pixels import with_pixel_input
+from tosac.frontend.program import functional, operator_of, stored_tensors
+from tosac.frontend.user_module import UserModule
 
 
 class Original:
-    """Interprets a `functional` program, because `program.module()` is slow to build and writes to the buffers."""
+    """The user's module, or else their `functional` program. `program.module()` is slow, and writes to the buffers."""
 
-    def __init__(self, program: ExportedProgram) -> None:
-        self.program, self._stored = program, stored_tensors(program)
+    def __init__(self, program: ExportedProgram, module: UserModule | None) -> None:
+        self.program, self._module, self._stored = program, module, stored_tensors(program)
         signature = program.graph_signature
         placeholders = {spec.target: spec.arg.name for spec in signature.input_specs}
         returned = list(zip(signature.output_specs, program.graph.output_node().args[0], strict=True))
@@ -25,6 +28,11 @@ class Original:
         self._written = {placeholders[s.target]: n for s, n in returned if s.kind == OutputKind.BUFFER_MUTATION}
         self._stored |= {name: self._stored[name].clone() for name in self._written}
         self._versions = self._count_writes()
+
+    @classmethod
+    def of(cls, model: Any, exported: ExportedProgram, pixels: bool, mean: PerChannel, std: PerChannel) -> "Original":
+        module = UserModule.of(model, exported, mean, std)
+        return cls(functional(with_pixel_input(exported, mean, std) if pixels else exported), module)
 
     @property
     def has_changed(self) -> bool:
@@ -36,6 +44,8 @@ class Original:
 
     def start(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """A function from each sample of a sequence to its outputs."""
+        if self._module:
+            return self._module.start()
         stored = dict(self._stored)
 
         def step(sample: Sequence[Tensor]) -> list[Tensor]:

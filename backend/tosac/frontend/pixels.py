@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from tosac.frontend.data.images import PerChannel, normalization
+from tosac.frontend.interface import signature_of
 from tosac.frontend.isolation import quiet_tracing
-from tosac.ir.signature import InputSignature
 from tosac_schemas.errors import TosacError
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ def with_pixel_input(program: ExportedProgram, mean: PerChannel, std: PerChannel
 
     The graph is edited, because tracing a wrapper would lose the model's module names and source lines.
     """
-    tensors = InputSignature.of(program).tensors
+    tensors = signature_of(program).tensors
     images = [t for t in tensors if t.dtype.is_floating_point and len(t.shape) == 4 and t.shape[1] in (1, 3, 4)]
     if len(images) != 1:
         raise TosacError(

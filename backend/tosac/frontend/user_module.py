@@ -1,4 +1,4 @@
-"""What results are judged against: the module that the user passed, so that a fault of export shows too."""
+"""Running the module that the user passed, so that a fault of export shows too."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,12 +10,10 @@ from torch.utils._pytree import TreeSpec, tree_unflatten
 
 from tosac.frontend.copies import call, copy_of
 from tosac.frontend.data.images import PerChannel
+from tosac.frontend.interface import user_inputs
 from tosac.frontend.isolation import quiet_tracing
 from tosac.frontend.pixels import as_normalized_image
 from tosac.frontend.program import writes_are_private
-from tosac.ir.signature import user_inputs
-
-Step = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class UserModule:
         snapshot, examples = copy_of(model, share_parameters=True), [value for _, value in user_inputs(program)]
         return None if snapshot is None else cls(snapshot, examples, program.call_spec.in_spec, mean, std)
 
-    def start(self) -> Step:
+    def start(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """A function from each sample of a sequence to its outputs."""
         module = copy_of(self.snapshot)
         assert module is not None

@@ -71,7 +71,7 @@ class Layer:
         weight[np.arange(outputs), :, :, np.arange(outputs) // (outputs // self.groups) % joined] = self.weight
         return replace(self, weight=weight.reshape(outputs, *kernel, -1), groups=groups)
 
-    def widened(self, count: int) -> Layer:
+    def side_by_side(self, count: int) -> Layer:
         """Computes `count` neighbouring pixels at once, as `count` times the channels. Needs one group."""
         layer, outputs = self.undilated((1,)), len(self.weight)
         step, spare = layer.stride[1], (count - 1) * layer.stride[1]

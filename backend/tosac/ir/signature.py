@@ -7,12 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind
-from torch.utils import _pytree as pytree
 
 from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
-from tosac.ir.structure import Structure, assemble, describe, fields_of
+from tosac.ir.structure import Structure, assemble, fields_of
 from tosac_schemas.errors import TosacError
 
 _DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -35,15 +32,6 @@ class InputSignature:
     tensors: tuple[InputTensor, ...]
     structure: Structure
     arg_names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, program: ExportedProgram) -> InputSignature:
-        values = user_inputs(program)
-        tensors = (InputTensor(n, tuple(v.shape), v.dtype) for n, v in values if isinstance(v, torch.Tensor))
-        args, kwargs = pytree.tree_unflatten([value for _, value in values], program.call_spec.in_spec)
-        call = program.module_call_graph[0].signature
-        names = (call and call.forward_arg_names) or [f"arg{index}" for index in range(len(args))]
-        return cls(tuple(tensors), describe((args, kwargs)), tuple(names[: len(args)]))
 
     def to_json(self) -> dict[str, Any]:
         tensors = [{"name": t.name, "shape": list(t.shape), "dtype": dtype_name(t.dtype)} for t in self.tensors]
@@ -92,13 +80,6 @@ class InputSignature:
             elif "value" not in node:
                 raise TosacError(f"The argument {name} is missing. {usage}")
         return [found[slot] for slot in range(len(self.tensors))]
-
-
-def user_inputs(program: ExportedProgram) -> list[tuple[str, Any]]:
-    """Each flattened input's name, with its fake tensor or the value that export baked in."""
-    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    arguments = (spec.arg for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT)
-    return [(a.name, a.value if isinstance(a, ConstantArgument) else nodes[a.name].meta["val"]) for a in arguments]
 
 
 def _match(node: Structure, value: Any, path: str) -> Iterator[tuple[int, Any]]:

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import math
 from collections import namedtuple
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -112,3 +112,11 @@ def _assemble(node: Structure, tensors: Sequence[Any]) -> Any:
     if node["kind"] in ("dict", "record"):
         return (dict if node["kind"] == "dict" else Record)(zip(node["keys"], items, strict=True))
     return {"tuple": tuple, "list": list}[node["kind"]](items)
+
+
+def unique(names: Iterable[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for name in names:
+        spellings = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
+        taken[next(spelling for spelling in spellings if spelling not in taken)] = None
+    return list(taken)

@@ -7,6 +7,7 @@ from tosac.ir.builder import Builder, Rebuilder
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr
 from tosac.ir.kinds import Kind
+from tosac.passes.running import after_pass
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Op
 
@@ -17,7 +18,7 @@ _DEEPEST_EXPANSION = 8
 class Legalized(NamedTuple):
     graph: Graph
     expanded: bool
-    rejections: dict[str, Unsupported]  # by FX node
+    rejections: dict[str, Unsupported]  # by source node
 
 
 def legalize(graph: Graph, trial: Trial) -> Legalized:
@@ -31,10 +32,10 @@ def legalize(graph: Graph, trial: Trial) -> Legalized:
             return None
         result = _expand(new, op, new.operands(op), trial, _DEEPEST_EXPANSION) if reason.expandable else None
         if result is None:
-            rejections.setdefault(op.origin.nodes[0], reason)
+            rejections.setdefault(op.origin.node, reason)
         return result
 
-    return Legalized(new.run(rule), bool(new.replaced), rejections)
+    return Legalized(after_pass("legalize", new.run(rule)), bool(new.replaced), rejections)
 
 
 def _expand(new: Builder, op: Op, operands: list[Expr], trial: Trial, depth: int) -> Expr | None:

@@ -4,14 +4,17 @@ One sweep gives each operator the earliest stage of its kind that follows all it
 no path can leave a partition and come back to it.
 """
 
+import graphlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from tosac.ir.kinds import Kind
 from tosac.ir.primitives import traits
+from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, Op
 
+Tags = Mapping[str, str] | None  # by source node, where a user's partitioner has chosen the partitions
 Item = TypeVar("Item", bound=Hashable)
 
 
@@ -35,16 +38,38 @@ def number_stages(
     return stages
 
 
-def split(graph: Graph) -> list[Op | Graph]:
-    """Host operators and partitions, in execution order."""
+def _stages_by_sweep(graph: Graph) -> dict[Op, int]:
     producers = graph.producers()
-    stages = number_stages(
+    return number_stages(
         graph.ops,
         lambda op: (producers[value] for value in op.inputs if value in producers),
         lambda op: op.kind == Kind.HOST,
         lambda op: traits(op).moves_data or (traits(op).on_grid and op.inputs[0] not in producers),
     )
-    if not any(op.kind == Kind.HOST for op in graph.ops):
+
+
+def _stages_by_tags(graph: Graph, tags: Mapping[str, str]) -> dict[Op, int]:
+    """One partition for each tag. A transpose that was made for a host operator goes with its operand."""
+    producers, groups, order = graph.producers(), dict[Op, Op | str](), graphlib.TopologicalSorter[Op | str]()
+    for op in graph.ops:
+        sources = [groups[producers[value]] for value in op.inputs if value in producers]
+        inherited = next((source for source in sources if isinstance(source, str)), "")
+        groups[op] = op if op.kind == Kind.HOST else tags.get(op.origin.node, inherited)
+        order.add(groups[op], *(source for source in sources if source != groups[op]))
+    try:
+        stages = {group: 2 * index + isinstance(group, str) for index, group in enumerate(order.static_order())}
+    except graphlib.CycleError as error:
+        tag = next(group for group in error.args[1] if isinstance(group, str))
+        raise TosacError(
+            f"A path leaves the nodes tagged {tag} and comes back. Give the later ones another tag."
+        ) from None
+    return {op: stages[group] for op, group in groups.items()}
+
+
+def split(graph: Graph, tags: Tags = None) -> list[Op | Graph]:
+    """Host operators and partitions, in execution order."""
+    stages = _stages_by_sweep(graph) if tags is None else _stages_by_tags(graph, tags)
+    if len(set(stages.values())) <= 1 and not any(op.kind == Kind.HOST for op in graph.ops):
         used = {*graph.outputs, *(value for op in graph.ops for value in op.inputs)}
         return [Graph(tuple(value for value in graph.inputs if value in used), graph.ops, graph.outputs)]
     members = defaultdict(list)
@@ -64,7 +89,7 @@ def split(graph: Graph) -> list[Op | Graph]:
 
 
 def idle_nodes(graph: Graph) -> set[str]:
-    """The FX nodes of partitions that would only move data between host operators."""
+    """The source nodes of partitions that would only move data between host operators."""
     steps = split(graph)
     idle = [step for step in steps if isinstance(step, Graph) and all(traits(op).moves_data for op in step.ops)]
     return {node for step in idle for op in step.ops for node in op.origin.nodes} if len(steps) > 1 else set()

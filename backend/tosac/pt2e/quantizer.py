@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e import quantizer as torchao
 
 from tosac.compiler.options import Options
+from tosac.frontend.importer import import_program
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.kinds import Kind
 from tosac.ir.primitives import traits
@@ -154,12 +155,12 @@ def _replace_with_mid_operators(model: GraphModule, node: Node, survey: Survey) 
         constants = [each for each in pending.pop().all_input_nodes if survey.is_constant(each) and each not in needed]
         needed.update(constants)
         pending += constants
-    program = lift(model, sorted(needed))
-    planned = survey.planner.plan(program)
+    imported = import_program(lift(model, sorted(needed)), nested=False)
+    planned = survey.placer.place(imported)
     if planned.rejections:
         return
     by_name = {source.name: source for each in needed for source in each.all_input_nodes}
-    evaluate, dtypes = Evaluator(planned.graph), planned.output_dtypes
+    evaluate, dtypes = Evaluator(planned.graph), imported.output_dtypes
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         return [result.to(dtype) for result, dtype in zip(evaluate(tensors), dtypes, strict=True)]

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from torch.fx import GraphModule, Node
 
 from tosac.compiler.options import Options
-from tosac.compiler.placement import Numbers, Planner
+from tosac.compiler.placement import Placer
 from tosac.compiler.precisions import resolve_precisions
 from tosac.frontend.importer import import_program
 from tosac.ir.kinds import Kind
 from tosac.ir.primitives import Role, traits
+from tosac.passes.inline import inline_nodes
 from tosac.pt2e.lifting import lift
 from tosac.quantize.masks import may_hold_masks
 from tosac.quantize.rules import Precision
@@ -39,15 +40,15 @@ class Survey:
         self, model: GraphModule, targets: Sequence[Target], options: Options, in_float: Sequence[str | type]
     ) -> None:
         program = lift(model)
-        precisions = resolve_precisions(program, options, targets)
-        skipped = resolve_precisions(program, Options(overrides=dict.fromkeys(in_float, "int8")), ()).by_node
-        self.planner = Planner(targets, Numbers.CALIBRATED, precisions)
-        planned = self.planner.plan(program, dict.fromkeys(skipped))
-        as_written = import_program(program, planned.rejections).graph
+        imported = import_program(program, nested=False)
+        skipped = resolve_precisions(imported, Options(overrides=dict.fromkeys(in_float, "int8")), ()).by_node
+        self.placer = Placer.of(imported, targets, options, calibrated=True)
+        planned = self.placer.place(imported, dict.fromkeys(skipped))
+        as_written = inline_nodes(imported, planned.rejections)
         self._written, self._planned = _by_node(as_written), _by_node(planned.graph)
         self._order = {node.name: index for index, node in enumerate(model.graph.nodes)}
         self._lifted = {node.name: node for node in program.graph.nodes}
-        self._constant, self._on_host = planned.constant_nodes, planned.rejections
+        self._constant, self._on_host = imported.constant_nodes, planned.rejections
         self._maskable = {value.name for value in may_hold_masks(as_written)}
 
     def is_constant(self, node: Node) -> bool:
@@ -61,7 +62,7 @@ class Survey:
         return node.name not in self._on_host
 
     def precision(self, node: Node) -> Precision:
-        return self.planner.precisions.by_node.get(node.name, self.planner.precisions.default)
+        return self.placer.precisions.by_node.get(node.name, self.placer.precisions.default)
 
     def operators(self, node: Node) -> list[Op]:
         """The node's own mid operators, but for reshapes and transposes."""
@@ -85,7 +86,7 @@ class Survey:
         if any(map(computes, operators)) and [[op.kind for op in ops] for ops in later] == [[Kind.CLAMP]]:
             return [op.kind for op in self.operators(readers[0])] == [Kind.CLAMP]
         # A layer may also take in what precedes it, but that would move its weights off their grid.
-        fused = {op for op in self._planned[node.name] if self._order[op.origin.nodes[0]] <= self._order[node.name]}
+        fused = {op for op in self._planned[node.name] if self._order[op.origin.node] <= self._order[node.name]}
         return all(ops and fused.issuperset(ops) for ops in later)
 
     def _readers(self, node: Node) -> list[Node]:

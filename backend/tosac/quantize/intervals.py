@@ -106,10 +106,8 @@ def unquantized_nodes(graph: Graph) -> dict[str, Unsupported | None]:
                 op.output in after_grid and op.output in before_grid and (op.output in gets_grid or op.output in known)
             )
         if not fits and op.kind == Kind.VIEW and op.inputs[0] not in graph.inputs:
-            rejections.setdefault(op.origin.nodes[0], None)  # a knock-on effect
+            rejections.setdefault(op.origin.node, None)  # a knock-on effect
         elif not fits:
             advice = "pass calibration data, or annotate it in the quantizer"
-            rejections[op.origin.nodes[0]] = Unsupported(
-                "it is not quantized, and the target computes in integers", advice
-            )
+            rejections[op.origin.node] = Unsupported("it is not quantized, and the target computes in integers", advice)
     return rejections

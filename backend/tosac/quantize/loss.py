@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tosac.frontend.data.samples import Sample
 from tosac.ir.evaluate import Evaluator, apply, as_mid, results_of
 from tosac.ir.grids import range_of, scale_of
 from tosac.ir.kinds import Kind
 from tosac.ir.liveness import expiring
+from tosac.ir.model import Buffer, Sample
 from tosac.ir.primitives import Role, traits
 from tosac.quantize.noise import Noise, energy
-from tosac.verify.blueprint import Blueprint, node_of
+from tosac.quantize.scales import Quantized
 from tosac_schemas.graph import Array, Graph, Op, TensorType, Value
 
 Tensors = Mapping[Value, Tensor]
@@ -62,11 +62,11 @@ class Harm(NamedTuple):
 class Loss:
     """Takes the samples of a sequence one at a time."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._graph, self._quantized = blueprint.graph, blueprint.quantized
-        self._float_states = self._quantized_states = list(blueprint.states)
+    def __init__(self, graph: Graph, quantized: Quantized, states: Sequence[Buffer]) -> None:
+        self._graph, self._quantized = graph, quantized
+        self._float_states = self._quantized_states = [state.initial for state in states]
         self._nodes = {value: value.name for value in self._graph.inputs}
-        self._nodes |= {value: node_of(op) for op in self._graph.ops for value in op.outputs}
+        self._nodes |= {value: op.origin.node for op in self._graph.ops for value in op.outputs}
         self.accumulated: defaultdict[str, Noise] = defaultdict(Noise)  # by layer, with all the noise before it
         self.harms: dict[Value, Harm] = {}
 

@@ -1,6 +1,5 @@
 """Calibration: running the float graph on samples, one at a time, and keeping a small summary of each tensor."""
 
-import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -16,7 +15,6 @@ from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Op, Value
 
 _KEPT_VALUES = 1 << 19
-_RECURRENT = re.compile(r"(lstm|gru|rnn_tanh|rnn_relu)(_\d+)?$")  # FX names a node after its operator
 
 
 class Statistics:
@@ -99,12 +97,12 @@ def _peaks(rows: Tensor) -> Array:
 def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | None]) -> Hashable:
     """The steps of a recurrent layer repeat the same few tensors, and together they make a far larger sample."""
     op = producers.get(value)
-    if op is None or not op.origin.nodes or not _RECURRENT.match(op.origin.nodes[0]):
+    if op is None or not op.origin.unrolled:
         return value
     sources = (producers[v].kind if v in producers else None for v in op.inputs)
     weights = (each.inputs[1] for each in (op, *readers) if each and each.kind == Kind.LINEAR)
     return (
-        op.origin.nodes[0],
+        op.origin.node,
         op.kind,
         value.type,
         *sources,

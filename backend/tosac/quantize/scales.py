@@ -254,7 +254,7 @@ class Quantizer:
         if not traits(op).has_weights:
             return [operand(value) for value in op.inputs], width
         x, seen = operand(op.inputs[0]), self.evidence.statistics.get(op.inputs[0])
-        stored = self.evidence.weight_scales.get(op.origin.nodes[0])
+        stored = self.evidence.weight_scales.get(op.origin.node)
         mean = seen.mean if seen and stored is None else None
         per_tensor = op.kind in self.rules.per_tensor_weights
         result = self._grid(op.output)

@@ -29,6 +29,9 @@ class Bundle:
     def with_fields(self, **fields: Any) -> "Bundle":
         return Bundle(self.manifest.model_copy(update=fields), self.files)
 
+    def with_notes(self, *notes: str) -> "Bundle":
+        return self.with_fields(notes=(*self.manifest.notes, *notes))
+
     def with_files(self, files: Mapping[str, bytes]) -> "Bundle":
         every = {**self.files, **files}
         return Bundle(self.with_fields(files=tuple(every)).manifest, every)

@@ -9,7 +9,7 @@ import torch
 from tosac.ir.host import HostCall
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.ports import decode, encode
-from tosac.runtime.runners import Runner, make_runner
+from tosac.runtime.runners import RUNTIMES, Runner, make_runner
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import Step
 
@@ -68,6 +68,8 @@ class Executor:
 
 def runners(bundle: Bundle, runtime: str) -> Callable[[int], Runner]:
     manifest = bundle.manifest
+    if runtime not in RUNTIMES:
+        raise TosacError(f"There is no runtime {runtime!r}. Use one of: {', '.join(RUNTIMES)}.")
     if runtime == "npu" and not manifest.has_command_streams:
         raise TosacError(
             f"This {manifest.target} bundle has no command stream to run. "

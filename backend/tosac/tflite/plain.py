@@ -31,7 +31,7 @@ def binary(b: TfliteBuilder, kind: str, x: Value, other: Value | float) -> Value
     return b.elementwise(kind, x.type, x, other if isinstance(other, Value) else b.scalar(other, x))
 
 
-def widen(b: TfliteBuilder, x: Value, offset: int = 0) -> Value:
+def as_int32(b: TfliteBuilder, x: Value, offset: int = 0) -> Value:
     """The stored numbers in int32, plus `offset`."""
     wide = b.cast(x, DType.INT32)
     return binary(b, "ADD", wide, offset) if offset else wide
@@ -45,7 +45,7 @@ def widen(b: TfliteBuilder, x: Value, offset: int = 0) -> Value:
 def _as_it_is(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     """Narrow integers are widened, because their kernels are for quantized tensors."""
     (kind, options), result = builtin_for(op), op.output.type
-    wide = [widen(b, x) if x.dtype.is_integer else x for x in operands]
+    wide = [as_int32(b, x) if x.dtype.is_integer else x for x in operands]
     computed = TensorType(result.shape, DType.INT32) if result.dtype.is_integer else result
     return b.cast(b.elementwise(kind, computed, *wide, **options), result.dtype)
 
@@ -71,14 +71,14 @@ def _erf(b: TfliteBuilder, op: Op, x: Value) -> Value:
 def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
     if op.output.dtype is DType.UINT8:
         raise Unsupported("TFLite has no unsigned arithmetic", "return int8, int32 or float instead")
-    return b.cast(widen(b, x, 128) if op.inputs[0].dtype is DType.UINT8 else x, op.output.dtype)
+    return b.cast(as_int32(b, x, 128) if op.inputs[0].dtype is DType.UINT8 else x, op.output.dtype)
 
 
 @lowers(Kind.SELECT)
 def _select(b: TfliteBuilder, op: Op, condition: Value, *choices: Value) -> Value:
     result = op.output.type
     if result.dtype.is_integer and not result.quant:
-        choices, result = tuple(widen(b, x) for x in choices), TensorType(result.shape, DType.INT32)
+        choices, result = tuple(as_int32(b, x) for x in choices), TensorType(result.shape, DType.INT32)
     return b.cast(b.elementwise("SELECT_V2", result, condition, *choices), op.output.dtype)
 
 

@@ -18,7 +18,7 @@ from tosac.ir.kinds import Kind
 from tosac.ir.lowering import TABLE, first_of, lazy
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers, signed
-from tosac.tflite.plain import binary, builtin_for, widen
+from tosac.tflite.plain import as_int32, binary, builtin_for
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
 
@@ -130,7 +130,7 @@ def _tabulate(b: TfliteBuilder, x: Value, result: TensorType, function: Callable
         lambda: to_integers(function(to_reals(np.arange(least, greatest + 1), x.type)), result),
     )
     flat = x if 1 <= x.rank <= 4 else b.reshape(x, [-1])
-    return b.reshape(b.emit("GATHER", result.with_shape(flat.shape), table, widen(b, flat, -least)), x.shape)
+    return b.reshape(b.emit("GATHER", result.with_shape(flat.shape), table, as_int32(b, flat, -least)), x.shape)
 
 
 @lowers(TABLE, quantized=True)
@@ -181,7 +181,7 @@ def _compare(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
         first, second = (scale_of(x.type) for x in tensors)
         ratio = Fraction(min(first, second) / max(first, second)).limit_denominator(32767) or Fraction(1, 32767)
         factors = ratio.as_integer_ratio()[:: 1 if first < second else -1]
-        pair = [binary(b, "MUL", widen(b, x, -zero_of(x.type)), n) for x, n in zip(tensors, factors, strict=True)]
+        pair = [binary(b, "MUL", as_int32(b, x, -zero_of(x.type)), n) for x, n in zip(tensors, factors, strict=True)]
     else:
         (x,), leads = tensors, operands[0] is tensors[0]
         steps = float(np.clip(operands[leads].data.item() / scale_of(x.type), -(2**17), 2**17))
@@ -190,6 +190,6 @@ def _compare(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
         # Between two levels, x > 2.5 is x > 2 and x >= 2.5 is x >= 3. It is the other way round if the number leads.
         on_a_level = op.kind == Kind.EQ or abs(steps - round(steps)) < 1e-4
         level = round(steps) if on_a_level else math.floor(steps) + ((op.kind == Kind.GE) == leads)
-        wide = widen(b, x)
+        wide = as_int32(b, x)
         pair = [wide, b.scalar(level + zero_of(x.type), wide)][:: 1 if leads else -1]
     return b.elementwise(builtin_for(op)[0], op.output.type, *pair)

@@ -9,7 +9,7 @@ from tosac.ir.lowering import check_sum_fits
 from tosac.ir.shapes import around
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
-from tosac.tflite.plain import widen
+from tosac.tflite.plain import as_int32
 from tosac.tflite.quantized import convert
 from tosac_schemas.graph import DType, Op, TensorType, Value
 from tosac_serializer.tflite_format import TYPES, VALID
@@ -28,7 +28,7 @@ def _pools_well(x: Value, result: TensorType) -> bool:
 def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
     axes, result = op.attrs["axes"], op.output.type
     if result.dtype.is_integer and not result.quant:
-        x, result = widen(b, x), TensorType(result.shape, DType.INT32)
+        x, result = as_int32(b, x), TensorType(result.shape, DType.INT32)
     if op.kind in (Kind.SUM, Kind.MEAN):
         check_sum_fits(x.type.size // result.size, x.type)
     if op.kind == Kind.MEAN and x.rank == 4 and axes == (1, 2) and _pools_well(x, result):
@@ -50,6 +50,6 @@ def _argmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     (axis,) = op.attrs["axes"]
     if x.rank > 4:
         x, axis = b.reshape(x, around(x.shape, axis)), 1
-    x = widen(b, x) if x.dtype is DType.INT16 else x
+    x = as_int32(b, x) if x.dtype is DType.INT16 else x
     result = op.output.type.with_shape((*x.shape[:axis], *x.shape[axis + 1 :]))
     return b.reshape(b.emit("ARG_MAX", result, x, b.ints([axis]), output_type=TYPES[DType.INT32]), op.output.shape)

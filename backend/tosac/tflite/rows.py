@@ -10,7 +10,7 @@ from tosac.ir.lowering import check_sum_fits, first_of, lazy
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.kernels import FINE_SOFTMAX
 from tosac.tflite.lowering import lowers
-from tosac.tflite.plain import binary, widen
+from tosac.tflite.plain import as_int32, binary
 from tosac.tflite.quantized import arithmetic, convert, exactly, exponential
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
@@ -60,7 +60,7 @@ def _attend(b: TfliteBuilder, op: Op, scores: Value, values: Value) -> Value:
         raise Unsupported("a softmax and a matrix product do as well")
     _check_length(scores, _LONGEST_SOFTMAX[DType.INT8])
     # The product takes no zero point, and LiteRT does not requantize one away within int16.
-    halves = binary(b, "DIV", widen(b, _fine_softmax(b, scores), 32768), 2)
+    halves = binary(b, "DIV", as_int32(b, _fine_softmax(b, scores), 32768), 2)
     weights = b.emit("CAST", _int16(scores.type, 1 / 32768), halves)
     product = b.emit("BATCH_MATMUL", _finer(op.output.type), weights, convert(b, values, _finer(values.type)))
     return convert(b, product, op.output.type)
@@ -85,7 +85,7 @@ def _inverse_rms(b: TfliteBuilder, x: Value, reach: float, top: float, eps: Valu
         return b.emit("RSQRT", result, binary(b, "MAXIMUM", squares, floor))
     # LiteRT's kernel interpolates, far too coarsely near zero. Scales cancel out, so all norms share this table.
     table = lazy(result.with_shape([32768]), lambda: np.rint(32767 * np.sqrt(least / np.arange(32768).clip(least))))
-    return b.emit("GATHER", result, table, widen(b, squares))
+    return b.emit("GATHER", result, table, as_int32(b, squares))
 
 
 @lowers(Kind.NORMALIZE, quantized=True)

@@ -122,7 +122,7 @@ def convert(b: TosaBuilder, x: Value, source: TensorType, result: TensorType, fa
     return b.rescale(x, scale, result.dtype, zero_of(source), zero_of(result))
 
 
-def widen(b: TosaBuilder, x: Value, type: TensorType, multiplier: float = 1) -> Value:
+def to_int32(b: TosaBuilder, x: Value, type: TensorType, multiplier: float = 1) -> Value:
     """To int32 without the zero point. Each reader needs its own, as Vela fuses only a RESCALE that has one."""
     return b.rescale(x, multiplier, DType.INT32, zero_of(type))
 
@@ -152,8 +152,8 @@ def _cast_quantized(b: TosaBuilder, op: Op, x: Value) -> Value:
         if result.dtype is DType.UINT8:
             raise Unsupported("TOSA has no unsigned tensors", "return int8, int32 or float instead")
         if scale_of(source) >= 1:
-            return b.cast(widen(b, x, source, scale_of(source)), result.dtype)
-        fine = widen(b, x, source, 256 * scale_of(source))  # just under a half towards zero makes rounding truncate
+            return b.cast(to_int32(b, x, source, scale_of(source)), result.dtype)
+        fine = to_int32(b, x, source, 256 * scale_of(source))  # just under a half towards zero makes rounding truncate
         nudge = b.binary("MAXIMUM", b.binary("MINIMUM", fine, 127), -127)
         return b.cast(b.rescale(b.emit("SUB", fine, nudge), 1 / 256, DType.INT32), result.dtype)
     if source.dtype is DType.UINT8:
@@ -206,7 +206,7 @@ def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Val
     first, second = (value.type for value in op.inputs)
     fine, coarse = sorted((scale_of(first), scale_of(second)))
     if math.isclose(fine, coarse, rel_tol=2.0**-24):
-        return widen(b, x, first), widen(b, y, second), coarse
+        return to_int32(b, x, first), to_int32(b, y, second), coarse
     fixed_gain = 2**19 if x.dtype is y.dtype is DType.INT8 else 2**14
     # Beside a mask's huge steps the other operand would be lost. Shrunk, they still outweigh it.
     longest_step = max(scale_of(op.output.type) / 2, fine / 8) if op.output.type.quant else fine
@@ -215,7 +215,7 @@ def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Val
     def gain(type: TensorType) -> float:
         return fixed_gain if scale_of(type) == coarse else fine / step
 
-    return widen(b, x, first, gain(first)), widen(b, y, second, gain(second)), step
+    return to_int32(b, x, first, gain(first)), to_int32(b, y, second, gain(second)), step
 
 
 @lowers(Kind.ADD, Kind.SUB, Kind.MAXIMUM, Kind.MINIMUM, quantized=True)
@@ -227,7 +227,7 @@ def _add(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
 @lowers(Kind.MUL, quantized=True)
 def _mul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     first, second = (value.type for value in op.inputs)
-    product = b.binary("MUL", widen(b, x, first), widen(b, y, second))
+    product = b.binary("MUL", to_int32(b, x, first), to_int32(b, y, second))
     return settle(b, product, scale_of(first) * scale_of(second), op.output.type)
 
 
@@ -241,4 +241,4 @@ def _compare(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     steps = float(np.clip(np.nan_to_num(number.data.item() / scale_of(mid.type)), -(2**17), 2**17))
     on_a_level = abs(steps - round(steps)) < (0.5 if op.kind == Kind.EQ else 1e-4)
     level = b.scalar(2 * round(steps) if on_a_level else 2 * math.floor(steps) + 1, DType.INT32, tensor.rank)
-    return b.emit(_name(op), *(widen(b, tensor, mid.type, 2), level)[::order])
+    return b.emit(_name(op), *(to_int32(b, tensor, mid.type, 2), level)[::order])

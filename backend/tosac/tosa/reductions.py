@@ -9,7 +9,7 @@ from tosac.ir.kinds import Kind
 from tosac.ir.lowering import check_sum_fits, first_of
 from tosac.ir.shapes import around
 from tosac.tosa.builder import TosaBuilder
-from tosac.tosa.elementwise import settle, widen
+from tosac.tosa.elementwise import settle, to_int32
 from tosac.tosa.layers import POINTWISE, accumulator_of, as_image
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported
@@ -110,6 +110,6 @@ def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
         kernel = (height, image.shape[2], after, 1)
         return _sum_by_convolution(b, image, zero_of(source), "DEPTHWISE_CONV2D", kernel, weight)
 
-    sums = first_of(by_convolution, lambda: _each_axis(b, "REDUCE_SUM", widen(b, x, source), axes))
+    sums = first_of(by_convolution, lambda: _each_axis(b, "REDUCE_SUM", to_int32(b, x, source), axes))
     step = scale_of(source) / (count if op.kind == Kind.MEAN else 1)
     return b.reshape(settle(b, sums, step, op.output.type), op.output.shape)

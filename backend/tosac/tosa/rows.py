@@ -12,7 +12,7 @@ from tosac.ir.grids import scale_of, zero_of
 from tosac.ir.kinds import Kind
 from tosac.ir.lowering import check_sum_fits, first_of
 from tosac.tosa.builder import TosaBuilder
-from tosac.tosa.elementwise import tabulate, widen
+from tosac.tosa.elementwise import tabulate, to_int32
 from tosac.tosa.lowering import lowers
 from tosac.tosa.reductions import row_sums
 from tosac_schemas.errors import Unsupported
@@ -73,7 +73,7 @@ def _div(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     """Through a table of reciprocals, the smallest divisor would set the scale for all of them."""
     dividend, divisor = (value.type for value in op.inputs)
     factor = 2 * scale_of(dividend) / scale_of(divisor)
-    x, halves = widen(b, x, dividend), widen(b, y, divisor, 2)
+    x, halves = to_int32(b, x, dividend), to_int32(b, y, divisor, 2)
     if zero_of(divisor) > y.dtype.limits[0]:  # it may be negative
         sign = b.binary("MAXIMUM", b.binary("MINIMUM", b.binary("ADD", halves, 1), 1), -1)
         x, halves = b.binary("MUL", x, sign), b.emit("ABS", halves)
@@ -97,7 +97,7 @@ def _below_peak(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Tens
     """Each row less its maximum. In int16 the grid changes to span only what an exponential can tell from zero."""
     if x.shape[-1] > 65535:
         raise Unsupported(f"a softmax over {x.shape[-1]} values could overflow 32 bits", "use at most 65535")
-    difference = b.emit("SUB", widen(b, x, type), widen(b, _row_maxima(b, x), type))
+    difference = b.emit("SUB", to_int32(b, x, type), to_int32(b, _row_maxima(b, x), type))
     grid = Quant(scale_of(type), 127) if x.dtype is DType.INT8 else Quant(min(2 * scale_of(type), 12 / 32768))
     below = TensorType(x.shape, x.dtype, grid)
     return b.rescale(difference, scale_of(type) / scale_of(below), x.dtype, 0, grid.zero_point), below
@@ -129,13 +129,13 @@ def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
         fraction, bits = math.frexp(1 / scale_of(result))
         if x.type.size > _FEW_TERMS or x.dtype is DType.INT16 or not 0 < bits <= 11:
             raise Unsupported("eight bits of each term would be too few")
-        weights = widen(b, *_exponentials(b, x, source))
+        weights = to_int32(b, *_exponentials(b, x, source))
         inverse = b.emit("INTDIV", b.scalar(int(fraction * 2**30), _INT32, x.rank), row_sums(b, weights))
         return b.rescale(b.binary("MUL", weights, inverse, 30 - bits), 1, result.dtype, 0, zero_of(result))
 
     def by_tables() -> Value:
         if x.dtype is DType.INT16:
-            weights = widen(b, *_exponentials(b, x, source))
+            weights = to_int32(b, *_exponentials(b, x, source))
         else:
             high, low = _two_digits(b, x, source)
             weights = b.emit("ADD", b.rescale(high, 128, _INT32, -128), b.rescale(low, 1, _INT32))
@@ -194,7 +194,7 @@ def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     # The product is the fastest way to 32 bits. In int8 it also makes room for the fraction of the mean.
     boost = 127 // int(gains.max()) if x.dtype is DType.INT8 else 1
     multipliers = b.lazy((*[1] * (x.rank - 1), len(gains)), x.dtype, lambda: gains * boost)
-    deviations = b.binary("MUL", widen(b, x, source), b.rescale(multipliers, 1, _INT32))
+    deviations = b.binary("MUL", to_int32(b, x, source), b.rescale(multipliers, 1, _INT32))
     if op.attrs["center"]:
         deviations = b.emit("SUB", deviations, b.rescale(row_sums(b, x, zero_of(source), gains), boost / count, _INT32))
     # No sum of squares may pass 2^30, whatever the input.

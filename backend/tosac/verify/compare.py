@@ -2,26 +2,18 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tosac.frontend.data.samples import Sample, iter_samples
-from tosac.frontend.models import export_model
-from tosac.frontend.original import Original
-from tosac.frontend.pixels import with_pixel_input
-from tosac.frontend.program import functional
-from tosac.frontend.user_module import Step, UserModule
+from tosac.ir.model import Sample
 from tosac.ir.primitives import traits
-from tosac.ir.signature import InputSignature
-from tosac.ir.structure import assemble, output_names
+from tosac.ir.structure import output_names
 from tosac.quantize.loss import Loss
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, runners
 from tosac.runtime.runners import Runner
-from tosac.verify.blueprint import Blueprint, describe, node_of
+from tosac.verify.blueprint import Blueprint, Reference
 from tosac.verify.faults import Audit
 from tosac.verify.streams import StreamAudit
 from tosac.verify.verification import Fault, LayerResult, OutputResult, Verification
@@ -40,30 +32,15 @@ def poor_db(manifest: Manifest) -> float:
     return 25.0 if any(port.dtype in (DType.FP16, DType.BF16) for port in ports) else 60.0
 
 
-def check_decibels(figure: object) -> None:
-    if figure is not None and (
-        type(figure) is bool or not isinstance(figure, int | float) or not math.isfinite(figure)
-    ):
-        raise TosacError(f"min_sqnr_db takes a number of decibels, such as 20, not {figure!r}.")
-
-
 def verify(
-    bundle: Bundle, blueprint: Blueprint | None, data: Any, min_sqnr_db: float | None, model: Any
+    bundle: Bundle,
+    original: Reference,
+    samples: Iterable[Sample],
+    min_sqnr_db: float | None,
+    blueprint: Blueprint | None,
 ) -> Verification:
-    check_decibels(min_sqnr_db)
-    manifest = bundle.manifest
-    if model is None and blueprint is None:
-        raise TosacError("A loaded bundle does not hold the float model. Pass model=, the one that was compiled.")
-    if blueprint and blueprint.original.has_changed:
-        if model is None:
-            raise TosacError(
-                "The model's weights have changed since it was compiled. Compile it again, or pass model=."
-            )
-        blueprint = None
-    the_model = blueprint.start_the_model() if blueprint and model is None else _start(model, manifest)
-    program = manifest.program
-    mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
-    samples = iter_samples(data, InputSignature.from_json(program.signature), mean=mean, std=std, allow_arrays=True)
+    """Layer by layer too, if there is a `blueprint`."""
+    manifest, program = bundle.manifest, bundle.manifest.program
     names = list(output_names(program.output_structure))
     noises, agreements = [Noise() for _ in names], [list[bool]() for _ in names]
     inspection = blueprint and _Inspection(bundle, blueprint, names)
@@ -75,7 +52,7 @@ def verify(
         return inspection.audited(index, run) if inspection else run
 
     executor, count = Executor(bundle, runner), 0
-    for sample, expected in _with_results(the_model, samples):
+    for sample, expected in _with_results(original, samples):
         actual = executor.run(sample)[: len(names)]
         if len(expected) != len(names):
             raise TosacError(f"The model has {len(expected)} outputs and the bundle {len(names)}. Is it the right one?")
@@ -84,7 +61,7 @@ def verify(
             if _is_scores(wanted) and wanted.shape == got.shape:
                 agreement += (wanted.argmax(1) == got.argmax(1)).ravel().tolist()
         if inspection:
-            inspection.add(sample, expected if model is None else None, actual)
+            inspection.add(sample, expected if original is inspection.blueprint.original else None, actual)
         count += 1
     outputs = (
         OutputResult(name, round(noise.db, 1), sum(agreement) / len(agreement) if agreement else None)
@@ -112,7 +89,8 @@ def _is_scores(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.ndim >= 2 and math.prod(tensor.shape[1:]) == tensor.shape[1] > 1
 
 
-def _with_results(step: Step, samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[Tensor]]]:
+def _with_results(original: Reference, samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[Tensor]]]:
+    step = original.start()
     for number, sample in enumerate(samples):
         try:
             yield sample, step(sample)
@@ -120,28 +98,11 @@ def _with_results(step: Step, samples: Iterable[Sample]) -> Iterator[tuple[Sampl
             raise TosacError(f"The PyTorch model cannot take sample {number}: {error}") from None
 
 
-def _start(model: Any, manifest: Manifest) -> Step:
-    program = manifest.program
-    signature = InputSignature.from_json(program.signature)
-    examples = [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in signature.tensors]
-    if program.pixel_input:  # the model itself takes float NCHW images
-        examples = [x.permute(0, 3, 1, 2).float() if x.dtype == torch.uint8 and x.ndim == 4 else x for x in examples]
-    exported = export_model(model, *assemble(signature.structure, examples) if isinstance(model, nn.Module) else ())
-    module = UserModule.of(model, exported, program.mean, program.std)
-    if program.pixel_input:
-        exported = with_pixel_input(exported, program.mean, program.std)
-    theirs = InputSignature.of(exported).tensors
-    if [(t.shape, t.dtype) for t in theirs] != [(t.shape, t.dtype) for t in signature.tensors]:
-        taken = (", ".join(map(str, tensors)) for tensors in (theirs, signature.tensors))
-        raise TosacError("The model takes {}, and the bundle {}. Pass the model that was compiled.".format(*taken))
-    return (module or Original(functional(exported))).start()
-
-
 class _Inspection:
     """The work by layer, which is slow and so is done on the first few samples."""
 
     def __init__(self, bundle: Bundle, blueprint: Blueprint, names: Sequence[str]) -> None:
-        self.blueprint, self.loss, self._names, self._count = blueprint, Loss(blueprint), names, 0
+        self.blueprint, self.loss, self._names, self._count = blueprint, blueprint.loss(), names, 0
         self._audits = [Audit(bundle, index, emitted) for index, emitted in enumerate(blueprint.partitions)]
         # For each output: the float graph against the program, and the simulated and real results against that graph.
         self._noises = [(Noise(), Noise(), Noise()) for _ in names]
@@ -168,9 +129,9 @@ class _Inspection:
 
     def faults(self) -> Iterator[Fault]:
         layers, graph = self.blueprint.layers(), self.blueprint.graph
-        in_layers = {node_of(op): db for audit in self._audits for op, db in audit.faults()}
+        in_layers = {op.origin.node: db for audit in self._audits for op, db in audit.faults()}
         for node, db in in_layers.items():
-            name, place = (layers[node].name, describe(layers[node])) if node in layers else (node, node)
+            name, place = (layers[node].name, str(layers[node])) if node in layers else (node, node)
             yield Fault(node, name, f"{place} is only {db:.1f} dB from what its own operands should give.")
         rounds = any(
             traits(op).rounds or any(v.dtype in (DType.FP16, DType.BF16) for v in op.outputs) for op in graph.ops

@@ -7,14 +7,13 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from tosac.compiler.layers import SourceLayer
 from tosac.ir.structure import output_names
-from tosac.quantize.loss import Loss
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import Report, describe_port, kib
-from tosac.verify.blueprint import Blueprint, Layer
-from tosac.verify.compare import layer_results, verify
+from tosac.verify.blueprint import Blueprint
+from tosac.verify.compare import layer_results
 from tosac.verify.drawing import ROW_HEIGHT, draw
 from tosac.verify.verification import LayerResult, Verification
 from tosac_schemas.errors import TosacError
@@ -38,15 +37,12 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> _Markup
     return _tag("table", _tag("tr", *(_tag("th", heading) for heading in headings)), *lines)
 
 
-def save_page(path: str | Path, bundle: Bundle, blueprint: Blueprint | None, data: Any) -> None:
-    verification = (
-        data if data is None or isinstance(data, Verification) else verify(bundle, blueprint, data, None, None)
-    )
+def save_page(path: str | Path, bundle: Bundle, blueprint: Blueprint | None, verification: Verification | None) -> None:
     errors: Sequence[LayerResult] = ()
     if verification is not None:
         errors = verification.layers
     elif blueprint and blueprint.sample is not None and not blueprint.original.has_changed:
-        loss = Loss(blueprint)
+        loss = blueprint.loss()
         loss.add(blueprint.sample, range(len(list(output_names(bundle.manifest.program.output_structure)))))
         errors = layer_results(blueprint, loss)
     manifest = bundle.manifest
@@ -129,26 +125,26 @@ def _estimates(manifest: Manifest) -> Iterator[LayerEstimate]:
     return (layer for each in manifest.partitions if each.estimate for layer in each.estimate.layers)
 
 
-def _steps(manifest: Manifest) -> Iterator[Layer]:
+def _steps(manifest: Manifest) -> Iterator[SourceLayer]:
     """What a loaded bundle knows of its graph: its steps, and within a partition the layers that Vela scheduled."""
     program = manifest.program
     makers = {slot: str(tensor["name"]) for slot, tensor in enumerate(program.signature["tensors"])}
     makers |= {state.input: state.name for state in program.states}
-    yield from (Layer(name, name, "input") for name in makers.values())
+    yield from (SourceLayer(name, name, "input") for name in makers.values())
     for number, step in enumerate(program.steps):
         node, reads = f"step {number}", tuple(dict.fromkeys(makers[slot] for slot in step.inputs))
         makers |= dict.fromkeys(step.outputs, node)
         if step.partition is None:
-            yield Layer(node, node, str((step.call or {}).get("op")), reads=reads, on_host=True)
+            yield SourceLayer(node, node, str((step.call or {}).get("op")), reads=reads, on_host=True)
             continue
         partition = manifest.partitions[step.partition]
-        yield Layer(node, next(iter(partition.files.values()), node), ", ".join(partition.operators), reads=reads)
+        yield SourceLayer(node, next(iter(partition.files.values()), node), ", ".join(partition.operators), reads=reads)
         scheduled = {each.node: each for each in reversed(partition.estimate.layers if partition.estimate else ())}
-        yield from (Layer(key, each.module or key, each.op) for key, each in reversed(scheduled.items()) if key)
+        yield from (SourceLayer(key, each.module or key, each.op) for key, each in reversed(scheduled.items()) if key)
 
 
 def _layers(
-    manifest: Manifest, layers: Sequence[Layer], errors: Sequence[LayerResult], verification: Verification | None
+    manifest: Manifest, layers: Sequence[SourceLayer], errors: Sequence[LayerResult], verification: Verification | None
 ) -> Iterator[_Markup]:
     cycles, sram = defaultdict[str, float](float), defaultdict[str, float](float)
     for estimate in _estimates(manifest):
@@ -171,7 +167,7 @@ def _layers(
 
     device = "TFLite" if manifest.target.startswith("tflite") else "NPU"
 
-    def line(layer: Layer, place: str) -> _Markup:
+    def line(layer: SourceLayer, place: str) -> _Markup:
         cells = [_tag("td", device if place == "npu" else place, class_=place)]
         cells += [_tag("td", text, title=text) for text in (layer.name, layer.op)]
         cells.append(_tag("td", Path(layer.source).name, title=layer.source, class_="faint"))

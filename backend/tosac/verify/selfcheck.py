@@ -1,79 +1,23 @@
 """The check that every compile makes of itself: a few calls in order, against the user's own module."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_leaves
 
-from tosac.compiler.analysis import Analysis, Part
-from tosac.frontend.data.samples import Sample
-from tosac.ir.signature import InputSignature
-from tosac.ir.structure import output_names
-from tosac.quantize.loss import Loss
+from tosac.compiler.lowering import Part
+from tosac.compiler.measuring import Refused, measure
+from tosac.ir.model import Sample
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor, runners
 from tosac.runtime.litert import RuntimeMissing
-from tosac.runtime.runners import Runner
-from tosac.runtime.simulator import Unpredictable, simulate_once
-from tosac.verify.blueprint import Blueprint, describe, node_of
+from tosac.runtime.simulator import Unpredictable
+from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import poor_db
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Array, DType, Op
+from tosac_schemas.graph import DType, Op
 
 _CALLS = 3
-
-
-def sample_at_hand(analysis: Analysis) -> Sample | None:
-    if analysis.samples:
-        return analysis.samples[0]
-    examples = tuple(x for x in tree_leaves(analysis.program.example_inputs) if isinstance(x, torch.Tensor))
-    wanted = [(tensor.shape, tensor.dtype) for tensor in InputSignature.of(analysis.program).tensors]
-    if [(x.shape, x.dtype) for x in examples] != wanted or any(
-        isinstance(x, FakeTensor) or not x.is_cpu for x in examples
-    ):
-        return None
-    return (
-        tuple(x.detach() for x in examples)
-        if all(x.layout == torch.strided and not x.isnan().any() for x in examples)
-        else None
-    )
-
-
-class _Refused(TosacError):
-    """A runtime would not load or run a file."""
-
-
-def _run_file(load: Callable[[], Runner], arrays: Sequence[Array]) -> list[Array]:
-    try:
-        return load()(arrays)
-    except RuntimeMissing:
-        raise
-    except TosacError as error:
-        raise _Refused(str(error)) from None
-
-
-def measure(
-    bundle: Bundle, steps: Sequence[Op | Part], samples: Sequence[Sample], expected: Sequence[Sequence[torch.Tensor]]
-) -> dict[str, Noise]:
-    """Of each output. TOSA graphs are simulated as they are, since reading their files back would double the time."""
-    graphs = [step.lowered.graph for step in steps if isinstance(step, Part)]
-
-    def runner(index: int) -> Runner:
-        is_tosa = "tosa" in bundle.manifest.partitions[index].files
-        if is_tosa:
-            return functools.partial(simulate_once, graphs[index])
-        return functools.partial(_run_file, functools.cache(lambda: runners(bundle, "default")(index)))
-
-    executor = Executor(bundle, runner)
-    noises = {name: Noise() for name in output_names(bundle.manifest.program.output_structure)}
-    for sample, results in zip(samples, expected, strict=True):
-        for noise, wanted, got in zip(noises.values(), results, executor.run(sample), strict=False):
-            noise.add(wanted, got)
-    return noises
 
 
 def self_check(
@@ -86,7 +30,7 @@ def self_check(
         if blueprint.sample is not None and manifest.partitions:
             calls = list(itertools.islice(itertools.cycle(samples or [blueprint.sample]), _CALLS))
             with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
-                noises = measure(bundle, steps, calls, list(map(blueprint.start_the_model(), calls)))
+                noises = measure(bundle, steps, calls, list(map(blueprint.original.start(), calls)))
                 figures = {name: round(noise.db, 1) for name, noise in noises.items()}
                 poor = min(poor_db(manifest), least_db if least_db is not None else torch.inf)
                 # An output that happens to be all zeros has no ratio to speak of.
@@ -98,19 +42,17 @@ def self_check(
         concerns.append(f"On the self-check's sample, {error}.")
     except RuntimeMissing as error:
         notes.append(f"The self-check was skipped: {error}")
-    except _Refused as error:
+    except Refused as error:
         raise TosacError(
             f"The self-check failed. {error} To get the files anyway, pass check=False (--no-check)."
         ) from None
     except Exception as error:  # the files may well be right, so the user still gets them
         concerns.append(f"The self-check failed to run ({type(error).__name__}: {error}). Try compiled.verify(data).")
-    return bundle.with_fields(
-        sqnr_db=figures, warnings=(*manifest.warnings, *concerns), notes=(*manifest.notes, *notes)
-    )
+    return bundle.with_fields(sqnr_db=figures, warnings=(*manifest.warnings, *concerns)).with_notes(*notes)
 
 
 def _cause(blueprint: Blueprint, calls: Sequence[Sample], output: int, actual_db: float, poor: float) -> str:
-    loss, predicted = Loss(blueprint), Noise()
+    loss, predicted = blueprint.loss(), Noise()
     for sample in calls:
         floats, simulated = loss.add(sample, [output])
         predicted.add(floats[output], simulated[output])
@@ -120,7 +62,7 @@ def _cause(blueprint: Blueprint, calls: Sequence[Sample], output: int, actual_db
         return "Quantization does not explain that. Run compiled.verify(data), or tosac verify, to find the fault."
     node = max(shares, key=shares.__getitem__)
     return (
-        f"The worst layer is {describe(blueprint.layers()[node])}, with {shares[node]:.0%} of the noise. "
+        f"The worst layer is {blueprint.layers()[node]}, with {shares[node]:.0%} of the noise. "
         'Try min_sqnr_db= (--min-sqnr-db) or activations="int16"; compiled.verify(data) shows every layer.'
     )
 
@@ -132,7 +74,7 @@ def _crowded(blueprint: Blueprint) -> Iterator[str]:
         op, factor = max(joins, key=lambda join: join[1])
         others = f", as do {len(joins) - 1} more" * (len(joins) > 1)
         yield (
-            f"{describe(blueprint.layers()[node_of(op)])} joins tensors of very unlike range{others}. They share one "
+            f"{blueprint.layers()[op.origin.node]} joins tensors of very unlike range{others}. They share one "
             f"scale, and the smallest is {factor:.0f} times narrower than the largest, so it loses most of its "
             "precision. Return them separately, or bring them to like ranges first."
         )

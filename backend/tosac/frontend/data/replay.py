@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tosac.frontend.data.samples import Sample
+from tosac.ir.model import Sample
 
 
 class _Recording:

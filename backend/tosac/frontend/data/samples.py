@@ -16,10 +16,9 @@ from tosac.frontend.data.images import PerChannel, image_to_array
 from tosac.frontend.data.items import batched_shape, fits, pick_inputs
 from tosac.frontend.isolation import with_private_randomness
 from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
+from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature, InputTensor
 from tosac_schemas.errors import TosacError
-
-Sample = tuple[torch.Tensor, ...]
 
 
 def iter_samples(

@@ -1,6 +1,7 @@
 """Recurrent layers, unrolled. The input is projected for all steps at once, and a step's gates are one layer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch._ops import OpOverload
@@ -90,6 +91,7 @@ def _recurrent(
 ) -> list[Expr]:
     if train and dropout:
         raise Unsupported("its dropout draws random numbers", "call model.eval()")
+    x.builder.origin = replace(x.builder.origin, unrolled=True)
     x = x.move(1, 0) if batch_first else x
     directions = 1 + bidirectional
     each = len(parameters) // (layers * directions)

@@ -96,7 +96,7 @@ def _estimate(result: VelaResult, graph: Graph) -> dict[str, Any]:
         name = layer.name  # Vela adds suffixes to the names of tensors that it makes
         while name and name not in origins:
             name = name[:-1]
-        where = {"node": origins[name].nodes[0], "module": origins[name].module} if name and origins[name].nodes else {}
+        where = {"node": origins[name].node, "module": origins[name].module} if name and origins[name].nodes else {}
         layers.append({"node": "", "module": "", **asdict(layer), **where})
     figures = ("cycles", "seconds", "macs", "sram_bytes", "flash_bytes", "system_config", "memory_mode")
     fast_scratch = result.raw.fast_scratch_bytes if result.raw else 0

@@ -172,7 +172,7 @@ def _best_form(block: _Block, layer: Layer, x: Expr) -> Expr | None:
 
     count, fold = min(_folds(block, layer, x, counts[1]), key=cycles)
     if (count, fold) != (1, 1):
-        image, folded = layer.widened(count).folded(x, (1, fold))
+        image, folded = layer.side_by_side(count).folded(x, (1, fold))
         return block.apply(folded, image).reshape(x.shape[0], *counts, outputs)
     depth = 16 if inputs <= 16 or outputs <= 64 else 32
     stalls = (

@@ -1,0 +1,54 @@
+"""What an importer makes of the user's model. Nothing after it looks at the source again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tosac.ir.signature import InputSignature
+from tosac.ir.structure import Structure
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import Array, Graph, Origin, Value
+
+Sample = tuple[Tensor, ...]
+# Why each source node stays on the host. None marks a knock-on effect of another node's reason.
+Rejections = Mapping[str, Unsupported | None]
+_NOTHING = Graph((), (), ())
+
+
+@dataclass(frozen=True)
+class Node:
+    """One call in the source, with two ways to compute it. Both read the model's inputs and earlier `results`."""
+
+    origin: Origin
+    operator: str
+    modules: tuple[tuple[str, str], ...]  # the path and the class of each module around it, the outermost first
+    results: tuple[Value, ...] = ()  # none if they were computed on import
+    body: Graph = _NOTHING  # in mid operators, unless the importer rejected it
+    fallback: Graph = _NOTHING  # as one host call
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One that the model writes. It enters after the model's own inputs and leaves after its outputs."""
+
+    name: str
+    initial: Tensor
+
+
+@dataclass(frozen=True)
+class Model:
+    inputs: tuple[Value, ...]
+    nodes: Mapping[str, Node]  # in execution order
+    outputs: tuple[Value, ...]
+    states: tuple[Buffer, ...]
+    signature: InputSignature
+    output_structure: Structure
+    output_dtypes: tuple[torch.dtype, ...]
+    example: Sample | None
+    rejections: Rejections  # the importer's own
+    constant_nodes: frozenset[str]
+    weight_scales: Mapping[str, Array]  # for a node that reads weights which are quantized already, their scales
+    is_quantized: bool  # it has quantize or dequantize nodes
+    has_floats: bool
