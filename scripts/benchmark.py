@@ -20,7 +20,8 @@ from benchmarks import chart, page
 from benchmarks.models import CALIBRATION_SAMPLES, MODELS, make_case
 from benchmarks.results import TARGETS, Results
 
-from tosac.targets.ethos_u.vela import VelaError, VelaOptions, run_vela
+from tosac.targets.ethos_u.vela import Vela, VelaError
+from tosac.targets.settings import VelaOptions
 
 SCRIPTS = Path(__file__).resolve().parent
 PAGE = SCRIPTS.parent / "docs" / "performance.md"
@@ -69,7 +70,7 @@ def with_estimates(built: dict[str, Any], target: str) -> dict[str, Any]:
         return {"error": "nothing was delegated"}
     try:
         parts = [
-            run_vela(file.read_bytes(), file.suffix, target, VelaOptions(), output="tflite")
+            Vela(target, VelaOptions()).run(file.read_bytes(), output="tflite", suffix=file.suffix)
             for file in map(Path, built["files"])
         ]
     except VelaError as error:

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tosac.targets.ethos_u.budget import fit_sram, parse_size
-from tosac.targets.ethos_u.vela import VelaError, VelaOptions, resolve_system, run_vela
+from tosac.compiler.options import parse_size
+from tosac.targets.ethos_u.budget import fit_sram
+from tosac.targets.ethos_u.vela import Vela, VelaError
+from tosac.targets.settings import VelaOptions
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, TensorType, Value, constant
 from tosac_schemas.specification import TosaSpecification
@@ -40,7 +42,7 @@ MODEL = convolutions(64, [(16, 3, 1), (32, 1, 1), (8, 3, 2)])
 
 
 def vela(accelerator=U55, output="raw", **options):
-    return run_vela(MODEL, ".tosa", accelerator, VelaOptions(**options), output)
+    return Vela(accelerator, VelaOptions(**options)).run(MODEL, output=output)
 
 
 @pytest.fixture(scope="module")
@@ -94,12 +96,12 @@ def test_a_custom_configuration(tmp_path):
 )
 def test_wrong_options(options, reason):
     with pytest.raises(TosacError, match=reason):
-        resolve_system(U55, options)
+        Vela(U55, options)
 
 
 def test_refusal():
     with pytest.raises(VelaError, match="refused the model: Compilation failed"):
-        run_vela(MODEL[:200], ".tosa", U55, VelaOptions())
+        Vela(U55, VelaOptions()).run(MODEL[:200])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tosac.frontend.registry import register_decomposition
     from tosac.partitioner import Partitioner, to_backend
     from tosac.runtime.simulator import register_kernel
-    from tosac.targets.ethos_u.vela import VelaOptions
+    from tosac.targets.settings import VelaOptions
     from tosac_schemas.errors import TosacError, TosacWarning, TosaValueError
     from tosac_schemas.specification import TosaSpecification
     from tosac_schemas.tosa import get_registered_tosa_ops, register_fake_tosa_op
@@ -23,7 +23,7 @@ _MODULES = {
     "tosac.partitioner": ("Partitioner", "to_backend"),
     "tosac.api.compiled": ("Compiled", "load"),
     "tosac.runtime.simulator": ("register_kernel",),
-    "tosac.targets.ethos_u.vela": ("VelaOptions",),
+    "tosac.targets.settings": ("VelaOptions",),
     "tosac_schemas.errors": ("TosaValueError", "TosacError", "TosacWarning"),
     "tosac_schemas.specification": ("TosaSpecification",),
     "tosac_schemas.tosa": ("get_registered_tosa_ops", "register_fake_tosa_op"),

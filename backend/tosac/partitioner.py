@@ -43,8 +43,7 @@ class Partitioner:
         }
         for name in ignored:
             warn(f"A partitioner ignores {name}=, because it neither calibrates nor adds layers. Use tosac.compile.")
-        self._target, self._options = get_target(target), replace(given, **ignored)
-        self._target.check_options(self._options)
+        self._target, self._options = get_target(target, given.settings), replace(given, **ignored)
 
     def partition(self, program: ExportedProgram) -> PartitionResult:
         """Sets `node.meta["delegation_tag"]` on each node that the target takes.

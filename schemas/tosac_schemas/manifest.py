@@ -1,6 +1,7 @@
 """A bundle's manifest.json. Keys may be added within a format version; none is removed or changes its meaning."""
 
 import json
+import math
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
@@ -26,6 +27,10 @@ class Port(_Entry):
     zero_point: int | None
     dim_order: tuple[int, ...]
     state: str | None = None  # the output with this mark is the next call's input with this mark
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.numpy.itemsize
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Port":

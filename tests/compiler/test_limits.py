@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tosac.targets import get_target
-from tosac.targets.ethos_u.vela import VelaError, VelaOptions, run_vela
+from tosac.targets.ethos_u.vela import Vela, VelaError
+from tosac.targets.settings import VelaOptions
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, TensorType, Value, constant
@@ -84,7 +85,7 @@ def graph_of(case, name, with_limits):
 
 
 def cycles(graph, name):
-    return run_vela(write_tosa(graph), ".tosa", name, VelaOptions()).cycles
+    return Vela(name, VelaOptions()).run(write_tosa(graph)).cycles
 
 
 @pytest.mark.parametrize("limit", HARD_LIMITS | CAUTIOUS_LIMITS)

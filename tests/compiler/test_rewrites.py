@@ -66,7 +66,7 @@ CASES = {
 
 def with_and_without(model, samples, target, monkeypatch, **options):
     rewritten = build(model, samples, target, **options)
-    monkeypatch.setattr(EthosUTarget, "rewrite", lambda self, graph, options: graph)
+    monkeypatch.setattr(EthosUTarget, "rewrite", lambda self, graph: graph)
     plain = build(model, samples, target, **options)
     for sample in samples[:2]:
         for ours, theirs in zip(tree_leaves(rewritten(*sample)), tree_leaves(plain(*sample)), strict=True):

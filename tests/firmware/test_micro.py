@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tosac
-from tosac.firmware.glue import micro_glue
+from tosac.targets.micro_glue import micro_glue
 
 pytest.importorskip("tflite_micro")
 
@@ -62,5 +62,5 @@ def test_the_resolver_has_exactly_the_operators_used(tmp_path):
 
 
 def test_the_names_of_the_resolvers_methods():
-    text = "".join(micro_glue("model", ["DEPTHWISE_CONV_2D", "BATCH_MATMUL", "PADV2", "SELECT_V2", "RELU6"]))
+    text = micro_glue("model", ["DEPTHWISE_CONV_2D", "BATCH_MATMUL", "PADV2", "SELECT_V2", "RELU6"])
     assert re.findall(r"\.Add(\w+)", text) == ["DepthwiseConv2D", "BatchMatMul", "PadV2", "SelectV2", "Relu6"]

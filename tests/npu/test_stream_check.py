@@ -10,8 +10,8 @@ from torch import nn
 
 import tosac
 from toolkit import U55, Net, assert_whole, decibels, draw, settled
-from tosac.targets.ethos_u import target as ethos_u
 from tosac.targets.ethos_u import vela_faults
+from tosac.targets.ethos_u.vela import Vela
 
 pytestmark = pytest.mark.skipif(
     not importlib.metadata.version("ethos-u-vela").startswith("5.2."), reason="The tests use a fault of Vela 5.2"
@@ -109,16 +109,16 @@ def test_executorch_never_gets_a_wrong_one(without_steering):
 
 
 def test_the_tflite_container_is_checked_on_its_own(monkeypatch):
-    run_vela = ethos_u.run_vela
+    run_vela = Vela.run
 
     def with_other_weights_in_the_tflite(*arguments):
         result = run_vela(*arguments)
         if not result.tflite:
             return result
-        weights = run_vela(*arguments[:-1]).raw.weights
+        weights = run_vela(*arguments[:2]).raw.weights
         return replace(result, tflite=result.tflite.replace(weights, bytes(len(weights))) if weights else result.tflite)
 
-    monkeypatch.setattr(ethos_u, "run_vela", with_other_weights_in_the_tflite)
+    monkeypatch.setattr(Vela, "run", with_other_weights_in_the_tflite)
     with pytest.warns(tosac.TosacWarning, match="Nothing was delegated"):
         tosac.compile(MODEL.embed, SAMPLES[0], target=U55, calibration=SAMPLES, formats=["tflite"])
 

@@ -16,8 +16,9 @@ from tosac.frontend.original import Original
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import assemble
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor, runners
+from tosac.runtime.executor import Executor
 from tosac.runtime.report import Report
+from tosac.targets.base import runners
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import verify
 from tosac.verify.page import save_page

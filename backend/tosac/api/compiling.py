@@ -15,8 +15,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosac.api.compiled import Compiled
-from tosac.compiler.driver import Build, compile_model
+from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
+from tosac.compiler.packaging import Build
 from tosac.firmware.sources import with_c_sources
 from tosac.firmware.spelling import prefix
 from tosac.frontend.data.replay import recorded
@@ -95,9 +96,9 @@ def _compile(
     calibration: Any,
     given: Mapping[str, Any],
 ) -> list[Compiled]:
-    options, targets = Options.parse(given), [get_target(name) for name in names]
+    options = Options.parse(given)
+    targets = [get_target(name, options.settings) for name in names]
     for target in targets:
-        target.check_options(options)
         if calibration is not None and not target.activation_types:
             raise TosacError(
                 f"{target.name} computes in float. Leave out the calibration data, or choose an integer target."
@@ -120,7 +121,7 @@ def finish(build: Build, original: Original) -> Compiled:
     options, samples, blueprint = build.analysis.options, build.analysis.samples, Blueprint.of(build, original)
     bundle = _with_formats(build.bundle, options, samples) if build.bundle.manifest.partitions else build.bundle
     if options.check:
-        bundle = self_check(bundle, build.steps, blueprint, samples, options.min_sqnr_db)
+        bundle = self_check(build._replace(bundle=bundle), blueprint)
     for concern in bundle.manifest.warnings:
         warn(concern)
     return Compiled(bundle.sealed(), blueprint=blueprint)

@@ -24,9 +24,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 def build(model: str, names: Sequence[str], flags: Flags) -> "tuple[LoadedModel, dict[str, tosac.Compiled]]":
     options = flags.options()
     with as_usage():
-        targets = [get_target(name) for name in names]
-        for target in targets:
-            target.check_options(Options.parse(options))
+        targets = [get_target(name, Options.parse(options).settings) for name in names]
     from tosac.frontend.models import load_model
 
     loaded = load_model(model)

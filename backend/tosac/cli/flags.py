@@ -11,7 +11,7 @@ import typer
 
 from tosac.cli.terminal import UsageError, as_usage
 from tosac.compiler.options import CHOICES, Options
-from tosac.targets.ethos_u.vela import VelaOptions
+from tosac.targets.settings import VelaOptions
 
 
 def _flag(panel: str, name: str, metavar: str, help: str) -> Any:

@@ -1,7 +1,6 @@
 """The one driver: place -> calibrate -> quantize -> partition -> lower -> build -> check the command streams."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from tosac.compiler import memory
 from tosac.compiler.analysis import Analysis, analyze
@@ -9,29 +8,18 @@ from tosac.compiler.blame import LateRejection, name_of_layer
 from tosac.compiler.lowering import Part, lower
 from tosac.compiler.miscompiles import find_miscompile
 from tosac.compiler.options import Options
-from tosac.compiler.packaging import package
+from tosac.compiler.packaging import Build, package
 from tosac.compiler.placement import Placer
 from tosac.compiler.widening import Widened, describe_widening, widen
 from tosac.ir.model import Model, Rejections, Sample
 from tosac.passes.partition import Tags
 from tosac.quantize.scales import Quantized
-from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import Report
 from tosac.targets.base import Target
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Op, Origin
+from tosac_schemas.graph import Origin
 
 _MOST_RETRIES = 16  # Each can cost a dozen runs of Vela, and so many mean that the cause is not in any one layer.
-
-
-class Build(NamedTuple):
-    """One target's bundle, and the stages that it came through."""
-
-    bundle: Bundle
-    target: Target
-    analysis: Analysis
-    quantized: Quantized
-    steps: Sequence[Op | Part]
 
 
 def compile_model(
@@ -70,9 +58,8 @@ def _build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags)
         wary = target.wary_of(frozenset(suspects))
         steps = lower(analysis, graph, wary, tags)
         bundle = package(analysis, quantized, steps, wary)
-        reserved = memory.state_bytes(graph, analysis.ties) + memory.host_bytes(graph, steps)
-        parts, as_built = [step for step in steps if isinstance(step, Part)], memory.leaving_room(options, reserved)
-        fault = find_miscompile(bundle, parts, wary, as_built, analysis.sample) if options.check else None
+        parts, budget = [step for step in steps if isinstance(step, Part)], memory.arena_budget(analysis, graph, steps)
+        fault = find_miscompile(bundle, parts, wary, budget, analysis.sample) if options.check else None
         if fault is None:
             names = map(name_of_layer, suspects.values())
             notes = (f"Vela miscompiled {name}, so it is kept apart from its neighbours." for name in names)

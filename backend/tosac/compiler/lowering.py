@@ -36,7 +36,7 @@ def lower(analysis: Analysis, graph: Graph, target: Target, tags: Tags = None) -
 
 def _lower_partition(graph: Graph, target: Target, options: Options, ties: Sequence[Tie]) -> Part:
     laid_out = in_one_order(choose_layouts(graph, Ports.FREE if options.layout == "npu" else Ports.FIXED), ties)
-    rewritten = laid_out._replace(graph=target.rewrite(after_pass("choose_layouts", laid_out.graph), options))
+    rewritten = laid_out._replace(graph=target.rewrite(after_pass("choose_layouts", laid_out.graph)))
     as_tried = LaidOut(graph, *(tuple(tuple(range(v.rank)) for v in ports) for ports in (graph.inputs, graph.outputs)))
     # Layouts and rewrites only save time, so one that the target rejects is given up and the partition is not.
     for candidate in (rewritten, laid_out, as_tried):

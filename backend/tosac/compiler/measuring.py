@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tosac.compiler.lowering import Part
+from tosac.compiler.packaging import Build
 from tosac.ir.model import Sample
 from tosac.ir.structure import output_names
 from tosac.quantize.noise import Noise
-from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor, runners
+from tosac.runtime.executor import Executor, Runner
 from tosac.runtime.litert import RuntimeMissing
-from tosac.runtime.runners import Runner
-from tosac.runtime.simulator import simulate_once
+from tosac.targets.base import runners
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Array, Op
+from tosac_schemas.graph import Array
 
 
 class Refused(TosacError):
@@ -31,17 +30,13 @@ def _run_file(load: Callable[[], Runner], arrays: Sequence[Array]) -> list[Array
         raise Refused(str(error)) from None
 
 
-def measure(
-    bundle: Bundle, steps: Sequence[Op | Part], samples: Sequence[Sample], expected: Sequence[Sequence[torch.Tensor]]
-) -> dict[str, Noise]:
-    """Of each output. TOSA graphs are simulated as they are, since reading their files back would double the time."""
-    graphs = [step.lowered.graph for step in steps if isinstance(step, Part)]
+def measure(build: Build, samples: Sequence[Sample], expected: Sequence[Sequence[torch.Tensor]]) -> dict[str, Noise]:
+    """Of each output."""
+    bundle, graphs = build.bundle, [step.lowered.graph for step in build.steps if isinstance(step, Part)]
 
     def runner(index: int) -> Runner:
-        is_tosa = "tosa" in bundle.manifest.partitions[index].files
-        if is_tosa:
-            return functools.partial(simulate_once, graphs[index])
-        return functools.partial(_run_file, functools.cache(lambda: runners(bundle, "default")(index)))
+        load = functools.cache(lambda: runners(bundle, "default")(index))
+        return build.target.simulator(graphs[index]) or functools.partial(_run_file, load)
 
     executor = Executor(bundle, runner)
     noises = {name: Noise() for name in output_names(bundle.manifest.program.output_structure)}

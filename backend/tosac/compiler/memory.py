@@ -1,18 +1,18 @@
 """All the memory that a model needs on the device, and whether that is within the budgets."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
+from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
 from tosac.compiler.streaming import Tie
 from tosac.ir.kinds import Kind
 from tosac.ir.liveness import expiring
 from tosac.runtime.report import describe_sram, kib
+from tosac.targets.base import Footprint, Target
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, Op, Value
-from tosac_schemas.manifest import Memory, Partition
-from tosac_serializer.ethos_u import read_payload
+from tosac_schemas.manifest import Memory
 
 
 def _nbytes(value: Value) -> int:
@@ -42,58 +42,34 @@ def host_bytes(graph: Graph, steps: Sequence[Op | Part]) -> int:
     return peak
 
 
-def leaving_room(options: Options, reserved: int) -> Options:
-    """With only that share of the SRAM budget which a partition's arena may take."""
-    return replace(options, sram_budget=max(options.sram_budget - reserved, 1)) if options.sram_budget else options
+def arena_budget(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> int | None:
+    """That share of the SRAM budget which a partition may take."""
+    budget = analysis.options.sram_budget
+    return budget and max(budget - state_bytes(graph, analysis.ties) - host_bytes(graph, steps), 1)
 
 
-def measure(
-    parts: Sequence[Part], partitions: Sequence[Partition], files: Mapping[str, bytes], state: int, host: int, data: int
-) -> Memory | None:
-    """The partitions share one arena. `data` is the size of the host's constants. None if no tool gave a figure."""
-    arenas, flash, external = [], data + state, 0
-    for partition in partitions:
-        if estimate := partition.estimate:
-            raw = read_payload(files[partition.files["ethos_u"]])
-            flash += len(raw.command_stream) + len(raw.weights)
-            if estimate.fast_scratch_bytes or raw.scratch_bytes > estimate.sram_bytes:  # the SRAM is only a cache
-                external = max(external, raw.scratch_bytes)
-            arenas.append(estimate.sram_bytes)
-        elif partition.arena_bytes is not None:
-            flash += len(files[partition.files["tflite"]])
-            arenas.append(partition.arena_bytes)
-    if not partitions or len(arenas) < len(partitions):
+def total(footprints: Sequence[Footprint | None], state: int, host: int, host_constants: int) -> Memory | None:
+    """The partitions share one arena. None if no tool gave a figure."""
+    known = [each for each in footprints if each]
+    if not known or len(known) < len(footprints):
         return None
-    largest = arenas.index(max(arenas))
+    largest = max(known, key=lambda each: each.arena_bytes)
     return Memory(
-        sram_bytes=arenas[largest] + state + host,
-        arena_bytes=arenas[largest],
+        sram_bytes=largest.arena_bytes + state + host,
+        arena_bytes=largest.arena_bytes,
         state_bytes=state,
         host_bytes=host,
-        external_bytes=external,
-        flash_bytes=flash,
-        peak_layer=_peak_layer(parts[largest], partitions[largest]),
+        external_bytes=max(each.external_bytes for each in known),
+        flash_bytes=sum(each.flash_bytes for each in known) + host_constants + state,
+        peak_layer=largest.peak_layer,
     )
 
 
-def _peak_layer(part: Part, partition: Partition) -> str:
-    if partition.estimate and partition.estimate.layers:
-        layer = max(partition.estimate.layers, key=lambda layer: layer.sram_bytes)
-        return f"{layer.module or layer.node or layer.name} ({layer.op})"
-
-    def working_set(op: Op) -> int:
-        return sum(value.type.nbytes for value in {*op.inputs, *op.outputs} if not value.is_constant)
-
-    # TFLite Micro reports only a total.
-    op = max(part.lowered.graph.ops, key=working_set, default=None)
-    return f"{op.origin.module or next(iter(op.origin.nodes), 'the ports')} ({op.kind})" if op else ""
-
-
-def check_budgets(memory: Memory | None, target: str, options: Options) -> None:
+def check_budgets(memory: Memory | None, target: Target, options: Options) -> None:
     if memory is None:
         if options.sram_budget or options.flash_budget:
             raise TosacError(
-                f"A budget cannot be checked, because nothing tells how much memory {target} needs here. "
+                f"A budget cannot be checked, because nothing tells how much memory {target.name} needs here. "
                 "That takes an Ethos-U target with Vela running, or TFLite Micro installed, and a delegated model."
             )
         return
@@ -102,18 +78,18 @@ def check_budgets(memory: Memory | None, target: str, options: Options) -> None:
             "delegate the host operators, whose tensors are float": memory.host_bytes,
             "keep a shorter state": memory.state_bytes,
             "use int8 activations": options.activations != "int8",
-            "leave the weights in flash, with the memory mode Shared_Sram": "only"
-            in str(options.vela.memory_mode).lower(),
+            "leave the weights in flash, with the memory mode Shared_Sram": target.weights_in_sram,
             "use a smaller input, or fewer channels or an earlier stride at that layer": True,
         }
         raise TosacError(
-            f"The model does not fit {kib(options.sram_budget)} of SRAM on {target}. "
+            f"The model does not fit {kib(options.sram_budget)} of SRAM on {target.name}. "
             f"The least that was reached is {describe_sram(memory)}. "
             f"To fit: {'; or '.join(remedy for remedy, helps in remedies.items() if helps)}."
         )
     if options.flash_budget and memory.flash_bytes > options.flash_budget:
-        narrower = 'weights="int4" (--weights int4), or ' if options.weights != "int4" and "ethos" in target else ""
+        could_narrow = options.weights != "int4" and DType.INT4 in target.weight_types
+        narrower = 'weights="int4" (--weights int4), or ' if could_narrow else ""
         raise TosacError(
-            f"The model does not fit {kib(options.flash_budget)} of flash on {target}: "
+            f"The model does not fit {kib(options.flash_budget)} of flash on {target.name}: "
             f"it needs {kib(memory.flash_bytes)}. To fit: use {narrower}fewer weights."
         )

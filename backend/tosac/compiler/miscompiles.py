@@ -9,15 +9,13 @@ import torch
 
 from tosac.compiler.blame import first_to_fail
 from tosac.compiler.lowering import Part
-from tosac.compiler.options import Options
 from tosac.ir.model import Sample
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor
-from tosac.runtime.runners import Runner
+from tosac.runtime.executor import Executor, Runner
 from tosac.runtime.simulator import simulate_once
 from tosac.runtime.streams import Streams, Trial, trials
 from tosac.targets.base import Target
-from tosac.targets.ethos_u.vela import VelaError
+from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Origin
 
 
@@ -27,18 +25,18 @@ class Miscompile(NamedTuple):
 
 
 def find_miscompile(
-    bundle: Bundle, parts: Sequence[Part], target: Target, options: Options, sample: Sample | None
+    bundle: Bundle, parts: Sequence[Part], target: Target, budget: int | None, sample: Sample | None
 ) -> Miscompile | None:
-    """`options` are those that the partitions were built with."""
+    """`budget` is the one that the partitions were built with."""
     if not bundle.manifest.has_command_streams:
         return None
     real = _real_trials(bundle, parts, sample)
     for index, (part, partition) in enumerate(zip(parts, bundle.manifest.partitions, strict=True)):
-        streams, graph = Streams.of(partition, bundle.files), part.laid_out.graph
+        streams, graph = Streams(bundle.files_of(index), partition.estimate), part.laid_out.graph
         simulate = functools.partial(simulate_once, part.lowered.graph)
         for trial in trials([value.type for value in graph.inputs], simulate, real.get(index)):
             if symptom := streams.compare(trial).symptom:
-                return Miscompile(_first_wrong_layer(graph, target, options, trial[0]), symptom)
+                return Miscompile(_first_wrong_layer(graph, target, budget, trial[0]), symptom)
     return None
 
 
@@ -61,17 +59,17 @@ def _real_trials(bundle: Bundle, parts: Sequence[Part], sample: Sample | None) -
     return found
 
 
-def _first_wrong_layer(graph: Graph, target: Target, options: Options, inputs: Sequence[Array]) -> Origin:
+def _first_wrong_layer(graph: Graph, target: Target, budget: int | None, inputs: Sequence[Array]) -> Origin:
     """Vela fuses layers, so one stream does not show them all."""
     given = dict(zip(graph.inputs, inputs, strict=True))
 
     def is_wrong(beginning: Graph) -> bool:
         lowered, arrays = target.lower(beginning).graph, [given[value] for value in beginning.inputs]
         try:
-            built = target.build(lowered, options)
-        except VelaError:
+            built = target.build(lowered, budget)
+        except TosacError:
             return True
-        streams = Streams(built.files, built.details["estimate"]["fast_scratch_bytes"])
+        streams = Streams(built.files, built.details["estimate"])
         return streams.compare((arrays, simulate_once(lowered, arrays))).symptom is not None
 
     return first_to_fail(graph, is_wrong)

@@ -2,14 +2,15 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from tosac.targets.ethos_u.budget import parse_size
-from tosac.targets.ethos_u.vela import VelaOptions
+from tosac.targets.settings import Settings, VelaOptions
 from tosac_schemas.errors import TosacError
 
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 CHOICES = {
     "activations": ("int8", "int16"),
     "weights": ("int8", "int4"),
@@ -46,6 +47,10 @@ class Options:
     min_sqnr_db: float | None = None
     pte_ports: str = "int8"
     progress: Callable[[int, int | None], None] | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.npu_compiler, self.formats, self.vela, saves_sram=bool(self.sram_budget))
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -86,3 +91,12 @@ def check_decibels(figure: object) -> None:
         type(figure) is bool or not isinstance(figure, int | float) or not math.isfinite(figure)
     ):
         raise TosacError(f"min_sqnr_db takes a number of decibels, such as 20, not {figure!r}.")
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes in "256K", "1.5M", "512KiB" or a plain number. K, KB and KiB all mean 1024, as on a data sheet."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])i?)?b?", str(size).strip().lower())
+    count = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if count < 1:
+        raise TosacError(f"{size!r} is not a size. Give a positive number of bytes, or a size such as 256K or 1.5M.")
+    return count

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from tosac.compiler.options import Options
 from tosac.ir.structure import output_names, unique
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
-from tosac.targets.base import Target
+from tosac.targets.base import Built, Target
 from tosac_schemas.graph import Graph, Op, Shape, Value
 from tosac_schemas.manifest import Manifest, Partition, Port, Program, State, Step
 
@@ -22,21 +22,33 @@ _CONSTANTS = "constants.npz"
 _SUFFIXES = {"ethos_u": "ethosu.bin"}  # any other kind of file is its own suffix
 
 
+class Build(NamedTuple):
+    """One target's bundle, and the stages that it came through."""
+
+    bundle: Bundle
+    target: Target
+    analysis: Analysis
+    quantized: Quantized
+    steps: Sequence[Op | Part]
+
+
 def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part], target: Target) -> Bundle:
     """Raises `TosacError` if the model is over a budget."""
     graph, options = quantized.graph, analysis.options
     parts = [step for step in steps if isinstance(step, Part)]
     state, host = memory.state_bytes(graph, analysis.ties), memory.host_bytes(graph, steps)
+    budget = memory.arena_budget(analysis, graph, steps)
     program, tensors = _wire(analysis, graph, steps)
     files = {_CONSTANTS: pack_tensors(tensors)} if tensors else {}
     partitions: list[Partition] = []
+    builts: list[Built] = []
     notes: list[str] = []
     for index, part in enumerate(parts):
         inputs, outputs = _ports(analysis, graph, part, is_whole=len(steps) == 1)
         lowered = part.lowered.graph
         for value, port in zip((*lowered.inputs, *lowered.outputs), (*inputs, *outputs), strict=True):
             value.name = port.name
-        built = target.build(lowered, memory.leaving_room(options, state + host))
+        builts.append(built := target.build(lowered, budget))
         own = {kind: f"partition{index}.{_SUFFIXES.get(kind, kind.replace('_', '.'))}" for kind in built.files}
         files |= {own[kind]: data for kind, data in built.files.items()}
         notes += [note.format_map(own) for note in built.notes]
@@ -45,8 +57,8 @@ def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part]
 
     initial = {each.initial for each in program.states}
     host_data = sum(tensor.numel() * tensor.element_size() for key, tensor in tensors.items() if key not in initial)
-    needed = memory.measure(parts, partitions, files, state, host, host_data)
-    memory.check_budgets(needed, target.name, options)
+    needed = memory.total([built.footprint for built in builts], state, host, host_data)
+    memory.check_budgets(needed, target, options)
     manifest = Manifest(
         target=target.name,
         partitions=tuple(partitions),

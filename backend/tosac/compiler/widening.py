@@ -17,9 +17,9 @@ from torch import Tensor
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.blame import LateRejection
 from tosac.compiler.layers import layers_of
-from tosac.compiler.lowering import Part, lower
+from tosac.compiler.lowering import lower
 from tosac.compiler.measuring import measure
-from tosac.compiler.packaging import package
+from tosac.compiler.packaging import Build, package
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.kinds import Kind
 from tosac.ir.primitives import traits
@@ -28,7 +28,6 @@ from tosac.quantize.loss import Loss, is_copy, varying
 from tosac.quantize.noise import EXACT_DB
 from tosac.quantize.rules import Precisions
 from tosac.quantize.scales import Quantized
-from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import Report
 from tosac.runtime.simulator import Unpredictable
 from tosac.targets.base import Target
@@ -56,8 +55,8 @@ def widen(analysis: Analysis, least_db: float) -> Widened:
     def reached(count: int) -> float:
         quantized = analysis.quantize(_precisions(analysis, ranking[:count])) if count else plain
         try:
-            bundles = (_bare_bundle(analysis, quantized, target, False) for target in analysis.placer.targets)
-            noises = [noise for each in bundles for noise in measure(*each, analysis.samples, expected).values()]
+            builds = (_bare_build(analysis, quantized, target, False) for target in analysis.placer.targets)
+            noises = [noise for each in builds for noise in measure(each, analysis.samples, expected).values()]
         except (Unsupported, Unpredictable) as error:
             if isinstance(error, LateRejection) and not count:  # The driver moves those nodes, and tries again.
                 raise
@@ -102,18 +101,17 @@ def describe_widening(analysis: Analysis, widened: Widened, target: Target, cycl
     rest = len(widened.layers) - _NAMED_LAYERS
     names = ", ".join(widened.layers[:_NAMED_LAYERS]) + f" and {rest} more" * (rest > 0)
     note = f"min_sqnr_db: from {widened.before_db:.1f} to {widened.after_db:.1f} dB, with int16 activations in {names}."
-    before = cycles and Report(_bare_bundle(analysis, analysis.quantize(), target, True)[0].manifest).cycles
+    before = cycles and Report(_bare_build(analysis, analysis.quantize(), target, True).bundle.manifest).cycles
     if cycles and before:
         note += f" That takes the cycles from {before:,} to {cycles:,} ({cycles / before - 1:+.0%})."
     return note
 
 
-def _bare_bundle(
-    analysis: Analysis, quantized: Quantized, target: Target, npu_compiler: bool
-) -> tuple[Bundle, list[Op | Part]]:
+def _bare_build(analysis: Analysis, quantized: Quantized, target: Target, npu_compiler: bool) -> Build:
     options = replace(analysis.options, npu_compiler=npu_compiler, formats=(), sram_budget=None, flash_budget=None)
-    steps = lower(replace(analysis, options=options), quantized.graph, target)
-    return package(replace(analysis, options=options), quantized, steps, target), steps
+    analysis, target = replace(analysis, options=options), type(target)(target.name, options.settings)
+    steps = lower(analysis, quantized.graph, target)
+    return Build(package(analysis, quantized, steps, target), target, analysis, quantized, steps)
 
 
 def _precisions(analysis: Analysis, nodes: Sequence[str]) -> Precisions:

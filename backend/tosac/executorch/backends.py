@@ -24,6 +24,7 @@ from tosac.executorch import payloads
 from tosac.executorch.tagging import import_disguised
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import describe_host_op
+from tosac.targets import target_class
 from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError
 
@@ -122,11 +123,11 @@ class TosacTosaBackend(_Backend, BackendDetails):  # type: ignore[misc]
     runtime_id, port_dtypes, pack = "TOSABackend", _INTEGERS | {torch.float16, torch.float32}, payloads.for_tosa
 
 
-_BACKENDS = {"ethos": TosacEthosUBackend, "neutron": TosacNeutronBackend, "tosa": TosacTosaBackend}
+_BACKENDS = {each.runtime_id: each for each in (TosacEthosUBackend, TosacNeutronBackend, TosacTosaBackend)}
 
 
 def backend_for(target: str) -> Any:
-    if (backend := _BACKENDS.get(target.partition("-")[0])) is None:
+    if (backend := _BACKENDS.get(target_class(target).backend_id or "")) is None:
         raise TosacError(f"ExecuTorch has no backend for {target}. Choose an Ethos-U, Neutron or TOSA target.")
     return backend
 

@@ -10,7 +10,8 @@ from torch.export import ExportedProgram
 
 from tosac.executorch.backends import Job, dim_order
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor, runners
+from tosac.runtime.executor import Executor
+from tosac.targets.base import runners
 from tosac_schemas.errors import TosacError
 
 

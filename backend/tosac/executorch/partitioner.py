@@ -41,11 +41,11 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
 
     def __init__(self, target: str, **options: Any) -> None:
         super().__init__()
-        self._target, self._options = get_target(target), Options.parse({**options, "layout": "pytorch"})
+        self._options = Options.parse({**options, "layout": "pytorch"})
         if idle := sorted(options.keys() - set(_OPTIONS)):
             raise TosacError(f"{idle[0]}= has no effect under ExecuTorch. The options are: {', '.join(_OPTIONS)}.")
+        self._target = get_target(target, self._options.settings)
         self._backend = backend_for(self._target.name)
-        self._target.check_options(self._options)
         self._jobs: list[Job] = []
         self._host_ops: list[HostOp] = []
 

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tosac_schemas.graph import DType, Op, Quant
+import numpy as np
+
+from tosac.ir.evaluate import scalar_function
+from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Role, grid_of, traits
+from tosac_schemas.graph import DType, Op, Quant, TensorType, Value
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,34 @@ class QuantRules:
             self.per_tensor_weights | other.per_tensor_weights,
             self.one_width or other.one_width,
         )
+
+    def shares_grid(self, op: Op) -> bool:
+        """Whether its result and its operands have one scale."""
+        if op.kind == Kind.CAST:
+            return op.inputs[0].dtype.is_float and op.output.dtype.is_float
+        return traits(op).role is not Role.COMPUTES or op.kind in self.same_scale
+
+    def keeps_scalars(self, op: Op) -> bool:
+        """Whether its constants stay real, as part of a function of its one tensor."""
+        return not self.shares_grid(op) and scalar_function(op) is not None
+
+    def as_if_quantized(self, op: Op, precision: Precision) -> Op:
+        """With the types that quantization will give it, but arbitrary scales."""
+        width = grid_of(op)[0] if traits(op).on_grid else precision.activations
+        quant, keeps_scalars = op.attrs.get("quant") or Quant(2.0 ** (3 - width.bits)), self.keeps_scalars(op)
+
+        def retyped(value: Value, dtype: DType = width, quant: Quant = quant) -> Value:
+            if not value.dtype.is_float or (value.is_constant and keeps_scalars):
+                return value
+            zeros = (lambda: np.zeros(value.shape, dtype.numpy)) if value.is_constant else None
+            return Value(TensorType(value.shape, dtype, quant), value.name, zeros)
+
+        same = {value: retyped(value) for value in op.inputs}
+        inputs = [same[value] for value in op.inputs]
+        if traits(op).has_weights:
+            inputs[1:] = retyped(op.inputs[1], precision.weights, Quant(2.0**-7)), op.inputs[2]
+        output = retyped(op.output, width, self.fixed_outputs.get((op.kind, width), quant))
+        return replace(op, inputs=tuple(inputs), outputs=(output,))
 
 
 @dataclass(frozen=True)

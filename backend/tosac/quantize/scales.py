@@ -14,10 +14,9 @@ import numpy as np
 import torch
 
 from tosac.ir.builder import Builder
-from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import Range, grid_for, quantize_constant, range_of, scale_of
 from tosac.ir.kinds import Kind
-from tosac.ir.primitives import Role, grid_of, only_copies, traits
+from tosac.ir.primitives import grid_of, only_copies, traits
 from tosac.passes.groups import Groups
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
 from tosac.quantize.observe import Statistics
@@ -88,11 +87,6 @@ class Quantizer:
 
     # Which tensors share a grid.
 
-    def _shares(self, op: Op) -> bool:
-        if op.kind == Kind.CAST:
-            return op.inputs[0].dtype.is_float and op.output.dtype.is_float
-        return traits(op).role in (Role.COPIES, Role.BLENDS) or op.kind in self.rules.same_scale
-
     def _group(self, op: Op) -> None:
         width = self.precisions.of(op).activations
         if traits(op).on_grid:
@@ -101,7 +95,7 @@ class Quantizer:
             self.fixed[op.output] = DType.INT8, Quant(1.0, -128)  # every byte, whichever ones calibration saw
         elif (op.kind, width) in self.rules.fixed_outputs:
             self.fixed[op.output] = width, self.rules.fixed_outputs[op.kind, width]
-        elif op.output.dtype.is_float and self._shares(op):
+        elif op.output.dtype.is_float and self.rules.shares_grid(op):
             sources = [value for value in _reals(op) if not value.is_constant]
             grids = {self.fixed.get(self.groups.find(value)) for value in sources}
             stays = len(grids) == 1 and (grid := grids.pop()) is not None and _stays_within(op, range_of(*grid[::-1]))
@@ -217,10 +211,10 @@ class Quantizer:
             self.builder.append(replace(op, inputs=tuple(self.values[v] for v in op.inputs), outputs=outputs))
             return
         grid = self._grid(op.output)
-        if op.kind == Kind.REQUANTIZE or (op.kind == Kind.CAST and self._shares(op)):
+        if op.kind == Kind.REQUANTIZE or (op.kind == Kind.CAST and self.rules.shares_grid(op)):
             self.values[op.output] = self._on_grid(op.inputs[0], grid)
             return
-        if grid and self._shares(op):
+        if grid and self.rules.shares_grid(op):
             inputs = [self._on_grid(v, grid if v.dtype.is_float else None) for v in op.inputs]
             made: Grid | None = grid
         else:
@@ -240,7 +234,7 @@ class Quantizer:
         width = precision.activations
         if any(self.values[v].dtype is DType.INT16 for v in _reals(op) if not v.is_constant) and self.takes_int16(op):
             width = DType.INT16
-        symmetric, keeps_scalars = op.kind in self.rules.symmetric_inputs, scalar_function(op) is not None
+        symmetric, keeps_scalars = op.kind in self.rules.symmetric_inputs, self.rules.keeps_scalars(op)
 
         def operand(value: Value) -> Value:
             if not value.dtype.is_float or (value.is_constant and keeps_scalars):

@@ -36,6 +36,10 @@ class Bundle:
         every = {**self.files, **files}
         return Bundle(self.with_fields(files=tuple(every)).manifest, every)
 
+    def files_of(self, partition: int) -> dict[str, bytes]:
+        """By kind."""
+        return {kind: self.files[name] for kind, name in self.manifest.partitions[partition].files.items()}
+
     def sealed(self) -> "Bundle":
         checksums = {name: checksum_of(data) for name, data in self.files.items()}
         return self.with_fields(versions=tool_versions(self.manifest), checksums=checksums)

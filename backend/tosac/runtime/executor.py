@@ -9,10 +9,11 @@ import torch
 from tosac.ir.host import HostCall
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.ports import decode, encode
-from tosac.runtime.runners import RUNTIMES, Runner, make_runner
 from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Array
 from tosac_schemas.manifest import Step
 
+Runner = Callable[[Sequence[Array]], list[Array]]  # runs one partition on the arrays at its ports
 Action = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -64,15 +65,3 @@ class Executor:
             return [decode(array, port) for array, port in zip(arrays, partition.outputs, strict=True)]
 
         return action
-
-
-def runners(bundle: Bundle, runtime: str) -> Callable[[int], Runner]:
-    manifest = bundle.manifest
-    if runtime not in RUNTIMES:
-        raise TosacError(f"There is no runtime {runtime!r}. Use one of: {', '.join(RUNTIMES)}.")
-    if runtime == "npu" and not manifest.has_command_streams:
-        raise TosacError(
-            f"This {manifest.target} bundle has no command stream to run. "
-            "Only a model that Vela compiled for an Ethos-U has one."
-        )
-    return lambda index: make_runner(manifest.partitions[index], bundle.files, manifest.target, runtime)

@@ -1,19 +1,42 @@
-"""Comparing a partition's command streams with its TOSA graph, bit for bit."""
+"""Running a partition's command streams, and comparing them with its TOSA graph bit for bit."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from tosac.runtime.executor import Runner
 from tosac.runtime.npu import FunctionalModel, StreamError
-from tosac.runtime.runners import Runner, stored_streams
 from tosac.runtime.simulator import Unpredictable
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType, TensorType
-from tosac_schemas.manifest import Partition
+from tosac_schemas.manifest import Estimate, Partition
+from tosac_serializer.ethos_u import VelaRaw, read_payload, read_vela_tflite
 
 Trial = tuple[Sequence[Array], Sequence[Array]]  # inputs, and the outputs that they must give
+
+
+def stored_streams(files_by_kind: Mapping[str, bytes], estimate: Estimate | None) -> list[VelaRaw]:
+    """The payload's stream, and that of the `.vela.tflite` if it differs in any way."""
+    fast_scratch_bytes = estimate.fast_scratch_bytes if estimate else 0
+    raw = replace(read_payload(files_by_kind["ethos_u"]), fast_scratch_bytes=fast_scratch_bytes)
+    if "vela_tflite" not in files_by_kind:
+        return [raw]
+    return list(dict.fromkeys([raw, read_vela_tflite(files_by_kind["vela_tflite"], raw)]))
+
+
+def stream_runner(partition: Partition, files: Mapping[str, bytes]) -> Runner:
+    (raw,), outputs = stored_streams({"ethos_u": files["ethos_u"]}, partition.estimate), partition.outputs
+    stored = [(math.prod(port.shape), port.element_size) for port in raw.outputs]
+    if stored != [(math.prod(port.shape), port.dtype.numpy.itemsize) for port in outputs]:
+        raise StreamError("it does not have the outputs that the manifest names")
+    model = FunctionalModel(raw)
+    return lambda arrays: [
+        result.astype(port.dtype.numpy).reshape(port.shape) for result, port in zip(model(arrays), outputs, strict=True)
+    ]
 
 
 class Comparison(NamedTuple):
@@ -24,19 +47,14 @@ class Comparison(NamedTuple):
 class Streams:
     """Those of the payload and of the `.vela.tflite`, which are usually one and the same."""
 
-    def __init__(self, files: Mapping[str, bytes], fast_scratch_bytes: int) -> None:
-        self._files, self._fast_scratch_bytes = files, fast_scratch_bytes
+    def __init__(self, files: Mapping[str, bytes], estimate: Estimate | None) -> None:
+        self._files, self._estimate = files, estimate
         self._models: list[FunctionalModel] = []
-
-    @classmethod
-    def of(cls, partition: Partition, files: Mapping[str, bytes]) -> "Streams":
-        by_kind = {kind: files[name] for kind, name in partition.files.items()}
-        return cls(by_kind, partition.estimate.fast_scratch_bytes if partition.estimate else 0)
 
     def compare(self, trial: Trial) -> Comparison:
         inputs, expected = trial
         try:
-            streams = () if self._models else stored_streams(self._files, self._fast_scratch_bytes)
+            streams = () if self._models else stored_streams(self._files, self._estimate)
             self._models += [FunctionalModel(raw) for raw in streams]
             runs = [model(inputs) for model in self._models]
         except TosacError as error:

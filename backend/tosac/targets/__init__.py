@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import difflib
-from typing import TYPE_CHECKING
+import pkgutil
+from typing import TYPE_CHECKING, cast
 
+from tosac.targets.settings import Settings
 from tosac_schemas.errors import TosacError
+from tosac_schemas.registry import Registry
 
 if TYPE_CHECKING:
     from tosac.targets.base import Target
 
 _ETHOS_U = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+
+# tosac's own are imported on first use, so that listing them stays instant.
+_BY_PREFIX = {
+    "tosa-": "tosa:TosaTarget",
+    "ethos-": "ethos_u.target:EthosUTarget",
+    "tflite-micro": "tflite:MicroTarget",
+    "tflite": "tflite:TfliteTarget",
+    "neutron-": "neutron.target:NeutronTarget",
+}
+ADDED: Registry[str, type[Target]] = Registry("target")
 
 DESCRIPTIONS = {
     "tosa-1.0+fp": "TOSA's float profile; add +bf16 for bfloat16",
@@ -26,25 +39,19 @@ DESCRIPTIONS = {
 }
 
 
-def get_target(name: str) -> Target:
-    """Imports only the target that is asked for, so that listing them stays instant."""
-    key = str(name).strip().lower()
-    if key.startswith("tosa-"):
-        from tosac.targets.tosa import TosaTarget
-
-        return TosaTarget(key)
-    if key.startswith("ethos-") and key in DESCRIPTIONS:
-        from tosac.targets.ethos_u.target import EthosUTarget
-
-        return EthosUTarget(key)
-    if key.startswith("tflite") and key in DESCRIPTIONS:
-        from tosac.targets.tflite import MicroTarget, TfliteTarget
-
-        return TfliteTarget() if key == "tflite" else MicroTarget()
-    if key.startswith("neutron-") and key in DESCRIPTIONS:
-        from tosac.targets.neutron.target import NeutronTarget
-
-        return NeutronTarget(key)
-    nearest = difflib.get_close_matches(key, DESCRIPTIONS, 1, 0.4)
+def target_class(name: str) -> type[Target]:
+    """It is enough to run a bundle, or to write C for one."""
+    if name in ADDED:
+        return ADDED[name]
+    if name in DESCRIPTIONS or name.startswith("tosa-"):
+        path = next(path for prefix, path in _BY_PREFIX.items() if name.startswith(prefix))
+        return cast("type[Target]", pkgutil.resolve_name(f"{__name__}.{path}"))
+    nearest = difflib.get_close_matches(name, DESCRIPTIONS, 1, 0.4)
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
     raise TosacError(f"There is no target {name!r}. {hint}`tosac targets` lists them.")
+
+
+def get_target(name: str, settings: Settings | None = None) -> Target:
+    """Raises `TosacError` if the settings do not suit it, before any work is done."""
+    key = str(name).strip().lower()
+    return target_class(key)(key, settings or Settings())

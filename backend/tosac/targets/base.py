@@ -1,28 +1,43 @@
-"""What the pipeline asks of a target."""
+"""What the rest of tosac asks of a target. Nothing else may go by a target's name."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
-from tosac.ir.evaluate import scalar_function
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import Role, traits
+from tosac.ir.lowering import Limits
 from tosac.quantize.rules import Precision, QuantRules
-from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.executor import Runner
+from tosac.targets import ADDED, DESCRIPTIONS, target_class
+from tosac.targets.settings import Settings
+from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.graph import DType, Graph, Op, Value
+from tosac_schemas.manifest import Partition
 
-if TYPE_CHECKING:
-    from tosac.compiler.options import Options
+RUNTIMES = ("default", "reference", "npu")
 
 
 class Lowered(NamedTuple):
     graph: Graph
     values: Mapping[Value, Value]  # for each mid tensor, the one that holds it
+
+
+class Dialect(NamedTuple):
+    """The file that holds a lowered graph."""
+
+    kind: str
+    read: Callable[[bytes], Graph]
+    write: Callable[[Graph], bytes]
+
+
+class Footprint(NamedTuple):
+    arena_bytes: int
+    flash_bytes: int
+    peak_layer: str
+    external_bytes: int = 0  # of RAM, where the SRAM is only the NPU's cache
 
 
 @dataclass(frozen=True)
@@ -31,74 +46,96 @@ class Built:
 
     files: Mapping[str, bytes]
     details: Mapping[str, Any] = field(default_factory=dict)
+    footprint: Footprint | None = None
     notes: tuple[str, ...] = ()  # for the user to read
 
 
+@dataclass(frozen=True)
+class CGlue:
+    """The target's share of one partition's C sources."""
+
+    blobs: Mapping[str, bytes]
+    defines: Sequence[str] = ()
+    declarations: Sequence[str] = ()
+    self_test: Sequence[str] = ()
+    offsets: Mapping[str, Sequence[int]] = field(default_factory=dict)  # in the arena, of each "input" and "output"
+    files: Mapping[str, str] = field(default_factory=dict)  # by suffix
+
+
 class Target(abc.ABC):
-    name: str
+    dialect: ClassVar[Dialect]
+    device: ClassVar[str] = "NPU"  # what a report says that the partitions run on
+    backend_id: ClassVar[str | None] = None  # in ExecuTorch's runtime
     computes_floats = False
     activation_types: tuple[DType, ...] = ()
     weight_types: tuple[DType, ...] = ()
     rules = QuantRules()
-    has_command_stream = False
+    limits: Limits | None = None
     has_tables = True  # a chain of element-wise functions costs no more than one of them
+    weights_in_sram = False
+
+    def __init_subclass__(cls, names: Mapping[str, str] | None = None) -> None:
+        """`names` makes it a target that users can ask for. Each is in lower case, and has a description."""
+        ADDED.add(names or (), cls)
+        DESCRIPTIONS.update(names or {})
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self.settings = name, settings
 
     @abc.abstractmethod
     def lower(self, graph: Graph) -> Lowered:
         """To the target's own operators. Raises `Unsupported`."""
 
+    @classmethod
     @abc.abstractmethod
-    def build(self, graph: Graph, options: Options) -> Built:
-        """Serializes a lowered graph and, if the options say so, runs the NPU's own compiler on it."""
+    def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
+        """`files` are by kind. The "reference" runtime is an outside one, and the default may be tosac's own."""
 
-    def check_options(self, options: Options) -> None:  # noqa: B027 (most targets have nothing to check)
-        """Raises `TosacError` before any work is done."""
+    def build(self, graph: Graph, sram_budget: int | None) -> Built:
+        """Serializes a lowered graph. A target with a compiler of its own runs it here, if the settings say so."""
+        return Built({self.dialect.kind: self.dialect.write(graph)})
 
-    def rewrite(self, graph: Graph, options: Options) -> Graph:
+    def rewrite(self, graph: Graph) -> Graph:
         """Exact rewrites of a quantized partition that make it cheaper on this target."""
         return graph
+
+    def simulator(self, graph: Graph) -> Runner | None:
+        """For a few runs of a lowered graph, if that is faster than reading its file back."""
+        return None
 
     def lower_on_trial(self, graph: Graph) -> Lowered:
         """As much of `lower` as can fail. It reads no weights."""
         return self.lower(graph)
 
     def wary_of(self, nodes: frozenset[str]) -> Target:
-        """The same target, with its plainest lowering for FX nodes that the NPU's compiler got wrong."""
+        """The same target, with its plainest lowering for source nodes that its compiler got wrong."""
         return self
 
     def trial(self, op: Op, precision: Precision | None = None) -> Unsupported | None:
         """Why `op` cannot be lowered: as it is or, given a precision, once it is quantized."""
-        op = op if precision is None else _as_if_quantized(op, precision, self.rules)
+        op = op if precision is None else self.rules.as_if_quantized(op, precision)
+        variables = dict.fromkeys(value for value in op.inputs if not value.is_constant)
         try:
-            self.lower_on_trial(
-                Graph(tuple(dict.fromkeys(v for v in op.inputs if not v.is_constant)), (op,), op.outputs)
-            )
+            self.lower_on_trial(Graph(tuple(variables), (op,), op.outputs))
         except Unsupported as reason:
             return reason
         return None
 
+    @classmethod
+    def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
+        raise TosacError("C sources need Vela's output or a .tflite file. Choose an Ethos-U or TFLite target.")
 
-def _as_if_quantized(op: Op, precision: Precision, rules: QuantRules) -> Op:
-    """With the types that quantization will give it, but arbitrary scales."""
-    widths = (
-        [op.attrs["storage"]]
-        if op.kind == Kind.REQUANTIZE
-        else [v.dtype for v in op.inputs if op.kind == Kind.DEQUANTIZE]
-    )
-    width = widths[0] if widths else precision.activations
-    quant = op.attrs.get("quant") or Quant(2.0 ** (3 - width.bits))
-    role = traits(op).role
-    keeps_scalars = role is Role.COMPUTES and op.kind not in rules.same_scale and scalar_function(op)
 
-    def retyped(value: Value, dtype: DType = width, quant: Quant = quant) -> Value:
-        if not value.dtype.is_float or (value.is_constant and keeps_scalars):
-            return value
-        zeros = (lambda: np.zeros(value.shape, dtype.numpy)) if value.is_constant else None
-        return Value(TensorType(value.shape, dtype, quant), value.name, zeros)
-
-    same = {value: retyped(value) for value in op.inputs}
-    inputs = [same[value] for value in op.inputs]
-    if traits(op).has_weights:
-        inputs[1:] = retyped(op.inputs[1], precision.weights, Quant(2.0**-7)), op.inputs[2]
-    output = retyped(op.output, width, rules.fixed_outputs.get((op.kind, width), quant))
-    return replace(op, inputs=tuple(inputs), outputs=(output,))
+def runners(bundle: Bundle, runtime: str) -> Callable[[int], Runner]:
+    """By the partition's number."""
+    manifest, target = bundle.manifest, target_class(bundle.manifest.target)
+    if runtime not in RUNTIMES:
+        raise TosacError(f"There is no runtime {runtime!r}. Use one of: {', '.join(RUNTIMES)}.")
+    if runtime == "npu" and not manifest.has_command_streams:
+        raise TosacError(
+            f"This {manifest.target} bundle has no command stream to run. "
+            "Only a model that Vela compiled for an Ethos-U has one."
+        )
+    if any(target.dialect.kind not in partition.files for partition in manifest.partitions):
+        raise TosacError(f"A partition of this {manifest.target} bundle has no file that can run on the host.")
+    return lambda index: target.runner(manifest.partitions[index], bundle.files_of(index), runtime)

@@ -1,27 +1,33 @@
 """A TOSA profile, with no device behind it."""
 
-from __future__ import annotations
+import functools
+from collections.abc import Mapping
+from typing import ClassVar
 
-from typing import TYPE_CHECKING
+import numpy as np
 
-from tosac.ir.lowering import Limits
-from tosac.targets.base import Built, Lowered, Target
+from tosac.runtime.executor import Runner
+from tosac.runtime.reference import run_reference
+from tosac.runtime.simulator import Simulator, simulate_once
+from tosac.targets.base import Built, Dialect, Lowered, Target
+from tosac.targets.settings import Settings
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lower_graph
 from tosac_schemas.graph import DType, Graph
+from tosac_schemas.manifest import Partition
 from tosac_schemas.specification import TosaSpecification
-from tosac_serializer.tosa import write_tosa
-
-if TYPE_CHECKING:
-    from tosac.compiler.options import Options
+from tosac_serializer.mlir import write_mlir
+from tosac_serializer.tosa import read_tosa, write_tosa
 
 
 class TosaTarget(Target):
-    limits: Limits | None = None
+    dialect = Dialect("tosa", read_tosa, write_tosa)
+    backend_id: ClassVar[str | None] = "TOSABackend"
+    specification: ClassVar[str] = ""  # of a device. Otherwise the name is one
 
-    def __init__(self, specification: str) -> None:
-        self.spec = spec = TosaSpecification.create_from_string(specification)
-        self.name = str(spec).lower()
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.spec = spec = TosaSpecification.create_from_string(self.specification or name)
+        super().__init__(name if self.specification else str(spec).lower(), settings)
         self.computes_floats = spec.support_float()
         if spec.support_integer():
             self.activation_types = (DType.INT8, *[DType.INT16] * spec.support_extension("int16"))
@@ -30,10 +36,15 @@ class TosaTarget(Target):
     def lower(self, graph: Graph) -> Lowered:
         return Lowered(*lower_graph(graph, TosaBuilder(self.spec, self.limits)))
 
-    def build(self, graph: Graph, options: Options) -> Built:
-        files = {"tosa": write_tosa(graph)}
-        if "mlir" in options.formats:
-            from tosac_serializer.mlir import write_mlir
+    def build(self, graph: Graph, sram_budget: int | None) -> Built:
+        mlir = {"mlir": write_mlir(graph).encode()} if "mlir" in self.settings.formats else {}
+        return Built({"tosa": write_tosa(graph), **mlir})
 
-            files["mlir"] = write_mlir(graph).encode()
-        return Built(files)
+    def simulator(self, graph: Graph) -> Runner:
+        return functools.partial(simulate_once, graph)
+
+    @classmethod
+    def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
+        data = files["tosa"]
+        run = functools.partial(run_reference, data) if runtime == "reference" else Simulator(read_tosa(data))
+        return lambda arrays: run([array.view(np.int8) if array.dtype == np.uint8 else array for array in arrays])

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from tosac.compiler.driver import Build
 from tosac.compiler.layers import SourceLayer, layers_of
 from tosac.compiler.lowering import Part
+from tosac.compiler.packaging import Build
 from tosac.ir.model import Model, Sample
 from tosac.quantize.loss import Loss
 from tosac.quantize.scales import Quantized

@@ -11,8 +11,8 @@ from tosac.ir.structure import output_names
 from tosac.quantize.loss import Loss
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor, runners
-from tosac.runtime.runners import Runner
+from tosac.runtime.executor import Executor, Runner
+from tosac.targets.base import runners
 from tosac.verify.blueprint import Blueprint, Reference
 from tosac.verify.faults import Audit
 from tosac.verify.streams import StreamAudit

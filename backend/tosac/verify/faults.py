@@ -18,11 +18,10 @@ from tosac.ir.primitives import traits
 from tosac.quantize.loss import clipped, is_copy, meaning, reals, rounded
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.runners import Runner, make_runner
+from tosac.runtime.executor import Runner
+from tosac.targets import target_class
 from tosac.verify.blueprint import Emitted
 from tosac_schemas.graph import Array, DType, Op, Value
-from tosac_serializer.tflite import read_tflite, write_tflite
-from tosac_serializer.tosa import read_tosa, write_tosa
 
 _ROUNDING_STEPS = 1.5
 
@@ -82,10 +81,8 @@ class Audit:
 
 def _tapped_runner(bundle: Bundle, index: int, makers: Sequence[int]) -> Runner:
     """Outside runtimes show only outputs, so this runs a copy of the file whose outputs are these operators'."""
-    partition = bundle.manifest.partitions[index]
-    is_tosa = "tosa" in partition.files
-    name = partition.files["tosa" if is_tosa else "tflite"]
-    graph = (read_tosa if is_tosa else read_tflite)(bundle.files[name])
+    target = target_class(bundle.manifest.target)
+    kind, read, write = target.dialect
+    graph = read(bundle.files_of(index)[kind])
     tapped = replace(graph, outputs=tuple(graph.ops[maker].outputs[0] for maker in makers))
-    copy = (write_tosa if is_tosa else write_tflite)(tapped)
-    return make_runner(partition, {name: copy}, bundle.manifest.target, "reference")
+    return target.runner(bundle.manifest.partitions[index], {kind: write(tapped)}, "reference")

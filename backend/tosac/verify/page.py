@@ -12,6 +12,7 @@ from tosac.compiler.layers import SourceLayer
 from tosac.ir.structure import output_names
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import Report, describe_port, kib
+from tosac.targets import target_class
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import layer_results
 from tosac.verify.drawing import ROW_HEIGHT, draw
@@ -165,7 +166,7 @@ def _layers(
     rows = {layer.node: row for row, layer in enumerate(layers)}
     places = ["host" if layer.on_host else "input" if layer.op == "input" else "npu" for layer in layers]
 
-    device = "TFLite" if manifest.target.startswith("tflite") else "NPU"
+    device = target_class(manifest.target).device
 
     def line(layer: SourceLayer, place: str) -> _Markup:
         cells = [_tag("td", device if place == "npu" else place, class_=place)]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tosac.compiler.lowering import Part
 from tosac.compiler.measuring import Refused, measure
+from tosac.compiler.packaging import Build
 from tosac.ir.model import Sample
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
@@ -15,22 +15,21 @@ from tosac.runtime.simulator import Unpredictable
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import poor_db
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import DType, Op
+from tosac_schemas.graph import DType
 
 _CALLS = 3
 
 
-def self_check(
-    bundle: Bundle, steps: Sequence[Op | Part], blueprint: Blueprint, samples: Sequence[Sample], least_db: float | None
-) -> Bundle:
+def self_check(build: Build, blueprint: Blueprint) -> Bundle:
     """The bundle, with the figures and any warnings in its manifest. Raises `TosacError` if a runtime refuses it."""
+    bundle, samples, least_db = build.bundle, build.analysis.samples, build.analysis.options.min_sqnr_db
     manifest = bundle.manifest
     figures, concerns, notes = dict[str, float](), list(_crowded(blueprint)), list[str]()
     try:
         if blueprint.sample is not None and manifest.partitions:
             calls = list(itertools.islice(itertools.cycle(samples or [blueprint.sample]), _CALLS))
             with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
-                noises = measure(bundle, steps, calls, list(map(blueprint.original.start(), calls)))
+                noises = measure(build, calls, list(map(blueprint.original.start(), calls)))
                 figures = {name: round(noise.db, 1) for name, noise in noises.items()}
                 poor = min(poor_db(manifest), least_db if least_db is not None else torch.inf)
                 # An output that happens to be all zeros has no ratio to speak of.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import runners
-from tosac.runtime.runners import Runner
+from tosac.runtime.executor import Runner
 from tosac.runtime.streams import Streams, Trial, trials
+from tosac.targets.base import runners
 from tosac.verify.verification import Fault
 from tosac_schemas.graph import Array, Quant, TensorType
 from tosac_schemas.manifest import Port
@@ -21,7 +21,7 @@ class StreamAudit:
         if not self._bundle.manifest.has_command_streams:
             return reference
         partition, is_first = self._bundle.manifest.partitions[index], True
-        streams = Streams.of(partition, self._bundle.files)
+        streams = Streams(self._bundle.files_of(index), partition.estimate)
 
         def run(arrays: Sequence[Array]) -> list[Array]:
             nonlocal is_first

@@ -1,23 +1,11 @@
-"""Memory budgets: reading a size, and finding a Vela schedule that keeps within one."""
+"""Finding a Vela schedule that keeps within a budget of SRAM."""
 
-import re
 from collections.abc import Callable
 
 from tosac.targets.ethos_u.vela import VelaResult
-from tosac_schemas.errors import TosacError
 
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _ATTEMPTS = 4
 _FAST_ENOUGH = 1.02  # times the cycles without a budget
-
-
-def parse_size(size: str | int) -> int:
-    """Bytes in "256K", "1.5M", "512KiB" or a plain number. K, KB and KiB all mean 1024, as on a data sheet."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])i?)?b?", str(size).strip().lower())
-    count = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
-    if count < 1:
-        raise TosacError(f"{size!r} is not a size. Give a positive number of bytes, or a size such as 256K or 1.5M.")
-    return count
 
 
 def fit_sram(run: Callable[[tuple[str, ...]], VelaResult], budget: int) -> VelaResult:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 
-from tosac.targets.base import Built, Lowered
+from tosac.runtime.executor import Runner
+from tosac.runtime.streams import stream_runner
+from tosac.targets.base import Built, CGlue, Footprint, Lowered
 from tosac.targets.ethos_u.budget import fit_sram
+from tosac.targets.ethos_u.glue import driver_glue
 from tosac.targets.ethos_u.limits import check_u55, check_u85
 from tosac.targets.ethos_u.rewrites import rewrite_for_ethos_u
-from tosac.targets.ethos_u.vela import VelaOptions, VelaResult, resolve_system, run_vela
+from tosac.targets.ethos_u.rewrites.cost import Npu
+from tosac.targets.ethos_u.vela import Vela, VelaResult
 from tosac.targets.ethos_u.vela_faults import avoid_vela_faults
+from tosac.targets.settings import Settings
 from tosac.targets.tosa import TosaTarget
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Graph, TensorType, Value
-from tosac_serializer.ethos_u import write_payload
+from tosac_schemas.graph import Graph, Origin, TensorType, Value
+from tosac_schemas.manifest import Estimate, LayerEstimate, Partition
+from tosac_serializer.ethos_u import read_payload, write_payload
 from tosac_serializer.tflite import with_ports
 from tosac_serializer.tosa import tensor_names
-
-if TYPE_CHECKING:
-    from tosac.compiler.options import Options
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,52 +35,59 @@ class _GraphWithScales(Graph):
 
 
 class EthosUTarget(TosaTarget):
-    has_command_stream = True
+    backend_id, specification = "EthosUBackend", "TOSA-1.0+INT+int16+int4"
 
-    def __init__(self, name: str, suspects: frozenset[str] = frozenset()) -> None:
-        super().__init__("TOSA-1.0+INT+int16+int4")
-        self.name, self._suspects = name, suspects
-        self.limits = check_u85 if "u85" in name else check_u55
-
-    def check_options(self, options: Options) -> None:
-        resolve_system(self.name, options.vela)
-        if "tflite" in options.formats and not options.npu_compiler:
-            raise TosacError(f"Vela writes the .tflite file for {self.name}, so it needs npu_compiler=True.")
+    def __init__(self, name: str, settings: Settings, suspects: frozenset[str] = frozenset()) -> None:
+        super().__init__(name, settings)
+        if "tflite" in settings.formats and not settings.npu_compiler:
+            raise TosacError(f"Vela writes the .tflite file for {name}, so it needs npu_compiler=True.")
+        self._vela, self._suspects = Vela(name, settings.vela), suspects
+        self.weights_in_sram = self._vela.memory_mode.lower() == "sram_only"
+        _, family, macs = name.split("-")
+        self._npu = Npu(family, int(macs), self.weights_in_sram, must_stream=settings.saves_sram)
+        self.limits = check_u85 if self._npu.is_u85 else check_u55
 
     def wary_of(self, nodes: frozenset[str]) -> EthosUTarget:
-        return EthosUTarget(self.name, nodes)
+        return EthosUTarget(self.name, self.settings, nodes) if nodes else self
 
-    def rewrite(self, graph: Graph, options: Options) -> Graph:
-        return rewrite_for_ethos_u(graph, self.name, options)
+    def rewrite(self, graph: Graph) -> Graph:
+        return rewrite_for_ethos_u(graph, self._npu)
 
     def lower_on_trial(self, graph: Graph) -> Lowered:
         return super().lower(graph)
 
     def lower(self, graph: Graph) -> Lowered:
         tosa, values = super().lower(graph)
-        tosa = avoid_vela_faults(tosa, TosaBuilder(self.spec), self.limits is check_u85, self._suspects)
+        tosa = avoid_vela_faults(tosa, TosaBuilder(self.spec), self._npu.is_u85, self._suspects)
         types = tuple(value.type for value in (*graph.inputs, *graph.outputs))
         return Lowered(_GraphWithScales(tosa.inputs, tosa.ops, tosa.outputs, types), values)
 
-    def build(self, graph: Graph, options: Options) -> Built:
-        built = super().build(graph, options)
-        if not options.npu_compiler:
+    def build(self, graph: Graph, sram_budget: int | None) -> Built:
+        built = super().build(graph, sram_budget)
+        if not self.settings.npu_compiler:
             return built
-
-        tried: list[tuple[VelaResult, VelaOptions]] = []
-
-        def run(flags: tuple[str, ...]) -> VelaResult:
-            vela = replace(options.vela, flags=options.vela.flags + flags)
-            tried.append((run_vela(built.files["tosa"], ".tosa", self.name, vela), vela))
-            return tried[-1][0]
-
-        result = fit_sram(run, options.sram_budget) if options.sram_budget else run(())
+        run = functools.partial(self._vela.run, built.files["tosa"])
+        result = fit_sram(run, sram_budget) if sram_budget else run()
         assert result.raw
-        files = {**built.files, "ethos_u": write_payload(result.raw)}
-        if "tflite" in options.formats:  # the same schedule again, in the other container
-            vela = next(vela for each, vela in tried if each is result)
-            files["vela_tflite"] = _with_scales(run_vela(files["tosa"], ".tosa", self.name, vela, "tflite"), graph)
-        return Built(files, {"estimate": _estimate(result, graph)})
+        raw, estimate = result.raw, _estimate(result, graph)
+        files = {**built.files, "ethos_u": write_payload(raw)}
+        if "tflite" in self.settings.formats:  # the same schedule again, in the other container
+            files["vela_tflite"] = _with_scales(run(result.flags, "tflite"), graph)
+        peak = max(estimate.layers, key=lambda layer: layer.sram_bytes, default=None)
+        peak_layer = f"{peak.module or peak.node or peak.name} ({peak.op})" if peak else ""
+        sram_is_a_cache = raw.fast_scratch_bytes or raw.scratch_bytes > result.sram_bytes
+        flash, external = len(raw.command_stream) + len(raw.weights), raw.scratch_bytes if sram_is_a_cache else 0
+        return Built(files, {"estimate": estimate}, Footprint(result.sram_bytes, flash, peak_layer, external))
+
+    @classmethod
+    def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
+        return stream_runner(partition, files) if runtime == "npu" else super().runner(partition, files, runtime)
+
+    @classmethod
+    def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
+        if "ethos_u" not in files:
+            return super().c_glue(name, partition, files)
+        return driver_glue(name, partition, read_payload(files["ethos_u"]))
 
 
 def _with_scales(result: VelaResult, graph: Graph) -> bytes:
@@ -88,7 +99,7 @@ def _with_scales(result: VelaResult, graph: Graph) -> bytes:
         raise TosacError(f"Vela's .tflite file does not fit the model: {error}. Leave out that format.") from None
 
 
-def _estimate(result: VelaResult, graph: Graph) -> dict[str, Any]:
+def _estimate(result: VelaResult, graph: Graph) -> Estimate:
     producers = graph.producers()
     origins = {name: producers[value].origin for value, name in tensor_names(graph).items() if value in producers}
     layers = []
@@ -96,8 +107,9 @@ def _estimate(result: VelaResult, graph: Graph) -> dict[str, Any]:
         name = layer.name  # Vela adds suffixes to the names of tensors that it makes
         while name and name not in origins:
             name = name[:-1]
-        where = {"node": origins[name].node, "module": origins[name].module} if name and origins[name].nodes else {}
-        layers.append({"node": "", "module": "", **asdict(layer), **where})
+        origin = origins.get(name, Origin())
+        layers.append(LayerEstimate(node=origin.node, module=origin.module, **asdict(layer)))
     figures = ("cycles", "seconds", "macs", "sram_bytes", "flash_bytes", "system_config", "memory_mode")
     fast_scratch = result.raw.fast_scratch_bytes if result.raw else 0
-    return {name: getattr(result, name) for name in figures} | {"fast_scratch_bytes": fast_scratch, "layers": layers}
+    totals = {name: getattr(result, name) for name in figures}
+    return Estimate(fast_scratch_bytes=fast_scratch, layers=tuple(layers), **totals)

@@ -7,13 +7,14 @@ import re
 import signal
 import tempfile
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from tosac.runtime.warm_child import run_main
+from tosac.targets.settings import VelaOptions
 from tosac_schemas.errors import TosacError
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
@@ -28,17 +29,6 @@ _WITHOUT_VELA = "npu_compiler=False gives the file that Vela was handed"
 
 class VelaError(TosacError):
     """Vela refused a model, crashed or did not finish."""
-
-
-@dataclass(frozen=True)
-class VelaOptions:
-    """`config` is an .ini file to use instead of Arm's, `flags` go to Vela as they are, and `timeout` is in seconds."""
-
-    system_config: str | None = None
-    memory_mode: str | None = None
-    config: str | Path | None = None
-    flags: tuple[str, ...] = ()
-    timeout: float = 600
 
 
 @dataclass(frozen=True)
@@ -69,87 +59,82 @@ class VelaResult:
     system_config: str
     memory_mode: str
     layers: tuple[VelaLayer, ...] = field(repr=False)
+    flags: Sequence[str]  # those that this run added
     tflite: bytes | None = field(repr=False)
     raw: VelaRaw | None
 
 
-def run_vela(
-    model: bytes,
-    suffix: Literal[".tosa", ".tflite"],
-    accelerator: str,
-    options: VelaOptions,
-    output: Literal["raw", "tflite"] = "raw",
-) -> VelaResult:
-    config, system_config, memory_mode = resolve_system(accelerator, options)
-    with tempfile.TemporaryDirectory(prefix="tosac-vela-") as temporary:
-        folder = Path(temporary)
-        (folder / f"model{suffix}").write_bytes(model)
-        # Without its comments: Vela's own reader stops at the first letter that is not ASCII.
-        with (folder / "vela.ini").open("w", encoding="utf-8") as copy:
-            _read_config(config).write(copy, space_around_delimiters=False)
-        arguments = [
-            f"model{suffix}",  # a fixed, relative name, so that no path can reach the output
-            *options.flags,  # before ours, because the last of a repeated flag wins
-            f"--accelerator-config={accelerator}",
-            f"--config={folder / 'vela.ini'}",
-            f"--system-config={system_config}",
-            f"--memory-mode={memory_mode}",
-            f"--output-format={output}",
-            "--output-dir=.",
-            "--verbose-performance",
-        ]
-        log = _execute(arguments, folder, options.timeout)
-        summaries = list(folder.glob("model_summary_*.csv"))
-        on_cpu = re.search(r"^CPU operators = (\d+)", log, re.MULTILINE)
-        if not summaries or not on_cpu:
-            raise VelaError(f"Vela compiled nothing. Check its extra flags: {' '.join(options.flags)}")
-        (summary,) = csv.DictReader(summaries[0].read_text("utf-8").splitlines())
+class Vela:
+    """For one NPU, with its system configuration and memory mode spelt as the .ini file has them."""
 
-        def used(*memories: str) -> int:
-            return sum(round(float(summary[f"{memory}_memory_used"]) * 1024) for memory in memories)
+    def __init__(self, accelerator: str, options: VelaOptions) -> None:
+        family = accelerator.rpartition("-")[0]
+        path = _arm_config() if options.config is None else Path(options.config).expanduser().absolute()
+        self._accelerator, self._options, self._config = accelerator, options, _read_config(path)
+        sections = self._config.sections()
 
-        # Where the constants share the SRAM, Vela books them as on-chip flash.
-        constants_in_sram = "const_mem_area from Sram to OnChipFlash" in log
-        return VelaResult(
-            cycles=int(float(summary["cycles_total"])),
-            seconds=float(summary["inference_time"]),
-            macs=int(float(summary["nn_macs"])),
-            sram_bytes=used("sram", "on_chip_flash") if constants_in_sram else used("sram"),
-            flash_bytes=used("on_chip_flash", "off_chip_flash", "dram"),
-            cpu_ops=int(on_cpu[1]),
-            system_config=system_config,
-            memory_mode=memory_mode,
-            layers=_read_layers(folder / "model_per-layer.csv"),
-            tflite=(folder / "model_vela.tflite").read_bytes() if output == "tflite" else None,
-            raw=_read_raw(folder / "model_vela.npz") if output == "raw" else None,
-        )
+        def choose(what: str, section: str, wanted: str | None, default: str, prefix: str = "") -> str:
+            names = [name.removeprefix(section) for name in sections if name.startswith(section + prefix)]
+            wanted = wanted or (names[0] if len(names) == 1 else default)
+            for name in names:
+                if name.lower() == wanted.lower():
+                    return name
+            advice = f"Choose one of: {', '.join(names)}" if names else f"Add a [{section}NAME] section to it"
+            raise TosacError(f"{path.name} has no {what} {wanted!r} for {accelerator}. {advice}.")
 
+        system, memory = _DEFAULTS[family]
+        # Vela would accept another NPU's system, and estimate with the wrong clock and memories.
+        prefix = family.replace("ethos-u", "Ethos_U") if options.config is None else ""
+        self.system_config = choose("system configuration", "System_Config.", options.system_config, system, prefix)
+        self.memory_mode = choose("memory mode", "Memory_Mode.", options.memory_mode, memory)
 
-def resolve_system(accelerator: str, options: VelaOptions) -> tuple[Path, str, str]:
-    """The .ini file, system configuration and memory mode to use. Cheap, so it can check the options up front."""
-    family = accelerator.rpartition("-")[0]
-    if family not in _DEFAULTS:
-        raise TosacError(f"Vela has no accelerator {accelerator!r}. Use a name such as ethos-u55-128.")
-    config = _arm_config() if options.config is None else Path(options.config).expanduser().absolute()
-    parser = _read_config(config)
+    def run(self, model: bytes, extra: Sequence[str] = (), output: str = "raw", suffix: str = ".tosa") -> VelaResult:
+        """`output` is "raw" or "tflite"."""
+        own = self._options.flags
+        flags = (*([own] if isinstance(own, str) else own), *extra)
+        with tempfile.TemporaryDirectory(prefix="tosac-vela-") as temporary:
+            folder = Path(temporary)
+            (folder / f"model{suffix}").write_bytes(model)
+            # Without its comments: Vela's own reader stops at the first letter that is not ASCII.
+            with (folder / "vela.ini").open("w", encoding="utf-8") as copy:
+                self._config.write(copy, space_around_delimiters=False)
+            arguments = [
+                f"model{suffix}",  # a fixed, relative name, so that no path can reach the output
+                *flags,  # before ours, because the last of a repeated flag wins
+                f"--accelerator-config={self._accelerator}",
+                f"--config={folder / 'vela.ini'}",
+                f"--system-config={self.system_config}",
+                f"--memory-mode={self.memory_mode}",
+                f"--output-format={output}",
+                "--output-dir=.",
+                "--verbose-performance",
+            ]
+            log = _execute(arguments, folder, self._options.timeout)
+            summaries = list(folder.glob("model_summary_*.csv"))
+            on_cpu = re.search(r"^CPU operators = (\d+)", log, re.MULTILINE)
+            if not summaries or not on_cpu:
+                raise VelaError(f"Vela compiled nothing. Check its extra flags: {' '.join(flags)}")
+            (summary,) = csv.DictReader(summaries[0].read_text("utf-8").splitlines())
 
-    def choose(what: str, section: str, wanted: str | None, default: str, prefix: str = "") -> str:
-        names = [name.removeprefix(section) for name in parser.sections() if name.startswith(section + prefix)]
-        wanted = wanted or (names[0] if len(names) == 1 else default)
-        for name in names:
-            if name.lower() == wanted.lower():
-                return name
-        advice = f"Choose one of: {', '.join(names)}" if names else f"Add a [{section}NAME] section to it"
-        raise TosacError(f"{config.name} has no {what} {wanted!r} for {accelerator}. {advice}.")
+            def used(*memories: str) -> int:
+                return sum(round(float(summary[f"{memory}_memory_used"]) * 1024) for memory in memories)
 
-    system, memory = _DEFAULTS[family]
-    # Vela would accept another NPU's system, and estimate with the wrong clock and memories.
-    prefix = family.replace("ethos-u", "Ethos_U") if options.config is None else ""
-    return (
-        config,
-        choose("system configuration", "System_Config.", options.system_config, system, prefix),
-        choose("memory mode", "Memory_Mode.", options.memory_mode, memory),
-    )
+            # Where the constants share the SRAM, Vela books them as on-chip flash.
+            constants_in_sram = "const_mem_area from Sram to OnChipFlash" in log
+            return VelaResult(
+                cycles=int(float(summary["cycles_total"])),
+                seconds=float(summary["inference_time"]),
+                macs=int(float(summary["nn_macs"])),
+                sram_bytes=used("sram", "on_chip_flash") if constants_in_sram else used("sram"),
+                flash_bytes=used("on_chip_flash", "off_chip_flash", "dram"),
+                cpu_ops=int(on_cpu[1]),
+                system_config=self.system_config,
+                memory_mode=self.memory_mode,
+                layers=_read_layers(folder / "model_per-layer.csv"),
+                flags=extra,
+                tflite=(folder / "model_vela.tflite").read_bytes() if output == "tflite" else None,
+                raw=_read_raw(folder / "model_vela.npz") if output == "raw" else None,
+            )
 
 
 class _Config(configparser.RawConfigParser):

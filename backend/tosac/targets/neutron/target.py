@@ -1,29 +1,26 @@
 """NXP's Neutron NPUs: a TFLite Micro file within the part's limits, compiled further by NXP's converter."""
 
-from __future__ import annotations
-
 import importlib.util
 import signal
 import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tosac.ir.kinds import Kind
 from tosac.runtime.litert import child_environment, last_words
-from tosac.targets.base import Built, Lowered
+from tosac.targets.base import Built, CGlue, Lowered
 from tosac.targets.neutron.limits import PARTS
+from tosac.targets.settings import Settings
 from tosac.targets.tflite import MicroTarget, TfliteTarget
 from tosac.tflite.rows import SHORT_ROW
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Graph, Value
+from tosac_schemas.manifest import Partition
 from tosac_serializer.tflite import read_tflite, write_tflite
-
-if TYPE_CHECKING:
-    from tosac.compiler.options import Options
 
 _WITHOUT_CONVERTER = "npu_compiler=False gives the .tflite file that the converter takes"
 
@@ -43,10 +40,12 @@ class _NeedsWiderTypes(Unsupported):
 
 
 class NeutronTarget(MicroTarget):
+    device, backend_id = "NPU", "NeutronBackend"
     activation_types = (DType.INT8,)
 
-    def __init__(self, name: str) -> None:
-        self.name, self.part = name, name.removeprefix("neutron-")
+    def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__(name, settings)
+        self.part = name.removeprefix("neutron-")
         self.limits = PARTS[self.part].check
         self.rules = TfliteTarget.rules | PARTS[self.part].rules
 
@@ -58,14 +57,20 @@ class NeutronTarget(MicroTarget):
                 raise _NeedsWiderTypes(f"Neutron's int8 is too coarse for attention over {count} positions")
         return super().lower(graph)
 
-    def build(self, graph: Graph, options: Options) -> Built:
+    def build(self, graph: Graph, sram_budget: int | None) -> Built:
         model = write_tflite(graph)
-        if not options.npu_compiler:
+        if not self.settings.npu_compiler:
             return Built({"tflite": model})
         if has_sdk():
             return Built({"tflite": model, "neutron_tflite": convert(model, self.part).tflite})
         command = f"neutron-converter --input {{tflite}} --output neutron_{{tflite}} --target {self.part}"
         return Built({"tflite": model}, notes=(f"NXP's eiq_neutron_sdk is not installed. Next, run: {command}",))
+
+    @classmethod
+    def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
+        if "neutron_tflite" not in files:
+            raise TosacError("C sources for Neutron need NXP's converter. Without it, the model would run on the CPU.")
+        return CGlue({"tflite": files["neutron_tflite"]})
 
 
 def has_sdk() -> bool:

@@ -1,18 +1,19 @@
 """Exact rewrites that make a quantized partition cheaper on an Ethos-U. Each is chosen by shapes and the target."""
 
-from __future__ import annotations
+import functools
 
-from typing import TYPE_CHECKING
-
+from tosac.passes.running import run_passes
 from tosac.targets.ethos_u.rewrites.convolutions import tune_convolutions
 from tosac.targets.ethos_u.rewrites.cost import Npu
-from tosac.targets.ethos_u.rewrites.movement import avoid_copies, lift_to_rank_4, simplify_windows_and_views
+from tosac.targets.ethos_u.rewrites.movement import avoid_copies, lift_to_rank_4, tune_windows_and_views
 from tosac_schemas.graph import Graph
 
-if TYPE_CHECKING:
-    from tosac.compiler.options import Options
 
-
-def rewrite_for_ethos_u(graph: Graph, accelerator: str, options: Options) -> Graph:
-    npu = Npu.named(accelerator, options)
-    return avoid_copies(simplify_windows_and_views(tune_convolutions(lift_to_rank_4(graph), npu), npu))
+def rewrite_for_ethos_u(graph: Graph, npu: Npu) -> Graph:
+    return run_passes(
+        graph,
+        lift_to_rank_4,  # first, because it turns linear layers into convolutions
+        functools.partial(tune_convolutions, npu=npu),
+        functools.partial(tune_windows_and_views, npu=npu),
+        avoid_copies,  # last, because the others make concatenations
+    )

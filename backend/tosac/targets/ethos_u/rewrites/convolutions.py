@@ -27,6 +27,7 @@ class _Block:
     ops: Sequence[Op]
     npu: Npu
     may_reshape_input: bool
+    may_split_output: bool = True
 
     def apply(self, layer: Layer, x: Expr) -> Expr:
         builder, origin = x.builder, x.builder.origin
@@ -62,7 +63,7 @@ def tune_convolutions(graph: Graph, npu: Npu) -> Graph:
             return _best_form(block, layer, x) or (None if layer is written else block.apply(layer, x))
         rows = [layer.with_outputs(channels) for channels in _rows_of(op, block.ops[0])]
         block = replace(block, may_reshape_input=block.may_reshape_input and len(rows) == 1)
-        block = replace(block, npu=replace(npu, waits_for_scales=False))  # bands within rows would need a copy
+        block = replace(block, may_split_output=False)  # bands within rows would need a copy
         parts = [_best_form(block, row, x) or block.apply(row, x) for row in rows]
         return concat(parts, 2).reshape(*op.output.shape)
 
@@ -176,7 +177,12 @@ def _best_form(block: _Block, layer: Layer, x: Expr) -> Expr | None:
         return block.apply(folded, image).reshape(x.shape[0], *counts, outputs)
     depth = 16 if inputs <= 16 or outputs <= 64 else 32
     stalls = (
-        npu.waits_for_scales and height * width * inputs <= 96 and outputs >= 2 * depth and pixels * outputs > 30_000
+        block.may_split_output
+        and npu.is_u85
+        and not npu.weights_in_sram
+        and height * width * inputs <= 96
+        and outputs >= 2 * depth
+        and pixels * outputs > 30_000
     )
     if not stalls or npu.must_stream:
         return None

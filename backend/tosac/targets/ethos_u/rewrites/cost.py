@@ -1,41 +1,28 @@
 """A rough model of a convolution's cycles, good enough to rank its equivalent forms. Vela has the last word."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tosac_schemas.graph import Shape
-
-if TYPE_CHECKING:
-    from tosac.compiler.options import Options
 
 _START = 100  # cycles to set up any operator
 
 
 @dataclass(frozen=True)
 class Npu:
+    family: str
     macs: int
-    multiplies_matrices: bool
-    weight_bytes_per_cycle: float
-    # With constants in DRAM, an Ethos-U85 waits for each channel's scale once for each block of its result.
-    waits_for_scales: bool
+    weights_in_sram: bool
     # To meet a budget Vela streams rows from one layer to the next, which a reshape or a concatenation interrupts.
     must_stream: bool
 
-    @staticmethod
-    def named(accelerator: str, options: Options) -> Npu:
-        _, family, macs = accelerator.split("-")
-        in_sram = options.vela.memory_mode == "Sram_Only"
-        bandwidth = 8.0 if in_sram else 1.0 if family == "u55" else 3.75
-        return Npu(
-            int(macs),
-            family == "u85",
-            bandwidth,
-            family == "u85" and not in_sram,
-            bool(options.sram_budget),
-        )
+    @property
+    def is_u85(self) -> bool:
+        return self.family == "u85"
+
+    @property
+    def weight_bytes_per_cycle(self) -> float:
+        return 8.0 if self.weights_in_sram else {"u55": 1.0}.get(self.family, 3.75)
 
     @property
     def cycles_per_result(self) -> float:

@@ -46,14 +46,14 @@ def lift_to_rank_4(graph: Graph) -> Graph:
     return new.run(rule)
 
 
-def simplify_windows_and_views(graph: Graph, npu: Npu) -> Graph:
+def tune_windows_and_views(graph: Graph, npu: Npu) -> Graph:
     new, readers = Rebuilder(graph), graph.readers()
 
     def rule(op: Op) -> Expr | None:
         x = new[op.inputs[0]]
         if op.kind == Kind.MAX_POOL:
             return _one_axis_at_a_time(x, **op.attrs)
-        if op.kind == Kind.ATTEND and not npu.multiplies_matrices:
+        if op.kind == Kind.ATTEND and not npu.is_u85:
             return _half_at_a_time(x, new[op.inputs[1]], op)
         if op.kind != Kind.VIEW or not op.output.type.quant:
             return None

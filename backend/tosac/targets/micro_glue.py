@@ -1,6 +1,6 @@
-"""The few lines that run a model: through Arm's core driver, or through TFLite Micro."""
+"""The C++ that runs a model through TFLite Micro."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 # The resolver's methods that do not simply capitalize each word of the operator's name.
 _METHODS = {
@@ -11,41 +11,11 @@ _METHODS = {
 }
 
 
-def ethos_u_invoke(name: str) -> Iterator[str]:
-    upper = name.upper()
-    yield f"""#include "{name}_data.h"
-
-#include "ethosu_driver.h"
-
-int {name}_invoke(struct ethosu_driver *driver, uint8_t *arena)
-{{
-    /* Weights, arena and fast memory. The driver puts the address that ethosu_init was given in the last. */
-    uint64_t bases[3] = {{(uintptr_t){name}_weights, (uintptr_t)arena, 0}};
-    const size_t sizes[3] = {{{upper}_WEIGHTS_BYTES, {upper}_ARENA_BYTES, {upper}_FAST_MEMORY_BYTES}};
-    if (driver != NULL && driver->fast_memory_size < sizes[2]) {{
-        return -1; /* the driver checks this only if it has some fast memory */
-    }}
-    void *inputs[{upper}_NUM_INPUTS + 1] = {{0}}, *outputs[{upper}_NUM_OUTPUTS] = {{0}};
-    for (int i = 0; i < {upper}_NUM_INPUTS; i++) {{
-        inputs[i] = arena + {name}_inputs[i].offset;
-    }}
-    for (int i = 0; i < {upper}_NUM_OUTPUTS; i++) {{
-        outputs[i] = arena + {name}_outputs[i].offset;
-    }}
-    {name}_load_state(inputs);
-    const int status = ethosu_invoke_v3(driver, {name}_commands, {upper}_COMMANDS_BYTES, bases, sizes, 3, NULL);
-    if (status == 0) {{
-        {name}_keep_state(outputs);
-    }}
-    return status;
-}}"""
-
-
-def micro_glue(name: str, operators: Sequence[str]) -> Iterator[str]:
+def micro_glue(name: str, operators: Sequence[str]) -> str:
     upper = name.upper()
     methods = [_METHODS.get(operator) or operator.title().replace("_", "") for operator in operators]
     added = "".join(f"\n    TF_LITE_ENSURE_STATUS(resolver.Add{method}());" for method in methods)
-    yield f"""#ifndef {upper}_MICRO_H
+    return f"""#ifndef {upper}_MICRO_H
 #define {upper}_MICRO_H
 
 #include "{name}_data.h"

@@ -1,0 +1,91 @@
+"""The C that runs a model through Arm's core driver, with no interpreter."""
+
+import math
+from collections.abc import Sequence
+
+from tosac.targets.base import CGlue
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import Partition, Port
+from tosac_serializer.ethos_u import VelaPort, VelaRaw
+
+
+def driver_glue(name: str, partition: Partition, raw: VelaRaw) -> CGlue:
+    assert partition.estimate
+    _check_placed(partition.inputs, raw.inputs)
+    _check_placed(partition.outputs, raw.outputs)
+    defines = (
+        f"#define {name.upper()}_ARENA_BYTES {-(-raw.scratch_bytes // 32) * 32} /* it holds the ports too */",
+        f"#define {name.upper()}_FAST_MEMORY_BYTES {partition.estimate.fast_scratch_bytes} /* for ethosu_init */",
+    )
+    offsets = {"input": [port.offset for port in raw.inputs], "output": [port.offset for port in raw.outputs]}
+    blobs = {"commands": raw.command_stream, "weights": raw.weights}
+    return CGlue(blobs, defines, [_declarations(name)], [_self_test(name)], offsets, {"_invoke.c": _invoke(name)})
+
+
+def _check_placed(ports: Sequence[Port], places: Sequence[VelaPort]) -> None:
+    """Offsets are matched to ports by position, so a port that Vela dropped or moved must not pass unseen."""
+    if [(math.prod(p.shape) * p.element_size, p.region) for p in places] != [(port.nbytes, 1) for port in ports]:
+        raise TosacError(
+            f"Vela did not put {', '.join(port.name for port in ports)} in the arena as they are. "
+            "Remove any input that has no effect, and any Vela flag that moves the ports."
+        )
+
+
+def _declarations(name: str) -> str:
+    return f"""struct ethosu_driver;
+
+/* Runs the model on the inputs in the arena, and carries the state over. Returns 0, or the driver's error. */
+int {name}_invoke(struct ethosu_driver *driver, uint8_t *arena);
+
+/* Runs the test input and resets the state. Returns the largest error in steps, or -1 if the driver failed. */
+float {name}_self_test(struct ethosu_driver *driver, uint8_t *arena);
+"""
+
+
+def _invoke(name: str) -> str:
+    upper = name.upper()
+    return f"""#include "{name}_data.h"
+
+#include "ethosu_driver.h"
+
+int {name}_invoke(struct ethosu_driver *driver, uint8_t *arena)
+{{
+    /* Weights, arena and fast memory. The driver puts the address that ethosu_init was given in the last. */
+    uint64_t bases[3] = {{(uintptr_t){name}_weights, (uintptr_t)arena, 0}};
+    const size_t sizes[3] = {{{upper}_WEIGHTS_BYTES, {upper}_ARENA_BYTES, {upper}_FAST_MEMORY_BYTES}};
+    if (driver != NULL && driver->fast_memory_size < sizes[2]) {{
+        return -1; /* the driver checks this only if it has some fast memory */
+    }}
+    void *inputs[{upper}_NUM_INPUTS + 1] = {{0}}, *outputs[{upper}_NUM_OUTPUTS] = {{0}};
+    for (int i = 0; i < {upper}_NUM_INPUTS; i++) {{
+        inputs[i] = arena + {name}_inputs[i].offset;
+    }}
+    for (int i = 0; i < {upper}_NUM_OUTPUTS; i++) {{
+        outputs[i] = arena + {name}_outputs[i].offset;
+    }}
+    {name}_load_state(inputs);
+    const int status = ethosu_invoke_v3(driver, {name}_commands, {upper}_COMMANDS_BYTES, bases, sizes, 3, NULL);
+    if (status == 0) {{
+        {name}_keep_state(outputs);
+    }}
+    return status;
+}}"""
+
+
+def _self_test(name: str) -> str:
+    upper = name.upper()
+    return f"""float {name}_self_test(struct ethosu_driver *driver, uint8_t *arena)
+{{
+    for (int i = 0; i < {upper}_NUM_INPUTS; i++) {{
+        memcpy(arena + {name}_inputs[i].offset, {name}_test_inputs[i], {name}_inputs[i].bytes);
+    }}
+    {name}_reset();
+    const int status = {name}_invoke(driver, arena);
+    {name}_reset();
+    float error = 0.0f;
+    for (int i = 0; i < {upper}_NUM_OUTPUTS; i++) {{
+        const tosac_port *port = &{name}_outputs[i];
+        error = fmaxf(error, tosac_difference(port, arena + port->offset, {name}_test_outputs[i]));
+    }}
+    return status == 0 ? error : -1.0f;
+}}"""
