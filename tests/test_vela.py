@@ -112,7 +112,7 @@ def test_crash_and_hang(monkeypatch, tmp_path, stand_in, timeout, reason):
     (tmp_path / "stand_in.py").write_text(f"def main(arguments): {stand_in}")
     monkeypatch.syspath_prepend(tmp_path)
     with monkeypatch.context() as patched, pytest.raises(VelaError, match=reason):
-        patched.setattr("tosac.targets.ethos_u.vela._PROGRAM", "stand_in")
+        patched.setattr("tosac.targets.ethos_u.vela._PROGRAM", "stand_in:main")
         vela(timeout=timeout)
     assert vela().cycles > 0
 

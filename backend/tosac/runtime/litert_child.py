@@ -1,8 +1,5 @@
-"""The process that holds LiteRT or TFLite Micro, and answers its parent over a pipe. It imports nothing of tosac's."""
+"""LiteRT and TFLite Micro, as the child process holds them."""
 
-import os
-import pickle
-import signal
 from typing import Any
 
 
@@ -35,25 +32,12 @@ class _Micro:
         return [self._interpreter.get_output(index) for index in range(self._outputs)]
 
 
-def _load(engine: str, data: bytes, arena_bytes: int, outputs: int) -> _LiteRT | _Micro:
-    return _Micro(data, arena_bytes, outputs) if engine == "micro" else _LiteRT(data, engine == "litert-reference")
+_loaded: list[_LiteRT | _Micro] = []
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # native code prints, and that must not reach the pipe
-    model = None
-    while requests.peek(1):
-        name, *arguments = pickle.load(requests)
-        try:
-            model = _load(*arguments) if name == "load" else model
-            answer = True, None if name == "load" else getattr(model, name)(*arguments)
-        except Exception as error:
-            answer = False, str(error) or repr(error)
-        pickle.dump(answer, answers)
-        answers.flush()
+def load(engine: str, data: bytes, arena_bytes: int, outputs: int) -> None:
+    _loaded[:] = [_Micro(data, arena_bytes, outputs) if engine == "micro" else _LiteRT(data, engine != "litert")]
 
 
-if __name__ == "__main__":
-    main()
+def ask(method: str, *arguments: Any) -> Any:
+    return getattr(_loaded[0], method)(*arguments)

@@ -1,14 +1,12 @@
 """The two compressed formats of weight streams."""
 
 import array
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
+from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.npu.errors import StreamError
-from tosac.runtime.warm_child import run_main
 from tosac_schemas.graph import Array
 
 _FAST_HEADER_BYTES = 32
@@ -34,23 +32,15 @@ def decode_standard(streams: Sequence[bytes]) -> list[Array]:
     """Vela's decoder ends its process when a stream is damaged, so it gets a process of its own."""
     if not streams:
         return []
-    with tempfile.TemporaryDirectory(prefix="tosac-weights-") as temporary:
-        folder, data = Path(temporary), b"".join(streams)
-        (folder / "encoded").write_bytes(data)
-        lengths = [str(len(stream)) for stream in streams]
-        if run_main(__name__, lengths, folder, _SECONDS + len(data) / _BYTES_PER_SECOND):
-            complaint = (folder / "stderr.log").read_text("utf-8", "replace").strip().rpartition("\n")[2]
-            raise StreamError(f"its weights cannot be decoded{complaint and f' ({complaint})'}")
-        counts = [int(line) for line in (folder / "stdout.log").read_text("utf-8").split()]
-        return np.split(np.fromfile(folder / "decoded", np.int16), np.cumsum(counts[:-1], dtype=np.intp))
+    timeout = _SECONDS + sum(map(len, streams)) / _BYTES_PER_SECOND
+    try:
+        with borrowed("vela") as child:
+            return list(child.call(f"{__name__}:_decode", streams, timeout=timeout)[0])
+    except ChildFailed as failure:
+        raise StreamError(f"its weights cannot be decoded ({failure})") from None
 
 
-def main(lengths: Sequence[str]) -> None:
-    """The child's side of `decode_standard`."""
+def _decode(streams: Sequence[bytes]) -> list[Array]:
     from ethosu import mlw_codec
 
-    with Path("encoded").open("rb") as encoded, Path("decoded").open("wb") as decoded:
-        for length in lengths:
-            values = mlw_codec.decode(bytearray(encoded.read(int(length))))
-            array.array("h", values).tofile(decoded)
-            print(len(values))
+    return [np.frombuffer(array.array("h", mlw_codec.decode(bytearray(stream))), np.int16) for stream in streams]

@@ -4,7 +4,6 @@ import configparser
 import csv
 import importlib.util
 import re
-import signal
 import tempfile
 import textwrap
 from collections.abc import Sequence
@@ -13,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tosac.runtime.warm_child import run_main
+from tosac.runtime.child import ChildFailed, borrowed
 from tosac.targets.settings import VelaOptions
 from tosac_schemas.errors import TosacError
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
-_PROGRAM = "ethosu.vela.vela"
+_PROGRAM = "ethosu.vela.vela:main"
 _DEFAULTS = {
     "ethos-u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
     "ethos-u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
@@ -159,31 +158,33 @@ def _arm_config() -> Path:
 
 
 def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
-    code = run_main(_PROGRAM, arguments, folder, timeout)
-    if code == -signal.SIGALRM:
-        raise VelaError(
-            f"Vela did not finish in {timeout:g} s and was stopped. Raise its timeout, or compile a smaller model."
-        )
-    if code < 0:
-        raise VelaError(
-            f"Vela crashed ({signal.strsignal(-code)}). Try another NPU, memory mode or version of "
-            f"ethos-u-vela. To report it to Arm, {_WITHOUT_VELA}."
-        )
-    stdout, stderr = ((folder / name).read_text("utf-8", "replace") for name in ("stdout.log", "stderr.log"))
-    if code:
-        raise VelaError(
-            f"Vela refused the model: {_complaint(stdout, stderr)}. "
-            f"Check the Vela options or try another NPU; {_WITHOUT_VELA}."
-        )
-    return stdout
+    try:
+        with borrowed("vela") as child:
+            code, log = child.call(_PROGRAM, arguments, folder=str(folder), timeout=timeout)
+        if not code:
+            return log
+    except ChildFailed as failure:
+        if failure.timed_out:
+            raise VelaError(
+                f"Vela did not finish in {timeout:g} s and was stopped. Raise its timeout, or compile a smaller model."
+            ) from None
+        if failure.crash:
+            raise VelaError(
+                f"Vela {failure.crash}. Try another NPU, memory mode or version of ethos-u-vela. "
+                f"To report it to Arm, {_WITHOUT_VELA}."
+            ) from None
+        log = failure.log
+    raise VelaError(
+        f"Vela refused the model: {_complaint(log)}. Check the Vela options or try another NPU; {_WITHOUT_VELA}."
+    )
 
 
-def _complaint(stdout: str, stderr: str) -> str:
-    """Vela's own reasons, without its traceback or usage text."""
-    errors = [line for line in stdout.splitlines() if line.lower().startswith("error")][:3]
-    # The exception ends the traceback, and its text may run over several lines. Otherwise take the last line.
-    raised = re.split(r"(?m)^(?:[\w.]+Error|[\w.]+: error): ", stderr)
-    ending = raised[-1:] if len(raised) > 1 else (stderr.strip() or stdout.strip()).splitlines()[-1:]
+def _complaint(log: str) -> str:
+    """Vela's own reasons, without its usage text."""
+    errors = [line for line in log.splitlines() if line.lower().startswith("error")][:3]
+    # An exception ends the log, and its text may run over several lines. Otherwise take the last line.
+    raised = re.split(r"(?m)^(?:[\w.]+Error|[\w.]+: error): ", log)
+    ending = raised[-1:] if len(raised) > 1 else log.strip().splitlines()[-1:]
     return textwrap.shorten("; ".join(dict.fromkeys(errors + ending)), 600).rstrip(".") or "it gave no reason"
 
 

@@ -1,7 +1,6 @@
-"""The script that calls NXP's converter: neutron_child.py PART SOURCE RESULT. It imports nothing of tosac's."""
+"""The call to NXP's converter, which a child process makes."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 _ENTRY_POINTS = {"neutron_compiler": "compileModel", "neutron_converter": "convertModel"}  # the newer name first
@@ -12,7 +11,7 @@ def _from_sdk(name: str) -> Any:
     return getattr(__import__("eiq_neutron_sdk", fromlist=[name]), name, None)
 
 
-def main(part: str, source: str, result: str) -> None:
+def convert_with_sdk(model: bytes, part: str) -> bytes:
     name = next(filter(_from_sdk, _ENTRY_POINTS), None)
     if name is None:
         sys.exit(f"this eiq_neutron_sdk has neither {' nor '.join(_ENTRY_POINTS)}")
@@ -23,9 +22,4 @@ def main(part: str, source: str, result: str) -> None:
     context.targetOpts = converter.getNeutronTarget(part)
     context.compilationOpts.minNumOpsPerGraph = 1
     context.compilationOpts.excludeGraphPasses = "HoistSliceAboveTranspose,MergeTranspose"
-    converted = getattr(converter, _ENTRY_POINTS[name])(list(Path(source).read_bytes()), context)
-    Path(result).write_bytes(bytes(converted))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return bytes(getattr(converter, _ENTRY_POINTS[name])(list(model), context))

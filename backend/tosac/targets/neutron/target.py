@@ -1,17 +1,13 @@
 """NXP's Neutron NPUs: a TFLite Micro file within the part's limits, compiled further by NXP's converter."""
 
 import importlib.util
-import signal
-import subprocess
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from tosac.ir.kinds import Kind
-from tosac.runtime.litert import child_environment, last_words
+from tosac.runtime.child import ChildFailed, borrowed
 from tosac.targets.base import Built, CGlue, Lowered
 from tosac.targets.neutron.limits import PARTS
 from tosac.targets.settings import Settings
@@ -22,6 +18,7 @@ from tosac_schemas.graph import DType, Graph, Value
 from tosac_schemas.manifest import Partition
 from tosac_serializer.tflite import read_tflite, write_tflite
 
+_CONVERTER = "tosac.targets.neutron.sdk:convert_with_sdk"
 _WITHOUT_CONVERTER = "npu_compiler=False gives the .tflite file that the converter takes"
 
 
@@ -81,29 +78,14 @@ def convert(model: bytes, part: str, timeout: float = 600) -> NeutronResult:
     """Runs NXP's converter for a part such as "imxrt700". It gets a child process, because it exits on an error."""
     if not has_sdk():
         raise TosacError(f"NXP's eiq_neutron_sdk is not installed. Get it from NXP, or note that {_WITHOUT_CONVERTER}.")
-    script = Path(__file__).with_name("sdk.py")
-    with tempfile.TemporaryDirectory(prefix="tosac-neutron-") as temporary:
-        source, result = Path(temporary, "model.tflite"), Path(temporary, "converted.tflite")
-        source.write_bytes(model)
-        try:
-            done = subprocess.run(
-                [sys.executable, "-P", script, part.removeprefix("neutron-"), source, result],
-                cwd=temporary,
-                env=child_environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=timeout,
-            )
-        except subprocess.TimeoutExpired:
-            raise TosacError(f"The Neutron converter did not finish in {timeout:g} s; {_WITHOUT_CONVERTER}.") from None
-        if done.returncode or not result.exists():
-            how = f"crashed ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else "failed"
-            raise TosacError(f"The Neutron converter {how}: {last_words(done.stdout)}; {_WITHOUT_CONVERTER}.")
-        try:
-            return unpack(result.read_bytes())
-        except TosacError as error:
-            raise TosacError(f"The Neutron converter's result is no use: {error}; {_WITHOUT_CONVERTER}.") from None
+    try:
+        with tempfile.TemporaryDirectory(prefix="tosac-neutron-") as folder, borrowed("neutron") as child:
+            return unpack(child.call(_CONVERTER, model, part, folder=folder, timeout=timeout)[0])
+    except ChildFailed as failure:
+        how = f"did not finish in {timeout:g} s" if failure.timed_out else f"{failure.crash or 'failed'}: {failure}"
+        raise TosacError(f"The Neutron converter {how}; {_WITHOUT_CONVERTER}.") from None
+    except TosacError as error:
+        raise TosacError(f"The Neutron converter's result is no use: {error}; {_WITHOUT_CONVERTER}.") from None
 
 
 def unpack(converted: bytes) -> NeutronResult:
