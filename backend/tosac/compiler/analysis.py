@@ -15,6 +15,7 @@ from tosac.quantize.intervals import bounds
 from tosac.quantize.observe import observe
 from tosac.quantize.rules import Precision, Precisions
 from tosac.quantize.scales import Evidence, Quantized, Quantizer
+from tosac.quantize.weights import round_weights
 from tosac_schemas.graph import DType, Graph, Op
 from tosac_schemas.manifest import HostOp
 
@@ -45,8 +46,10 @@ class Analysis:
         def takes_int16(op: Op) -> bool:
             return placer.trial(op, Precision(DType.INT16, placer.precisions.of(op).weights)) is None
 
-        method = self.options.calibration_method
-        return Quantizer(graph, self.evidence, rules, precisions or placer.precisions, method, takes_int16).run()
+        precisions = precisions or placer.precisions
+        scaled = Quantizer(graph, self.evidence, rules, precisions, self.options.calibration_method, takes_int16).run()
+        graph = round_weights(scaled.graph, rules, precisions, self.model.weight_scales, scaled.input_means)
+        return replace(scaled, graph=after_pass("quantize", graph))
 
 
 def analyze(
@@ -57,7 +60,7 @@ def analyze(
         forbid(host_ops)
     ties, kept = find_ties(model, options.tie), list[Sample]()
     tied = [(graph.inputs[tie.input], graph.outputs[tie.output]) for tie in ties]
-    evidence = Evidence(weight_scales=model.weight_scales, tied=tied)
+    evidence = Evidence(tied=tied)
     if samples is not None:
         sequence = as_sequence(model, graph, ties, _keeping(samples, kept))
         evidence = replace(evidence, statistics=observe(*sequence, options.calibration_method == "percentile"))

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from tosac.ir.kinds import Kind
 from tosac.ir.model import Model
+from tosac.ir.primitives import Kind
 from tosac_schemas.graph import Graph, Op
 
 

@@ -6,8 +6,8 @@ from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
 from tosac.compiler.streaming import Tie
-from tosac.ir.kinds import Kind
 from tosac.ir.liveness import expiring
+from tosac.ir.primitives import Kind
 from tosac.runtime.report import describe_sram, kib
 from tosac.targets.base import Footprint, Target
 from tosac_schemas.errors import TosacError

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from tosac.compiler.options import Options
 from tosac.compiler.precisions import resolve_precisions
 from tosac.ir.evaluate import is_scalar
-from tosac.ir.kinds import Kind
 from tosac.ir.model import Model, Node, Rejections
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac.passes.inline import inline_nodes
 from tosac.passes.layout import Ports, choose_layouts
 from tosac.passes.legalize import legalize

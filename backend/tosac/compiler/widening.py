@@ -21,8 +21,7 @@ from tosac.compiler.lowering import lower
 from tosac.compiler.measuring import measure
 from tosac.compiler.packaging import Build, package
 from tosac.ir.evaluate import Evaluator
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac.passes.groups import Groups
 from tosac.quantize.loss import Loss, is_copy, varying
 from tosac.quantize.noise import EXACT_DB

@@ -14,16 +14,17 @@ from torch.utils import _pytree as pytree
 
 from tosac.frontend import rules  # noqa: F401 (they register)
 from tosac.frontend.program import operator_of, out_of_place
-from tosac.frontend.registry import Decomposition, pytorch_decomposition, registered
+from tosac.frontend.registry import DECOMPOSITIONS, RULES, AtenRule, pytorch_decomposition, registered
 from tosac.frontend.tracing import trace
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, TensorType
 
 # What a node stands for: a constant tensor, an `Expr`, a Python value or a list of those.
 Meaning = Any
+Nesting = tuple[OpOverload, ...]  # the operators whose decompositions a call is in
 
 _DTYPES = {
     getattr(torch, dtype.value): dtype for dtype in DType if dtype not in (DType.INT4, DType.INT48, DType.OPAQUE)
@@ -68,7 +69,7 @@ class TooWide(Unsupported):
     """The result may not fit a port, so its readers stay on the host too."""
 
 
-def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], depth: int = 0) -> Meaning:
+def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], within: Nesting = ()) -> Meaning:
     args, kwargs = arguments_of(node, meanings.__getitem__)
     op = operator_of(node)
     example: Any = node.meta.get("val")
@@ -101,7 +102,7 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], dep
     if any(not x.type.size for x in variables) and "cat" not in op._opname:
         raise Unsupported("an input is empty, and an NPU has no empty tensors")
     try:
-        found = _compute(builder, node, op, (args, kwargs), depth)
+        found = _compute(builder, node, op, (args, kwargs), within)
     except Unsupported:
         if not _is_a_function_of_one_tensor(op, args, kwargs, example):
             raise
@@ -157,9 +158,9 @@ def _conform(found: Meaning, example: Any, op: OpOverload) -> Meaning:
     return torch.from_numpy(found.data).to(example.dtype) if found.is_constant else found
 
 
-def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, depth: int) -> Meaning:
-    entry = registered(op)
-    if entry and not entry.on_tensors:
+def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, within: Nesting) -> Meaning:
+    users = None if op in within else registered(DECOMPOSITIONS, op)
+    if not users and (entry := registered(RULES, op)):
         args, kwargs = _by_schema(op, *arguments)
         if "like" in entry.signature.parameters:
             kwargs["like"] = type_of(pytree.tree_leaves(node.meta["val"])[0])
@@ -168,9 +169,10 @@ def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, depth
         if _accepts(entry, len(args), tuple(kwargs)):
             args, kwargs = pytree.tree_map_only(torch.Tensor, functools.partial(as_expr, builder), (args, kwargs))
             return entry.function(*args, **kwargs)
-        entry = None
-    function = entry.function if entry else pytorch_decomposition(op)
-    if function is None or depth > _DEEPEST_DECOMPOSITION:
+    if op in within:
+        raise Unsupported(f"{op} has no lowering, and its decomposition uses it again", _WRITE_ONE)
+    function = users or pytorch_decomposition(op)
+    if function is None or len(within) > _DEEPEST_DECOMPOSITION:
         raise Unsupported(f"{op} has no lowering and no decomposition", _WRITE_ONE)
     leaves = pytree.tree_leaves(arguments)
     traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Expr | torch.Tensor)]
@@ -179,26 +181,24 @@ def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, depth
         module = trace(function, arguments, traced, [examples[index] for index in traced])
     except Exception as error:
         summary = str(error).strip().partition("\n")[0]
-        if entry:
+        if users:
             raise TosacError(f"The decomposition registered for {op} failed: {summary}") from error
         raise Unsupported(f"PyTorch's decomposition of {op} does not trace: {summary}", _WRITE_ONE) from error
-    if any(inner.target is op for inner in module.graph.nodes):
-        raise Unsupported(f"{op} has no lowering, and its decomposition uses it again", _WRITE_ONE)
-    results = _inline(builder, module, [leaves[index] for index in traced], depth + 1)
+    results = _inline(builder, module, [leaves[index] for index in traced], (*within, op))
     for result, example in zip(results, pytree.tree_leaves(node.meta["val"]), strict=False):
         if result is not None and example is not None and tuple(result.shape) != example.shape:
             raise Unsupported(f"its decomposition gives the shape {list(result.shape)}, not {list(example.shape)}")
     return results
 
 
-def _inline(builder: Builder, module: GraphModule, inputs: list[Meaning], depth: int) -> list[Meaning]:
+def _inline(builder: Builder, module: GraphModule, inputs: list[Meaning], within: Nesting) -> list[Meaning]:
     module.graph.eliminate_dead_code()
     meanings = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in module.graph.nodes:
         if node.op == "get_attr":
             meanings[node] = getattr(module, node.target)
         elif node.op == "call_function":
-            meanings[node] = import_call(builder, node, meanings, depth)
+            meanings[node] = import_call(builder, node, meanings, within)
     return leaves_of(map_arg(module.graph.output_node().args, meanings.__getitem__))
 
 
@@ -220,7 +220,7 @@ def _by_schema(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[
 
 
 @functools.cache
-def _accepts(entry: Decomposition, count: int, names: tuple[str, ...]) -> bool:
+def _accepts(entry: AtenRule, count: int, names: tuple[str, ...]) -> bool:
     try:
         entry.signature.bind(*range(count), **dict.fromkeys(names))
     except TypeError:

@@ -20,8 +20,8 @@ from tosac.ir import model
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
 from tosac.ir.host import HostCall, Operand, name_of
-from tosac.ir.kinds import Kind
 from tosac.ir.model import Buffer, Model, Rejections
+from tosac.ir.primitives import Kind
 from tosac.ir.shuffle import Shuffle
 from tosac.ir.structure import describe
 from tosac_schemas.errors import TosacError, Unsupported

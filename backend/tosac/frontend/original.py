@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import Node
-from torch.fx.node import map_arg
 
 from tosac.frontend.data.images import PerChannel
+from tosac.frontend.interface import user_inputs
 from tosac.frontend.pixels import with_pixel_input
-from tosac.frontend.program import functional, operator_of, stored_tensors
+from tosac.frontend.program import functional, stored_tensors
 from tosac.frontend.user_module import UserModule
 
 
@@ -21,11 +20,10 @@ class Original:
 
     def __init__(self, program: ExportedProgram, module: UserModule | None) -> None:
         self.program, self._module, self._stored = program, module, stored_tensors(program)
-        signature = program.graph_signature
-        placeholders = {spec.target: spec.arg.name for spec in signature.input_specs}
-        returned = list(zip(signature.output_specs, program.graph.output_node().args[0], strict=True))
-        self._outputs = [n for spec, n in returned if spec.kind == OutputKind.USER_OUTPUT and isinstance(n, Node)]
-        self._written = {placeholders[s.target]: n for s, n in returned if s.kind == OutputKind.BUFFER_MUTATION}
+        specs = program.graph_signature.output_specs
+        placeholders = {spec.target: spec.arg.name for spec in program.graph_signature.input_specs}
+        self._outputs = [index for index, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
+        self._written = {placeholders[s.target]: i for i, s in enumerate(specs) if s.kind == OutputKind.BUFFER_MUTATION}
         self._stored |= {name: self._stored[name].clone() for name in self._written}
         self._versions = self._count_writes()
 
@@ -48,28 +46,13 @@ class Original:
             return self._module.start()
         stored = dict(self._stored)
 
+        @torch.no_grad()
         def step(sample: Sequence[Tensor]) -> list[Tensor]:
-            values = self._interpret(sample, stored)
-            stored.update({name: values[node] for name, node in self._written.items()})
-            return [values[node] for node in self._outputs]
+            tensors, taken = iter(sample), user_inputs(self.program)
+            given = stored | {name: next(tensors).clone() if isinstance(x, Tensor) else x for name, x in taken}
+            arguments = (given[spec.arg.name] for spec in self.program.graph_signature.input_specs)
+            results = torch.fx.Interpreter(self.program.graph_module).run(*arguments, enable_io_processing=False)
+            stored.update({name: results[index] for name, index in self._written.items()})
+            return [results[index] for index in self._outputs if isinstance(results[index], Tensor)]
 
         return step
-
-    @torch.no_grad()
-    def _interpret(self, sample: Sequence[Tensor], stored: dict[str, Tensor]) -> dict[Node, Any]:
-        nodes, inputs = self.program.graph.nodes, iter(sample)
-        last_reader = {source: node for node in nodes for source in node.all_input_nodes}
-        values: dict[Node, Any] = {}
-        for node in nodes:
-            if node.op == "call_function":
-                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = operator_of(node)(*args, **kwargs)
-                for source in node.all_input_nodes:
-                    if last_reader[source] is node:
-                        del values[source]
-            elif node.name in stored:
-                values[node] = stored[node.name]
-            elif node.op == "placeholder":
-                example = node.meta.get("val")
-                values[node] = next(inputs).clone() if isinstance(example, Tensor) else example
-        return values

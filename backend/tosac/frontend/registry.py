@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,13 +11,13 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from tosac_schemas.registry import Registry, RegistryError
 
+Entry = TypeVar("Entry")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Decomposition:
+class AtenRule:
     function: Callable[..., Any]
-    on_tensors: bool  # written in PyTorch operators, and so traced; a rule works on `Expr`s
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -25,7 +25,8 @@ class Decomposition:
 
 
 # A key is one overload, "aten.add.Tensor", or all of an operator's, "aten.add".
-DECOMPOSITIONS: Registry[str, Decomposition] = Registry("decomposition")
+RULES: Registry[str, AtenRule] = Registry("rule")
+DECOMPOSITIONS: Registry[str, Callable[..., Any]] = Registry("decomposition")  # the user's, in PyTorch operators
 
 
 def rule(names: str) -> Callable[[Function], Function]:
@@ -37,7 +38,7 @@ def rule(names: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         keys = (name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names.split())
-        DECOMPOSITIONS.add(keys, Decomposition(function, on_tensors=False))
+        RULES.add(keys, AtenRule(function))
         return function
 
     return register
@@ -48,10 +49,9 @@ def register_decomposition(
 ) -> Callable[[Function], Function]:
     """Register a function that computes `op` with other PyTorch operators. It takes the operator's arguments.
 
-    An operator has one decomposition: registering a second, or one that tosac already has, raises `ValueError`.
+    It takes the place of tosac's own rule, which still serves where the function calls `op` itself. Registering a
+    second for one operator raises `ValueError`.
     """
-    from tosac.frontend import rules  # noqa: F401 (ours come first, so that a duplicate is the caller's)
-
     ops = list(op) if isinstance(op, list | tuple | set) else [op]
     ops = [getattr(each, "_opoverload", each) for each in ops]  # what `torch.library.custom_op` returns
     for each in ops:
@@ -62,14 +62,14 @@ def register_decomposition(
         for name in map(str, ops):
             if any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for key in DECOMPOSITIONS):
                 raise RegistryError(f"a decomposition is already registered for {name}")
-        DECOMPOSITIONS.add(map(str, ops), Decomposition(function, on_tensors=True))
+        DECOMPOSITIONS.add(map(str, ops), function)
         return function
 
     return register
 
 
-def registered(op: OpOverload) -> Decomposition | None:
-    return DECOMPOSITIONS.get(str(op)) or DECOMPOSITIONS.get(str(op.overloadpacket))
+def registered(table: Mapping[str, Entry], op: OpOverload) -> Entry | None:
+    return table.get(str(op)) or table.get(str(op.overloadpacket))
 
 
 def pytorch_decomposition(op: OpOverload) -> Callable[..., Any] | None:

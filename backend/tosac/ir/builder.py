@@ -11,8 +11,7 @@ import torch
 
 from tosac.ir.evaluate import apply
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import PRIMITIVES
+from tosac.ir.primitives import PRIMITIVES, Kind
 from tosac.ir.shuffle import Shuffle
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Origin, Shape, TensorType, Value

@@ -1,7 +1,6 @@
 """What must hold of every mid graph. A failure is a bug in the pass that made it."""
 
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac_schemas.graph import Graph
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Shape
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from tosac.ir import compose
 from tosac.ir.expr import Expr, binary, concat
-from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
+from tosac.ir.primitives import Kind
 from tosac.ir.shapes import around, resized
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, Graph, Shape

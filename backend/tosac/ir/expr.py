@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.ir.shapes import resized
 from tosac.ir.shuffle import Shuffle
 from tosac_schemas.errors import Unsupported

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.ir.shapes import window_counts
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Quant, Shape, TensorType, Value
@@ -66,6 +66,8 @@ class Layer:
 
     def regrouped(self, groups: int) -> Layer:
         """With fewer, larger groups, whose weights are block-diagonal."""
+        if groups == self.groups:
+            return self
         joined, (outputs, *kernel, inputs) = self.groups // groups, self.weight.shape
         weight = np.zeros((outputs, *kernel, joined, inputs), self.weight.dtype)
         weight[np.arange(outputs), :, :, np.arange(outputs) // (outputs // self.groups) % joined] = self.weight

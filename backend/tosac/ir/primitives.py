@@ -16,11 +16,18 @@ from torch.nn import functional as F
 
 from tosac.ir import boxes, meanings
 from tosac.ir.grids import Range, range_of
-from tosac.ir.kinds import Kind
 from tosac.ir.shapes import resized, window_counts
 from tosac_schemas.graph import DType, Graph, Op, Quant, Shape, TensorType
 
 Attrs = Mapping[str, Any]
+Kind = enum.StrEnum(
+    "Kind",
+    "ABS NEG EXP LOG RSQRT SQRT RECIPROCAL SIGMOID TANH ERF SIN COS FLOOR CEIL GELU HARDSWISH LEAKY_RELU CLAMP "
+    "ADD SUB MUL DIV INT_DIV POW MAXIMUM MINIMUM AFFINE MAP FUNCTION CAST REQUANTIZE QUANTIZE DEQUANTIZE "
+    "BITWISE_AND BITWISE_OR BITWISE_XOR LOGICAL_AND LOGICAL_OR LOGICAL_XOR LOGICAL_NOT EQ GT GE SELECT "
+    "VIEW SLICE PAD TILE CONCAT REVERSE GATHER SUM MEAN ANY ALL AMAX AMIN PROD ARGMAX "
+    "SOFTMAX NORMALIZE LINEAR MATMUL ATTEND CONV MAX_POOL AVG_POOL RESIZE HOST",
+)
 
 
 class Role(enum.Enum):

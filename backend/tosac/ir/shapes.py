@@ -1,11 +1,12 @@
 """Arithmetic on shapes."""
 
 import math
+from collections.abc import Sequence
 
 from tosac_schemas.graph import Shape
 
 
-def around(shape: Shape, first: int, last: int | None = None) -> tuple[int, int, int]:
+def around(shape: Sequence[int], first: int, last: int | None = None) -> tuple[int, int, int]:
     """As [everything before, the axis or run of axes, everything after]."""
     end = 1 + (first if last is None else last)
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])

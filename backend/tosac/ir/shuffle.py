@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tosac.ir.shapes import around
 from tosac_schemas.graph import Shape
 
 Digit = tuple[int, int]  # the size of a run of a result's index, and its stride in the source
@@ -80,3 +81,12 @@ def _from_digits(digits: Sequence[Digit]) -> Shuffle:
 def _compose(first: Shuffle, second: Shuffle) -> Shuffle | None:
     groups = first.groups(second.split)
     return None if groups is None else _from_digits([digit for axis in second.perm for digit in groups[axis]])
+
+
+def swaps(split: Shape, perm: Shape) -> Iterator[Shape]:
+    """Any permutation as shapes of four axes, whose middle two are to be swapped in turn."""
+    waiting, placed = list(range(len(split))), 1
+    for axis in perm:
+        if index := waiting.index(axis):
+            yield placed, *around([split[other] for other in waiting], index)
+        placed *= split[waiting.pop(index)]

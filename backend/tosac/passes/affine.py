@@ -8,9 +8,8 @@ import numpy as np
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
-from tosac.ir.primitives import keeps_channels, traits
+from tosac.ir.primitives import Kind, keeps_channels, traits
 from tosac_schemas.graph import Array, Graph, Op, Value
 
 MASK_BELOW = -900.0  # an attention mask's "minus infinity" is at least this low

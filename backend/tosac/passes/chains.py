@@ -9,8 +9,7 @@ from collections.abc import Callable
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac_schemas.graph import Graph, Op, Origin, Value
 
 

@@ -4,9 +4,8 @@ from collections.abc import Container, Mapping, Sequence
 
 from tosac.ir.builder import Rebuilder
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
 from tosac.ir.model import Model
-from tosac.ir.primitives import Role, grid_of, traits
+from tosac.ir.primitives import Kind, Role, grid_of, traits
 from tosac_schemas.graph import Graph, Op, Value
 
 

@@ -19,8 +19,7 @@ import numpy as np
 
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac.ir.shapes import permuted
 from tosac.ir.shuffle import Shuffle, inverse_of
 from tosac.passes.groups import Groups

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tosac.ir.builder import Builder, Rebuilder
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.passes.running import after_pass
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Op
@@ -25,6 +25,7 @@ def legalize(graph: Graph, trial: Trial) -> Legalized:
     """Expands each rejected operator into simpler ones. If those fail too, its own reason is the one to report."""
     new = Rebuilder(graph)
     rejections: dict[str, Unsupported] = {}
+    hosted = {op.origin.node for op in graph.ops if op.kind == Kind.HOST}
 
     def rule(op: Op) -> Expr | None:
         reason = None if op.kind == Kind.HOST else trial(op)
@@ -32,7 +33,9 @@ def legalize(graph: Graph, trial: Trial) -> Legalized:
             return None
         result = _expand(new, op, new.operands(op), trial, _DEEPEST_EXPANSION) if reason.expandable else None
         if result is None:
-            rejections.setdefault(op.origin.node, reason)
+            # A transpose that was made for a port or a host operator has that node's origin, and its operand's layout.
+            blamed = new.producers.get(new[op.inputs[0]].value, op) if op.origin.node in hosted else op
+            rejections.setdefault(blamed.origin.node, reason)
         return result
 
     return Legalized(after_pass("legalize", new.run(rule)), bool(new.replaced), rejections)

@@ -13,7 +13,7 @@ import numpy as np
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.graph import Array, Graph, Op, Value
 
 _PROBES = np.geomspace(1e-10, 1e10, 41)

@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, Op
 

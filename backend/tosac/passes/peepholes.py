@@ -9,8 +9,7 @@ from tosac.ir.compose import log_softmax
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import keeps_channels, traits
+from tosac.ir.primitives import Kind, keeps_channels, traits
 from tosac_schemas.graph import Graph, Op, Shape, Value
 
 

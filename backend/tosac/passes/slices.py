@@ -13,9 +13,8 @@ from tosac.ir.boxes import Box, through_view, whole
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac_schemas.graph import Graph, Op, Value
 
 _MOST_PIECES = 4

@@ -12,9 +12,9 @@ from torchao.quantization.pt2e import quantizer as torchao
 
 from tosac.compiler.options import Options
 from tosac.frontend.importer import import_program
+from tosac.frontend.registry import DECOMPOSITIONS, registered
 from tosac.ir.evaluate import Evaluator
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac.passes.affine import MASK_BELOW
 from tosac.passes.groups import Groups
 from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms, standardize_epsilons
@@ -66,7 +66,8 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
             standardize_epsilons(model)
             shield_batch_norms(model)
         survey = self._survey(model)
-        if known := [node for node in model.graph.nodes if node.target in WRITTEN_OUT and survey.is_delegated(node)]:
+        ours = {op for op in WRITTEN_OUT if not registered(DECOMPOSITIONS, op)}
+        if known := [node for node in model.graph.nodes if node.target in ours and survey.is_delegated(node)]:
             for node in known:
                 write_out(model, node)
             survey = self._survey(model)

@@ -10,8 +10,7 @@ from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer
 from tosac.compiler.precisions import resolve_precisions
 from tosac.frontend.importer import import_program
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import Role, traits
+from tosac.ir.primitives import Kind, Role, traits
 from tosac.passes.inline import inline_nodes
 from tosac.pt2e.lifting import lift
 from tosac.quantize.masks import may_hold_masks

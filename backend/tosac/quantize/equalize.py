@@ -11,8 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac.passes.groups import Groups
 from tosac.quantize.observe import Statistics
 from tosac_schemas.graph import Array, Graph, Op, Value

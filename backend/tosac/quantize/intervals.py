@@ -11,8 +11,7 @@ import numpy as np
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import Range
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import Role, only_copies, traits
+from tosac.ir.primitives import Kind, Role, only_copies, traits
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Op, Value
 

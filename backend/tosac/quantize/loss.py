@@ -14,10 +14,9 @@ from torch import Tensor
 
 from tosac.ir.evaluate import Evaluator, apply, as_mid, results_of
 from tosac.ir.grids import range_of, scale_of
-from tosac.ir.kinds import Kind
 from tosac.ir.liveness import expiring
 from tosac.ir.model import Buffer, Sample
-from tosac.ir.primitives import Role, traits
+from tosac.ir.primitives import Kind, Role, traits
 from tosac.quantize.noise import Noise, energy
 from tosac.quantize.scales import Quantized
 from tosac_schemas.graph import Array, Graph, Op, TensorType, Value

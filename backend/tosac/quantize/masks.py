@@ -8,8 +8,7 @@ import torch
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import Range
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import only_copies, traits
+from tosac.ir.primitives import Kind, only_copies, traits
 from tosac.passes.affine import MASK_BELOW
 from tosac_schemas.graph import DType, Graph, Op, Value
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from tosac.ir.evaluate import Evaluator
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import only_copies, traits
+from tosac.ir.primitives import Kind, only_copies, traits
 from tosac.passes.affine import MASK_BELOW
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks
 from tosac_schemas.errors import TosacError

@@ -9,7 +9,7 @@ import torch
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import Range
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.quantize.observe import Statistics
 from tosac_schemas.graph import Array, DType, Op
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import Role, grid_of, traits
+from tosac.ir.primitives import Kind, Role, grid_of, traits
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value
 
 

@@ -1,4 +1,4 @@
-"""Giving every float tensor an integer type.
+"""Giving every float tensor an integer type. The layers' weights are rounded afterwards, in `weights.py`.
 
 Tensors that copies link form a group with one grid. It covers what the group's readers need, not what its producers
 make: a convolution in front of a ReLU gets the ReLU's range, and saturating does the ReLU's work. Where two grids must
@@ -15,14 +15,13 @@ import torch
 
 from tosac.ir.builder import Builder
 from tosac.ir.grids import Range, grid_for, quantize_constant, range_of, scale_of
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import grid_of, only_copies, traits
+from tosac.ir.primitives import Kind, grid_of, only_copies, traits
 from tosac.passes.groups import Groups
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
 from tosac.quantize.observe import Statistics
 from tosac.quantize.ranges import METHODS, where_it_matters
 from tosac.quantize.rules import Precisions, QuantRules
-from tosac.quantize.weights import quantize_layer, with_tame_bias
+from tosac.quantize.weights import tame_bias
 from tosac_schemas.graph import Array, DType, Graph, Op, Quant, TensorType, Value
 
 Grid = tuple[DType, Quant]
@@ -36,7 +35,6 @@ class Evidence:
 
     statistics: Mapping[Value, Statistics] = field(default_factory=dict)
     bounds: Mapping[Value, Range] = field(default_factory=dict)  # where there are no statistics
-    weight_scales: Mapping[str, Array] = field(default_factory=dict)
     tied: Sequence[tuple[Value, Value]] = ()  # a state's input and output
 
 
@@ -45,6 +43,7 @@ class Quantized:
     graph: Graph
     values: Mapping[Value, Value]  # for each tensor of the float graph, its counterpart
     crowded: Sequence[tuple[Op, float]]  # joins whose operands differ widely in range, and by what factor
+    input_means: Mapping[Value, Array] = field(default_factory=dict)  # by channel, for each layer's result
 
 
 class Quantizer:
@@ -67,6 +66,7 @@ class Quantizer:
         self.crowded: list[tuple[Op, float]] = []
         self.builder = Builder()
         self.values: dict[Value, Value] = {}
+        self.input_means: dict[Value, Array] = {}
         self.converted: dict[tuple[Value, Grid], Value] = {}
         self.ranges: dict[tuple[Statistics | Value, DType], Range] = {}
 
@@ -83,7 +83,7 @@ class Quantizer:
             self._rebuild(op)
         tied = {leaving: self._grid(entering) for entering, leaving in self.evidence.tied}
         outputs = [self._on_grid(value, tied.get(value) or self._grid(value)) for value in self.graph.outputs]
-        return Quantized(self.builder.graph(inputs, outputs), self.values, self.crowded)
+        return Quantized(self.builder.graph(inputs, outputs), self.values, self.crowded, self.input_means)
 
     # Which tensors share a grid.
 
@@ -222,16 +222,18 @@ class Quantizer:
             made = grid and (_in_width(grid, width) if self.rules.one_width and op.kind != Kind.DEQUANTIZE else grid)
             if (op.kind, width) in self.rules.fixed_outputs:
                 made = width, self.rules.fixed_outputs[op.kind, width]
-        if op.kind == Kind.ATTEND and (seen := self.evidence.statistics.get(op.inputs[0])) and seen.tail > _LONG_TAIL:
+        seen = self.evidence.statistics.get(op.inputs[0])
+        if op.kind == Kind.ATTEND and seen and seen.tail > _LONG_TAIL:
             op = replace(op, attrs={"long_tail": True})
         result = Value(TensorType(op.output.shape, *made) if made else op.output.type, op.output.name)
         self.builder.append(replace(op, inputs=tuple(inputs), outputs=(result,)))
         self.values[op.output] = self._convert(result, grid)
+        if traits(op).has_weights and seen and seen.mean is not None:
+            self.input_means[result] = seen.mean
 
     def _operands(self, op: Op) -> tuple[list[Value], DType]:
         """An operator works in 16 bits if it was asked to, or if an operand has them and the target agrees."""
-        precision = self.precisions.of(op)
-        width = precision.activations
+        width = self.precisions.of(op).activations
         if any(self.values[v].dtype is DType.INT16 for v in _reals(op) if not v.is_constant) and self.takes_int16(op):
             width = DType.INT16
         symmetric, keeps_scalars = op.kind in self.rules.symmetric_inputs, self.rules.keeps_scalars(op)
@@ -247,13 +249,9 @@ class Quantizer:
 
         if not traits(op).has_weights:
             return [operand(value) for value in op.inputs], width
-        x, seen = operand(op.inputs[0]), self.evidence.statistics.get(op.inputs[0])
-        stored = self.evidence.weight_scales.get(op.origin.node)
-        mean = seen.mean if seen and stored is None else None
-        per_tensor = op.kind in self.rules.per_tensor_weights
-        result = self._grid(op.output)
-        op = with_tame_bias(op, x.type, TensorType((), *result)) if result else op
-        return [x, *quantize_layer(op, x.type, precision.weights, per_tensor, stored, mean)], width
+        x, result = operand(op.inputs[0]), self._grid(op.output)
+        bias = tame_bias(op, x.type, TensorType((), *result)) if result else op.inputs[2]
+        return [x, op.inputs[1], bias], width
 
 
 def _reals(op: Op) -> list[Value]:

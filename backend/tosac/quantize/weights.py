@@ -1,31 +1,46 @@
-"""Quantizing one layer's weights: symmetric, with a scale for each output channel."""
+"""Rounding the layers' weights: symmetric, with a scale for each output channel."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from tosac.ir.grids import scale_of
-from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
+from tosac.ir.primitives import traits
+from tosac.quantize.rules import Precisions, QuantRules
+from tosac_schemas.graph import Array, DType, Graph, Op, Quant, TensorType, Value, constant
 
 _LARGEST_BIAS = {DType.INT8: 2.0**29, DType.INT16: 2.0**37}  # leaves the accumulator room; Ethos-U's bias has 40 bits
 
 
-def with_tame_bias(op: Op, x: TensorType, result: TensorType) -> Op:
+def tame_bias(op: Op, x: TensorType, result: TensorType) -> Value:
     """A bias far beyond the result's range saturates its channel. So does a smaller one, without overflowing."""
     _, weight, bias = op.inputs
     span = scale_of(result) * 2**result.dtype.bits
     if abs(bias.data).max() < 1000 * span:
-        return op
+        return bias
     reach = span + abs(weight.data).reshape(weight.shape[0], -1).sum(1) * scale_of(x) * 2**x.dtype.bits
-    return replace(op, inputs=(*op.inputs[:2], Value(bias.type, data=bias.data.clip(-reach, reach))))
+    return Value(bias.type, data=bias.data.clip(-reach, reach))
 
 
-def quantize_layer(
-    op: Op, x: TensorType, dtype: DType, per_tensor: bool, stored_scales: Array | None, input_mean: Array | None
-) -> tuple[Value, Value]:
-    """The integer weights and the bias, which stays real. With `input_mean` the bias cancels the rounding's drift."""
-    _, weight, bias = op.inputs
+def round_weights(
+    graph: Graph, rules: QuantRules, precisions: Precisions, scales: Mapping[str, Array], means: Mapping[Value, Array]
+) -> Graph:
+    """`scales` are those that the program has chosen, by node. Every tensor but the constants keeps its identity."""
+
+    def rounded(op: Op) -> Op:
+        stored, per_tensor = scales.get(op.origin.node), op.kind in rules.per_tensor_weights
+        mean = means.get(op.output) if stored is None else None
+        return _round_layer(op, precisions.of(op).weights, per_tensor, stored, mean)
+
+    return replace(graph, ops=tuple(rounded(op) if traits(op).has_weights else op for op in graph.ops))
+
+
+def _round_layer(op: Op, dtype: DType, per_tensor: bool, stored_scales: Array | None, input_mean: Array | None) -> Op:
+    """The bias stays real. With `input_mean` it cancels the rounding's drift."""
+    x, weight, bias = op.inputs
     rows, offsets = torch.from_numpy(weight.data).reshape(weight.shape[0], -1), bias.data.astype(np.float64)
     greatest = dtype.limits[1]
     scales = None if stored_scales is None else _matching(rows, stored_scales, greatest)
@@ -34,23 +49,19 @@ def quantize_layer(
         scales = _least_error(rows, scales, greatest) if dtype is DType.INT4 else scales
         scales = np.where(scales > 1e-30, scales, scales.max() or 1.0)  # a channel of zeros fits any scale
         scales = np.full_like(scales, scales.max()) if per_tensor else scales
-    least = abs(offsets) / scale_of(x) / _LARGEST_BIAS[x.dtype]
+    least = abs(offsets) / scale_of(x.type) / _LARGEST_BIAS[x.dtype]
     scales = np.maximum(scales, least.max() if per_tensor else least).astype(np.float32)
-    steps = (
-        (rows / torch.from_numpy(scales)[:, None])
-        .round_()
-        .clamp_(-greatest - (greatest > 7 and stored_scales is not None), greatest)
-    )
+    lowest = dtype.limits[0] if dtype is DType.INT8 and stored_scales is not None else -greatest
+    steps = (rows / torch.from_numpy(scales)[:, None]).round_().clamp_(lowest, greatest)
     if input_mean is not None:
-        groups = op.attrs.get("groups", 1)
-        mean = (
-            torch.from_numpy(input_mean).float().reshape(groups, -1, 1).repeat(1, rows.shape[1] // weight.shape[-1], 1)
-        )
+        groups, taps = op.attrs.get("groups", 1), math.prod(weight.shape[1:-1])
+        mean = torch.from_numpy(input_mean).float().reshape(groups, -1, 1).repeat(1, taps, 1)
         exact, rounded = ((each.reshape(groups, -1, rows.shape[1]) @ mean).ravel().numpy() for each in (rows, steps))
         offsets = offsets + exact - rounded * scales
     quant = Quant(float(scales[0])) if per_tensor and np.ptp(scales) == 0 else Quant(tuple(scales.tolist()), 0, 0)
     data = steps.to(torch.int8).reshape(weight.shape).numpy()
-    return Value(TensorType(weight.shape, dtype, quant), weight.name, data), constant(offsets, DType.FP32)
+    integers = Value(TensorType(weight.shape, dtype, quant), weight.name, data)
+    return replace(op, inputs=(x, integers, constant(offsets, DType.FP32)))
 
 
 def _matching(rows: torch.Tensor, stored: Array, greatest: int) -> Array | None:

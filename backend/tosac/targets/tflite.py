@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.quantize.rules import QuantRules
 from tosac.runtime import litert
 from tosac.runtime.executor import Runner

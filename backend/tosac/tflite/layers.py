@@ -7,8 +7,8 @@ import numpy as np
 
 from tosac.ir.compose import sample_positions
 from tosac.ir.grids import integer_bias, scale_of
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import check_sum_fits, first_of, lazy
+from tosac.ir.primitives import Kind
 from tosac.ir.shapes import resized
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers

@@ -7,8 +7,8 @@ Unsigned bytes are held as int8, 128 lower, between the ports.
 from dataclasses import replace
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import TABLE, Rules
+from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value

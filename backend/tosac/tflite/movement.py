@@ -1,13 +1,14 @@
 """Operators that only move data. They are the same for every dtype."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import first_of
+from tosac.ir.primitives import Kind
 from tosac.ir.shapes import around, resized
-from tosac.ir.shuffle import Shuffle
+from tosac.ir.shuffle import Shuffle, swaps
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac_schemas.errors import Unsupported
@@ -27,15 +28,7 @@ def _transpose(b: TfliteBuilder, x: Value, shape: Sequence[int], perm: Shape) ->
 
 
 def _transpose_in_steps(b: TfliteBuilder, x: Value, split: Shape, perm: Shape) -> Value:
-    """Brings one axis at a time to its place, which needs only rank 4."""
-    waiting, placed = list(range(len(split))), 1
-    for axis in perm:
-        if index := waiting.index(axis):
-            skipped = math.prod(split[other] for other in waiting[:index])
-            rest = x.type.size // (placed * skipped * split[axis])
-            x = _transpose(b, x, (placed, skipped, split[axis], rest), (0, 2, 1, 3))
-        placed *= split[waiting.pop(index)]
-    return x
+    return functools.reduce(lambda y, shape: _transpose(b, y, shape, (0, 2, 1, 3)), swaps(split, perm), x)
 
 
 @lowers(Kind.VIEW, unsigned=True)

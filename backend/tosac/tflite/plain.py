@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tosac.ir.grids import to_integers
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac_schemas.errors import Unsupported

@@ -14,8 +14,8 @@ import numpy as np
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import range_of, scale_of, to_integers, to_reals, zero_of
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import TABLE, first_of, lazy
+from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers, signed
 from tosac.tflite.plain import as_int32, binary, builtin_for

@@ -4,8 +4,8 @@ import itertools
 import math
 
 from tosac.ir.grids import scale_of
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import check_sum_fits
+from tosac.ir.primitives import Kind
 from tosac.ir.shapes import around
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers

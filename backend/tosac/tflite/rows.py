@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from tosac.ir.grids import range_of, scale_of
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import check_sum_fits, first_of, lazy
+from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.kernels import FINE_SOFTMAX
 from tosac.tflite.lowering import lowers

@@ -7,8 +7,8 @@ import numpy as np
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import scale_of, to_integers, to_reals, zero_of
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import TABLE
+from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported

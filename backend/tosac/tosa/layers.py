@@ -6,7 +6,7 @@ import numpy as np
 
 from tosac.ir.compose import sample_positions
 from tosac.ir.grids import integer_bias, scale_of, zero_of
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle
 from tosac.tosa.lowering import lowers

@@ -1,8 +1,8 @@
 """The sweep that lowers a mid graph, and the registry of rules that it consults."""
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import TABLE, Rule, Rules
+from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, TensorType, Value

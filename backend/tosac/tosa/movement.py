@@ -1,15 +1,17 @@
 """Operators that only move data. They are the same for every dtype."""
 
+import functools
 import itertools
 import math
 
 from tosac.ir.grids import to_integers
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import first_of
+from tosac.ir.primitives import Kind
+from tosac.ir.shuffle import swaps
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Op, Value
+from tosac_schemas.graph import Op, Shape, Value
 
 
 @lowers(Kind.VIEW, unsigned=True)
@@ -28,17 +30,8 @@ def _view(b: TosaBuilder, op: Op, x: Value) -> Value:
     return b.reshape(x, op.output.shape)
 
 
-def _transpose_in_steps(b: TosaBuilder, x: Value, split: tuple[int, ...], perm: tuple[int, ...]) -> Value:
-    """Any permutation as swaps of two neighbouring runs of axes, which need only rank 4."""
-    order = list(range(len(split)))
-    for place, axis in enumerate(perm):
-        found = order.index(axis)
-        if found > place:
-            ends = (0, place, found, found + 1, len(order))
-            sizes = [math.prod(split[i] for i in order[start:stop]) for start, stop in itertools.pairwise(ends)]
-            x = b.transpose(x, sizes, (0, 2, 1, 3))
-            order.insert(place, order.pop(found))
-    return x
+def _transpose_in_steps(b: TosaBuilder, x: Value, split: Shape, perm: Shape) -> Value:
+    return functools.reduce(lambda y, shape: b.transpose(y, shape, (0, 2, 1, 3)), swaps(split, perm), x)
 
 
 def _transpose_in_halves(b: TosaBuilder, x: Value, split: tuple[int, ...], perm: tuple[int, ...]) -> Value:

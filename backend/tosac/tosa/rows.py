@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from tosac.ir.grids import scale_of, zero_of
-from tosac.ir.kinds import Kind
 from tosac.ir.lowering import check_sum_fits, first_of
+from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import tabulate, to_int32
 from tosac.tosa.lowering import lowers

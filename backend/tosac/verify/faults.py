@@ -13,8 +13,7 @@ import torch
 
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import scale_of
-from tosac.ir.kinds import Kind
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac.quantize.loss import clipped, is_copy, meaning, reals, rounded
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle

@@ -8,7 +8,7 @@ from tosac.frontend.registry import rule
 from tosac.frontend.rules.arithmetic import expm1
 from tosac.ir.compose import log_softmax
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import TensorType
 

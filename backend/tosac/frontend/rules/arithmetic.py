@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
 from tosac.ir.expr import Expr, Operand, binary, promoted
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, TensorType
 

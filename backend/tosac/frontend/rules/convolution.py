@@ -10,7 +10,7 @@ from tosac.frontend.registry import rule
 from tosac.ir import compose
 from tosac.ir.expansions import windows
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, Shape, TensorType
 

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.compose import gather, take
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, TensorType
 

@@ -8,7 +8,7 @@ import torch
 
 from tosac.frontend.registry import rule
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 
 
 def _scale_and_shift(x: Expr, weight: Expr | None, bias: Expr | None, axis: int | None = None) -> Expr:

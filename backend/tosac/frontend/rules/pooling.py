@@ -11,7 +11,7 @@ from tosac.frontend.rules.convolution import Ints, per_axis
 from tosac.ir.compose import mix
 from tosac.ir.expansions import max_over_windows
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Shape, TensorType
 

@@ -6,7 +6,7 @@ import torch
 
 from tosac.frontend.registry import rule
 from tosac.ir.expr import Expr
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Quant
 

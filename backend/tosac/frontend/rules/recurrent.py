@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.frontend.rules.products import linear
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 
 # From the projected input, the projected hidden state and the state, the next state. The hidden state is first.

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.compose import take
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.ir.shapes import resized
 from tosac_schemas.graph import TensorType
 

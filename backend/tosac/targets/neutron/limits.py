@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tosac.ir.grids import zero_of
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.quantize.rules import QuantRules
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Op

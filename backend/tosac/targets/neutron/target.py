@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tosac.ir.kinds import Kind
+from tosac.ir.primitives import Kind
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.targets.base import Built, CGlue, Lowered
 from tosac.targets.neutron.limits import PARTS

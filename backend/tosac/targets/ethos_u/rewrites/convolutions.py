@@ -1,5 +1,6 @@
-"""Equivalent forms of a convolution, and the choice among them."""
+"""Equivalent forms of a convolution."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,9 +10,10 @@ import numpy as np
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
+from tosac.ir.primitives import Kind
 from tosac.ir.shapes import window_counts
+from tosac.passes.choices import Candidate, choose, require
 from tosac.targets.ethos_u.rewrites.cost import Npu
 from tosac_schemas.graph import Array, Graph, Op, Shape
 
@@ -27,7 +29,7 @@ class _Block:
     ops: Sequence[Op]
     npu: Npu
     may_reshape_input: bool
-    may_split_output: bool = True
+    rows: Sequence[Array] | None = None  # the channels of each row, if a pixel shuffle follows
 
     def apply(self, layer: Layer, x: Expr) -> Expr:
         builder, origin = x.builder, x.builder.origin
@@ -48,23 +50,26 @@ def tune_convolutions(graph: Graph, npu: Npu) -> Graph:
         ops = [conv]
         while (reader := _only(readers[ops[-1].output])) and scalar_function(reader) and reader.output.type.quant:
             ops.append(reader)
-        view = _only(readers[ops[-1].output])
-        last = view if view and view.kind == Kind.VIEW and _rows_of(view, conv) else ops[-1]
-        blocks[last] = _Block(ops, npu, len(readers[conv.inputs[0]]) == 1)
+        rows = choose(conv, shuffle_as_rows, reader, conv) if reader and reader.kind == Kind.VIEW else None
+        may_reshape_input = len(readers[conv.inputs[0]]) == 1 and len(rows or ()) <= 1
+        blocks[reader if reader and rows else ops[-1]] = _Block(ops, npu, may_reshape_input, rows)
 
     def rule(op: Op) -> Expr | None:
         if (block := blocks.get(op)) is None:
             return None
-        x, written = new[block.ops[0].inputs[0]], Layer.of(block.ops[0])
-        if op.kind != Kind.VIEW and _is_sparse_sequence(written, x.shape, npu):
-            return _along_columns(block, _cheapest_groups(written, x.shape, npu), x)
-        layer = _cheapest_dilation(_cheapest_groups(written, x.shape, npu), x.shape, npu)
-        if op.kind != Kind.VIEW:
-            return _best_form(block, layer, x) or (None if layer is written else block.apply(layer, x))
-        rows = [layer.with_outputs(channels) for channels in _rows_of(op, block.ops[0])]
-        block = replace(block, may_reshape_input=block.may_reshape_input and len(rows) == 1)
-        block = replace(block, may_split_output=False)  # bands within rows would need a copy
-        parts = [_best_form(block, row, x) or block.apply(row, x) for row in rows]
+        conv = block.ops[0]
+        x, written = new[conv.inputs[0]], Layer.of(conv)
+        layer = choose(conv, join_groups, written, x.shape, npu) or written
+        if not block.rows and (wrapped := choose(conv, wrap_sequence, block, written, layer, x)):
+            return wrapped
+        layer = choose(conv, fill_dilation, layer, x.shape, npu) or layer
+
+        def best_form(part: Layer) -> Expr | None:
+            return choose(conv, fold_pixels, block, part, x) or choose(conv, split_into_bands, block, part, x)
+
+        if not block.rows:
+            return best_form(layer) or (None if layer is written else block.apply(layer, x))
+        parts = [best_form(row) or block.apply(row, x) for row in map(layer.with_outputs, block.rows)]
         return concat(parts, 2).reshape(*op.output.shape)
 
     return new.run(rule)
@@ -78,39 +83,6 @@ def _is_depthwise(op: Op) -> bool:
     return bool(op.attrs["groups"] == op.inputs[0].shape[3] == op.output.shape[3] > 1)
 
 
-def _is_sparse_sequence(layer: Layer, shape: Shape, npu: Npu) -> bool:
-    """A 1-D layer so dilated that multiplying by the zeros between its taps would set the pace."""
-    taps, gap = layer.kernel[1], layer.dilation[1]
-    one_row = shape[:2] == (1, 1) and not any(layer.pad[:2]) and layer.stride[1] == 1
-    stuffed = (1, (taps - 1) * gap // (2 - gap % 2) + 1)
-    return (
-        one_row
-        and gap > 2
-        and taps <= _TALLEST_KERNEL
-        and _cycles(layer, shape, npu, stuffed) > 1.8 * _cycles(layer, shape, npu)
-    )
-
-
-def _rows_of(view: Op, conv: Op) -> list[Array]:
-    """If `view` only deals each pixel's channels out to a few rows, as a pixel shuffle does, the channels of each row.
-
-    One convolution for each row, side by side, then has the shuffled order with no transpose.
-    """
-    batch, height, width, channels = conv.output.shape
-    shuffle = view.attrs["shuffle"]
-    groups = shuffle.inverse().groups((batch * height, width, channels))
-    if not shuffle.moves or conv.attrs["groups"] > 1 or groups is None:
-        return []
-    lines, columns, depths = groups
-    run = columns[0][1] if columns else channels  # how many channels stay together
-    if lines not in ([], [(batch * height, width * channels)]) or len(columns) > 1 or channels > 8 * run:
-        return []
-    places = np.zeros(1, np.int64)
-    for size, stride in depths:
-        places = (places[:, None] + np.arange(size) * stride).ravel()
-    return list(np.argsort(places).reshape(-1, run))
-
-
 def _cycles(layer: Layer, shape: Shape, npu: Npu, kernel: Shape | None = None, groups: int | None = None) -> float:
     groups = groups or layer.groups
     pixels = shape[0] * math.prod(window_counts(shape, layer.kernel, layer.stride, layer.pad, layer.dilation))
@@ -118,77 +90,80 @@ def _cycles(layer: Layer, shape: Shape, npu: Npu, kernel: Shape | None = None, g
     return groups * npu.convolving(pixels, outputs, kernel or layer.kernel, shape[3] // groups, size)
 
 
-def _cheapest_groups(layer: Layer, shape: Shape, npu: Npu) -> Layer:
+def shuffle_as_rows(view: Op, conv: Op) -> Iterator[Candidate[list[Array]]]:
+    """If `view` only deals each pixel's channels out to a few rows, as a pixel shuffle does, the channels of each row.
+
+    One convolution for each row, side by side, then has the shuffled order with no transpose.
+    """
+    (batch, height, width, channels), shuffle = conv.output.shape, view.attrs["shuffle"]
+    groups = shuffle.inverse().groups((batch * height, width, channels))
+    require(shuffle.moves and groups and conv.attrs["groups"] == 1, "it is no shuffle of a plain layer's channels")
+    lines, columns, depths = groups
+    run = columns[0][1] if columns else channels  # how many channels stay together
+    require(lines in ([], [(batch * height, width * channels)]) and len(columns) <= 1, "it moves whole pixels too")
+    require(channels <= 8 * run, "there would be more than 8 rows")
+    places = np.zeros(1, np.int64)
+    for size, stride in depths:
+        places = (places[:, None] + np.arange(size) * stride).ravel()
+    yield Candidate(f"{channels // run} rows", lambda: list(np.argsort(places).reshape(-1, run)))
+
+
+def join_groups(layer: Layer, shape: Shape, npu: Npu) -> Iterator[Candidate[Layer]]:
     """Each group is an operator of its own, so narrow groups are joined. A depth multiplier is slowest of all."""
-    counts = [count for count in range(1, layer.groups + 1) if layer.groups % count == 0 and count < max(shape[3], 2)]
-    best = min(counts, key=lambda count: _cycles(layer, shape, npu, groups=count))
-    return layer if best == layer.groups else layer.regrouped(best)
+    require(layer.groups > 1, "it has one group")
+    for count in (count for count in range(1, min(layer.groups + 1, shape[3])) if layer.groups % count == 0):
+        make = functools.partial(layer.regrouped, count)
+        yield Candidate(f"{count} groups", make, _cycles(layer, shape, npu, groups=count))
 
 
-def _cheapest_dilation(layer: Layer, shape: Shape, npu: Npu) -> Layer:
+def fill_dilation(layer: Layer, shape: Shape, npu: Npu) -> Iterator[Candidate[Layer]]:
     """The NPU dilates by 2 at most. Beyond that Vela reads the weights once for each phase; zeros can cost less."""
-    if max(layer.dilation) <= 2:
-        return layer
+    require(max(layer.dilation) > 2, "the NPU has this dilation")
     kept = tuple(2 - gap % 2 for gap in layer.dilation)
     gaps = tuple(gap // native for gap, native in zip(layer.dilation, kept, strict=True))
     kernel = tuple((taps - 1) * gap + 1 for taps, gap in zip(layer.kernel, gaps, strict=True))
-    as_phases = max(
-        _cycles(layer, shape, npu), math.prod(layer.dilation) * layer.weight.size / npu.weight_bytes_per_cycle
-    )
-    if (
-        kernel[0] * kept[0] > _TALLEST_KERNEL
-        or kernel[1] > _TALLEST_KERNEL
-        or _cycles(layer, shape, npu, kernel) > as_phases
-    ):
-        return layer
-    return replace(replace(layer, dilation=gaps).undilated(), dilation=kept)
+    require(max(kernel[0] * kept[0], kernel[1]) <= _TALLEST_KERNEL, "the kernel would be too large")
+    filled, rereading = replace(layer, dilation=gaps), math.prod(layer.dilation) * layer.weight.size
+    yield Candidate("zeros", lambda: replace(filled.undilated(), dilation=kept), _cycles(layer, shape, npu, kernel))
+    yield Candidate("phases", lambda: layer, max(_cycles(layer, shape, npu), rereading / npu.weight_bytes_per_cycle))
 
 
-def _along_columns(block: _Block, layer: Layer, x: Expr) -> Expr:
+def wrap_sequence(block: _Block, written: Layer, layer: Layer, x: Expr) -> Iterator[Candidate[Expr | None]]:
     """A sequence that is wrapped into rows as long as the dilation has its taps one above the other."""
-    gap, (*_, before, after) = layer.dilation[1], layer.pad
-    count = window_counts(x.shape, layer.kernel, layer.stride, layer.pad, layer.dilation)[1]
-    rows = x.pad({2: (before, after + -count % gap)}).reshape(1, -1, gap, x.shape[3])
-    upright = replace(layer, weight=layer.weight.swapaxes(1, 2), stride=(1, 1), pad=(0, 0, 0, 0), dilation=(1, 1))
-    return block.apply(upright, rows).reshape(1, 1, -1, len(layer.weight)).narrow(2, 0, count)
+    taps, gap, (top, bottom, before, after) = layer.kernel[1], layer.dilation[1], layer.pad
+    require(x.shape[:2] == (1, 1) and top == bottom == 0 and layer.stride[1] == 1, "it is no sequence of stride 1")
+    require(gap > 2 and taps <= _TALLEST_KERNEL, "its dilation is short, or its kernel too long")
+
+    def wrapped() -> Expr:
+        count = window_counts(x.shape, layer.kernel, layer.stride, layer.pad, layer.dilation)[1]
+        rows = x.pad({2: (before, after + -count % gap)}).reshape(1, -1, gap, x.shape[3])
+        upright = replace(layer, weight=layer.weight.swapaxes(1, 2), stride=(1, 1), pad=(0, 0, 0, 0), dilation=(1, 1))
+        return block.apply(upright, rows).reshape(1, 1, -1, len(layer.weight)).narrow(2, 0, count)
+
+    with_zeros = (1, (taps - 1) * gap // (2 - gap % 2) + 1)
+    yield Candidate("one row", lambda: None, _cycles(written, x.shape, block.npu, with_zeros))
+    yield Candidate("wrapped", wrapped, 1.8 * _cycles(written, x.shape, block.npu))
 
 
-def _best_form(block: _Block, layer: Layer, x: Expr) -> Expr | None:
-    """None if the layer is best as it is."""
-    if layer.groups > 1 or layer.dilation != (1, 1):
-        return None
+def fold_pixels(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr | None]]:
+    require(layer.groups == 1 and layer.dilation == (1, 1), "it has groups or a dilation")
     npu, (outputs, height, width, inputs) = block.npu, map(int, layer.weight.shape)
     counts = window_counts(x.shape, layer.kernel, layer.stride, layer.pad)
-    pixels = x.shape[0] * math.prod(counts)
+    pixels, is_port = x.shape[0] * math.prod(counts), x.value not in x.builder.producers
 
-    def cycles(form: tuple[int, int]) -> float:
-        count, fold = form
-        taps = math.ceil((-layer.pad[2] % fold + width + (count - 1) * layer.stride[1]) / fold)
-        cost = npu.convolving(
-            pixels // count, outputs * count, (height, taps), inputs * fold, layer.weight.size * count
-        )
+    def folded(count: int, fold: int) -> Expr | None:
+        if count == fold == 1:
+            return None
+        image, wide = layer.side_by_side(count).folded(x, (1, fold))
+        return block.apply(wide, image).reshape(x.shape[0], *counts, outputs)
+
+    for count, fold in _folds(block, layer, x, counts[1]):
+        kernel = height, math.ceil((-layer.pad[2] % fold + width + (count - 1) * layer.stride[1]) / fold)
+        cycles = npu.convolving(pixels // count, outputs * count, kernel, inputs * fold, layer.weight.size * count)
         # A reshaped tensor loses the NPU's own blocked format, which slows its other side.
-        reshaped = (count > 1) * pixels * outputs + (fold > 1 and x.value in x.builder.producers) * x.type.size
-        return (cost + reshaped * npu.cycles_per_result / 4) / (1 if form == (1, 1) else _WORTHWHILE)
-
-    count, fold = min(_folds(block, layer, x, counts[1]), key=cycles)
-    if (count, fold) != (1, 1):
-        image, folded = layer.side_by_side(count).folded(x, (1, fold))
-        return block.apply(folded, image).reshape(x.shape[0], *counts, outputs)
-    depth = 16 if inputs <= 16 or outputs <= 64 else 32
-    stalls = (
-        block.may_split_output
-        and npu.is_u85
-        and not npu.weights_in_sram
-        and height * width * inputs <= 96
-        and outputs >= 2 * depth
-        and pixels * outputs > 30_000
-    )
-    if not stalls or npu.must_stream:
-        return None
-    # Fewer channels make each block of the result cover more pixels, so the same scales are fetched less often.
-    bands = np.array_split(np.arange(outputs), range(depth, outputs, depth))
-    return concat([block.apply(layer.with_outputs(band), x) for band in bands], 3)
+        reshaped = (pixels * outputs if count > 1 else 0) + (x.type.size if fold > 1 and not is_port else 0)
+        cost = (cycles + reshaped * npu.cycles_per_result / 4) / (1 if count == fold == 1 else _WORTHWHILE)
+        yield Candidate(f"{count} pixels at once, reading {fold} as one", functools.partial(folded, count, fold), cost)
 
 
 def _folds(block: _Block, layer: Layer, x: Expr, columns: int) -> Iterator[tuple[int, int]]:
@@ -200,3 +175,19 @@ def _folds(block: _Block, layer: Layer, x: Expr, columns: int) -> Iterator[tuple
             step = count * layer.stride[1]
             if not (columns % count or x.shape[2] % fold or step % fold) and step // fold <= _LONGEST_STRIDE:
                 yield count, fold
+
+
+def split_into_bands(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr]]:
+    """With constants in DRAM, a U85 waits for each channel's scale once for each block of its result.
+
+    Fewer channels make each block cover more pixels, so the same scales are fetched less often.
+    """
+    npu, (outputs, height, width, inputs) = block.npu, layer.weight.shape
+    require(npu.is_u85 and not npu.weights_in_sram, "the NPU does not wait for scales")
+    require(not npu.must_stream and not block.rows, "the bands would have to be copied")
+    require(layer.groups == 1 and layer.dilation == (1, 1), "it has groups or a dilation")
+    depth = 16 if inputs <= 16 or outputs <= 64 else 32
+    results = x.shape[0] * math.prod(window_counts(x.shape, layer.kernel, layer.stride, layer.pad)) * outputs
+    require(height * width * inputs <= 96 and outputs >= 2 * depth and results > 30_000, "the waits are hidden")
+    bands = np.array_split(np.arange(outputs), range(depth, outputs, depth))
+    yield Candidate(f"{depth} deep", lambda: concat([block.apply(layer.with_outputs(each), x) for each in bands], 3))

@@ -1,7 +1,7 @@
 """Spelling data movement the way that Vela turns into the fewest copies."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from tosac.ir.builder import Rebuilder
 from tosac.ir.expr import Expr, concat
-from tosac.ir.kinds import Kind
 from tosac.ir.layer import Layer
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
+from tosac.passes.choices import Candidate, choose, require
 from tosac.targets.ethos_u.rewrites.cost import Npu
-from tosac_schemas.graph import Array, Graph, Op, Value, constant
+from tosac_schemas.graph import Array, Graph, Op, Shape, Value, constant
 
 _NEW_AXIS: Mapping[str, Any] = {"start": 0, "size": 1, "multiples": 1, "pads": (0, 0)}
 _MOST_SLICES = 32
@@ -51,58 +51,68 @@ def tune_windows_and_views(graph: Graph, npu: Npu) -> Graph:
 
     def rule(op: Op) -> Expr | None:
         x = new[op.inputs[0]]
-        if op.kind == Kind.MAX_POOL:
-            return _one_axis_at_a_time(x, **op.attrs)
-        if op.kind == Kind.ATTEND and not npu.is_u85:
-            return _half_at_a_time(x, new[op.inputs[1]], op)
-        if op.kind != Kind.VIEW or not op.output.type.quant:
-            return None
-        if all(
-            reader and traits(reader).is_product and reader.inputs[0] is not op.output for reader in readers[op.output]
-        ):
-            return _as_second_factor(x, op)
-        return _transpose_by_slices(x, op)
+        match op.kind:
+            case Kind.MAX_POOL:
+                return choose(op, separate_pool, x, **op.attrs)
+            case Kind.ATTEND:
+                return choose(op, halve_attention, op, x, new[op.inputs[1]], npu)
+            case Kind.VIEW if op.output.type.quant and op.attrs["shuffle"].moves:
+                users = readers[op.output]
+                if all(user and traits(user).is_product and user.inputs[0] is not op.output for user in users):
+                    return choose(op, cancel_transpose, op, x)
+                return choose(op, transpose_by_slices, op, x)
+        return None
 
     return new.run(rule)
 
 
-def _one_axis_at_a_time(x: Expr, kernel: tuple[int, int], stride: tuple[int, int], pad: tuple[int, ...]) -> Expr | None:
+def separate_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Iterator[Candidate[Expr | None]]:
     """A window costs its cells, but never less than four."""
-    if max(kernel[0], 4) * stride[1] + max(kernel[1], 4) > 0.8 * math.prod(kernel):
-        return None
-    rows = x.op(Kind.MAX_POOL, kernel=(kernel[0], 1), stride=(stride[0], 1), pad=(*pad[:2], 0, 0))
-    return rows.op(Kind.MAX_POOL, kernel=(1, kernel[1]), stride=(1, stride[1]), pad=(0, 0, *pad[2:]))
+
+    def separated() -> Expr:
+        rows = x.op(Kind.MAX_POOL, kernel=(kernel[0], 1), stride=(stride[0], 1), pad=(*pad[:2], 0, 0))
+        return rows.op(Kind.MAX_POOL, kernel=(1, kernel[1]), stride=(1, stride[1]), pad=(0, 0, *pad[2:]))
+
+    yield Candidate("one axis at a time", separated, max(kernel[0], 4) * stride[1] + max(kernel[1], 4))
+    yield Candidate("both at once", lambda: None, 0.8 * math.prod(kernel))
 
 
-def _half_at_a_time(scores: Expr, values: Expr, op: Op) -> Expr | None:
+def halve_attention(op: Op, scores: Expr, values: Expr, npu: Npu) -> Iterator[Candidate[Expr]]:
     """Without a matrix unit, Vela keeps a 32-bit product for every score that it is given."""
     rows, half = scores.shape[1], scores.shape[1] // 2
-    if scores.type.size < 8192 or not half:
-        return None
-    halves = scores.narrow(1, 0, half), scores.narrow(1, half, rows - half)
-    return concat([each.op(Kind.ATTEND, values, like=op.output.type, **op.attrs) for each in halves], 1)
+    require(not npu.is_u85, "the NPU has a matrix unit")
+    require(scores.type.size >= 8192 and half, "there are few scores")
+
+    def in_halves() -> Expr:
+        halves = scores.narrow(1, 0, half), scores.narrow(1, half, rows - half)
+        return concat([each.op(Kind.ATTEND, values, like=op.output.type, **op.attrs) for each in halves], 1)
+
+    yield Candidate("halves", in_halves)
 
 
-def _as_second_factor(x: Expr, op: Op) -> Expr | None:
+def cancel_transpose(view: Op, x: Expr) -> Iterator[Candidate[Expr]]:
     """Vela transposes a product's second factor, which cancels a transpose of ours only if that comes last."""
-    if op.attrs["shuffle"].perm != (1, 0) or op.output.shape[0] == 1:
-        return None
-    swapped = x.builder.view(x, **op.attrs).permute(0, 2, 1)
-    kept_apart = swapped.op(Kind.REQUANTIZE, like=x.type, quant=x.type.quant, storage=x.dtype)
-    return kept_apart.permute(0, 2, 1)
+    require(view.attrs["shuffle"].perm == (1, 0) and view.output.shape[0] > 1, "it is no transpose across a batch")
+
+    def in_two_steps() -> Expr:
+        swapped = x.builder.view(x, **view.attrs).permute(0, 2, 1)
+        kept_apart = swapped.op(Kind.REQUANTIZE, like=x.type, quant=x.type.quant, storage=x.dtype)
+        return kept_apart.permute(0, 2, 1)
+
+    yield Candidate("two steps", in_two_steps)
 
 
-def _transpose_by_slices(x: Expr, op: Op) -> Expr | None:
+def transpose_by_slices(view: Op, x: Expr) -> Iterator[Candidate[Expr]]:
     """[A, B, C, D] -> [A, C, B, D] takes Vela five passes. Slices side by side take one."""
-    split, perm = op.attrs["shuffle"]
-    if perm != (0, 2, 1, 3) or min(split[1:3]) > _MOST_SLICES:
-        return None
+    split, perm = view.attrs["shuffle"]
+    require(perm == (0, 2, 1, 3) and min(split[1:3]) <= _MOST_SLICES, "it is no swap of a short middle axis")
     outer, first, second, inner = split
-    if second <= first:
-        joined = concat(x.reshape(1, outer, first, second * inner).split(3, second), 2)
-    else:
-        joined = concat(x.reshape(1, outer, first * second, inner).split(2, first), 3)
-    return joined.reshape(*op.output.shape)
+
+    def joined(shape: Shape, cut: int, count: int, axis: int) -> Expr:
+        return concat(x.reshape(1, outer, *shape).split(cut, count), axis).reshape(*view.output.shape)
+
+    yield Candidate("slices of columns", lambda: joined((first, second * inner), 3, second, 2), second)
+    yield Candidate("slices of rows", lambda: joined((first * second, inner), 2, first, 3), first)
 
 
 def avoid_copies(graph: Graph) -> Graph:
