@@ -38,12 +38,10 @@ class Partitioner:
 
     def __init__(self, target: str, **options: Any) -> None:
         given = Options.parse(options)
-        ignored = {
-            name: usual for name in _ONLY_IN_COMPILE if getattr(given, name) != (usual := getattr(Options, name))
-        }
-        for name in ignored:
+        usual = {name: getattr(Options, name) for name in _ONLY_IN_COMPILE}
+        for name in (name for name, default in usual.items() if getattr(given, name) != default):
             warn(f"A partitioner ignores {name}=, because it neither calibrates nor adds layers. Use tosac.compile.")
-        self._target, self._options = get_target(target, given.settings), replace(given, **ignored)
+        self._target, self._options = get_target(target, given.settings), replace(given, **usual)
 
     def partition(self, program: ExportedProgram) -> PartitionResult:
         """Sets `node.meta["delegation_tag"]` on each node that the target takes.

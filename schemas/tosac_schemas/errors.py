@@ -25,3 +25,8 @@ class TosaValueError(Unsupported, ValueError):
 
 class TosacWarning(UserWarning):
     """The model compiled, but the result is probably not what the user wants."""
+
+
+def require(holds: object, reason: str, advice: str = "") -> None:
+    if not holds:
+        raise Unsupported(reason, advice)

@@ -52,6 +52,12 @@ class DType(enum.StrEnum):
         """The least and greatest value of an integer type."""
         return (0, 255) if self is DType.UINT8 else (-(1 << self.bits - 1), (1 << self.bits - 1) - 1)
 
+    def holds(self, numbers: Any) -> bool:
+        """Whether none is out of an integer type's range."""
+        if not self.is_integer or not np.size(numbers):
+            return True
+        return bool(self.limits[0] <= np.min(numbers) <= np.max(numbers) <= self.limits[1])
+
     @property
     def numpy(self) -> np.dtype[Any]:
         """How arrays of this type are held in memory: int4 in int8, and int48 in int64."""

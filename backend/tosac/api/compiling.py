@@ -70,9 +70,8 @@ def compile_all(
     """
     if isinstance(targets, str) or not targets:
         raise TosacError('targets= takes a list of names, such as ["ethos-u55-128", "tflite-micro"].')
-    return dict(
-        zip(targets, _compile(model, example_inputs, example_kwargs, targets, calibration, options), strict=True)
-    )
+    results = _compile(model, example_inputs, example_kwargs, targets, calibration, options)
+    return dict(zip(targets, results, strict=True))
 
 
 @contextlib.contextmanager

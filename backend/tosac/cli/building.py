@@ -30,15 +30,9 @@ def build(model: str, names: Sequence[str], flags: Flags) -> "tuple[LoadedModel,
     loaded = load_model(model)
     # A factory's own data is an offer, which a float target declines.
     offered = loaded.calibration if any(target.activation_types for target in targets) else None
+    options |= {"targets": [target.name for target in targets], "calibration": flags.calibration or offered}
     with progress_bar("Calibrating and compiling") as progress:
-        return loaded, tosac.compile_all(
-            loaded.model,
-            loaded.example_inputs,
-            targets=[target.name for target in targets],
-            calibration=flags.calibration or offered,
-            progress=progress,
-            **options,
-        )
+        return loaded, tosac.compile_all(loaded.model, loaded.example_inputs, progress=progress, **options)
 
 
 @with_flags

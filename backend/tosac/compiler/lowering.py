@@ -1,12 +1,10 @@
 """From the quantized graph to host operators and partitions in the target's own operators."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.blame import LateRejection, first_to_fail
-from tosac.compiler.options import Options
-from tosac.compiler.streaming import Tie, in_one_order, ties_within
+from tosac.compiler.streaming import in_one_order, ties_within
 from tosac.passes.layout import LaidOut, Ports, choose_layouts
 from tosac.passes.partition import Tags, split
 from tosac.passes.running import after_pass, dump
@@ -26,28 +24,24 @@ class Part:
 
 def lower(analysis: Analysis, graph: Graph, target: Target, tags: Tags = None) -> list[Op | Part]:
     """In execution order. Raises `LateRejection`."""
-    return [
-        step
-        if isinstance(step, Op)
-        else _lower_partition(step, target, analysis.options, ties_within(step, graph, analysis.ties))
-        for step in split(graph, tags)
-    ]
+    steps = split(graph, tags)
+    return [step if isinstance(step, Op) else _lower_partition(step, graph, analysis, target) for step in steps]
 
 
-def _lower_partition(graph: Graph, target: Target, options: Options, ties: Sequence[Tie]) -> Part:
-    laid_out = in_one_order(choose_layouts(graph, Ports.FREE if options.layout == "npu" else Ports.FIXED), ties)
+def _lower_partition(graph: Graph, whole: Graph, analysis: Analysis, target: Target) -> Part:
+    ports = Ports.FREE if analysis.options.layout == "npu" else Ports.FIXED
+    laid_out = in_one_order(choose_layouts(graph, ports), ties_within(graph, whole, analysis.ties))
     rewritten = laid_out._replace(graph=target.rewrite(after_pass("choose_layouts", laid_out.graph)))
-    as_tried = LaidOut(graph, *(tuple(tuple(range(v.rank)) for v in ports) for ports in (graph.inputs, graph.outputs)))
+    as_tried = LaidOut(graph, *(tuple(tuple(range(v.rank)) for v in side) for side in (graph.inputs, graph.outputs)))
     # Layouts and rewrites only save time, so one that the target rejects is given up and the partition is not.
     for candidate in (rewritten, laid_out, as_tried):
         if isinstance(lowered := _attempt(target, candidate.graph), Lowered):
             dump(f"Lowered for {target.name}:", lowered.graph)
             return Part(graph, candidate, lowered)
     assert isinstance(lowered, Unsupported)
-    alone = {op.origin: reason for op in graph.ops if (reason := target.trial(op))}
-    raise LateRejection(
-        alone or {first_to_fail(graph, lambda head: isinstance(_attempt(target, head), Unsupported)): lowered}
-    )
+    if failing_alone := {op.origin: reason for op in graph.ops if (reason := target.trial(op))}:
+        raise LateRejection(failing_alone)
+    raise LateRejection({first_to_fail(graph, lambda head: isinstance(_attempt(target, head), Unsupported)): lowered})
 
 
 def _attempt(target: Target, graph: Graph) -> Lowered | Unsupported:

@@ -87,9 +87,8 @@ def check_choice(name: str, value: object) -> None:
 
 
 def check_decibels(figure: object) -> None:
-    if figure is not None and (
-        type(figure) is bool or not isinstance(figure, int | float) or not math.isfinite(figure)
-    ):
+    is_a_number = isinstance(figure, int | float) and type(figure) is not bool and math.isfinite(figure)
+    if figure is not None and not is_a_number:
         raise TosacError(f"min_sqnr_db takes a number of decibels, such as 20, not {figure!r}.")
 
 

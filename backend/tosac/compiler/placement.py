@@ -107,11 +107,8 @@ def forbid(host_ops: Sequence[HostOp]) -> None:
 
 def _computing_positions(graph: Graph) -> Rejections:
     """Nodes such as grid_sample, which work out in floats where to read."""
-    rounding = {
-        op.origin.node
-        for op in graph.ops
-        if op.kind == Kind.CAST and op.inputs[0].dtype.is_float and op.output.dtype.is_integer
-    }
+    casts = (op for op in graph.ops if op.kind == Kind.CAST)
+    rounding = {op.origin.node for op in casts if op.inputs[0].dtype.is_float and op.output.dtype.is_integer}
     reason = Unsupported("it computes positions, which need more digits than a quantized tensor has")
     return {op.origin.node: reason for op in graph.ops if op.kind == Kind.GATHER and op.origin.node in rounding}
 

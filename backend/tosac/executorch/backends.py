@@ -86,9 +86,8 @@ def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Del
     if (job := Job.of(specs)) is None:
         raise TosacError("This backend lowers only what tosac.executorch.Partitioner has tagged.")
     inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    arguments, results = (
-        [node.meta["val"] for node in nodes] for nodes in (inputs, program.graph.output_node().args[0])
-    )
+    arguments = [node.meta["val"] for node in inputs]
+    results = [node.meta["val"] for node in program.graph.output_node().args[0]]
     _with_ports_as_stored(program, inputs)
     (build,) = compile_model(import_disguised(program, (), nested=True), [job.target], None, job.options)
     job.bundle = build.bundle

@@ -1,5 +1,7 @@
 """A .pte file from a compiled bundle, so that it has the bundle's own scales and command streams."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,9 @@ from tosac.frontend.isolation import quiet_tracing
 from tosac.ir.host import HostCall
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
+from tosac.runtime.executor import run_steps
 from tosac_schemas.errors import TosacError
-from tosac_schemas.manifest import Partition, Port
+from tosac_schemas.manifest import Partition, Port, Step
 
 _quantized = torch.ops.quantized_decomposed
 
@@ -116,21 +119,17 @@ class _Model(nn.Module):
         for state in bundle.manifest.program.states:
             self.register_buffer(f"state{state.input}", self.constants[state.initial].clone())
 
+    def _run(self, step: Step, operands: Sequence[Tensor]) -> list[Tensor]:
+        if step.partition is None:
+            return HostCall.from_json(step.call or {}, self.constants)(operands)
+        partition, delegate = self.manifest.partitions[step.partition], self.delegates[step.partition]
+        return list(map(_decode, delegate(*map(_encode, operands, partition.inputs)), partition.outputs))
+
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         program = self.manifest.program
         states = {state.input: self.get_buffer(f"state{state.input}") for state in program.states}
-        slots = dict(enumerate(inputs)) | states
-        for step in program.steps:
-            operands = [slots[slot] for slot in step.inputs]
-            if step.partition is None:
-                results = HostCall.from_json(step.call or {}, self.constants)(operands)
-            else:
-                partition = self.manifest.partitions[step.partition]
-                stored = self.delegates[step.partition](*map(_encode, operands, partition.inputs))
-                results = list(map(_decode, stored, partition.outputs))
-            slots.update(zip(step.outputs, results, strict=True))
-        dtypes = (getattr(torch, name) for name in program.output_dtypes)
-        outputs = [slots[slot].to(dtype) for slot, dtype in zip(program.outputs, dtypes, strict=True)]
+        actions = (functools.partial(self._run, step) for step in program.steps)
+        outputs = run_steps(program, actions, dict(enumerate(inputs)) | states)
         for state in program.states:
             states[state.input].copy_(outputs[state.output])
         return outputs[: len(outputs) - len(states)]

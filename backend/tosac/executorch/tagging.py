@@ -25,6 +25,7 @@ from tosac.targets.base import Target
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.manifest import HostOp
 
+_CONTROL_FLOW = Unsupported("it is control flow", "use torch.where")
 _SHARED_CONSTANT = Unsupported("it reads a constant that is computed for other stages too", "store that as a buffer")
 
 
@@ -105,9 +106,7 @@ def import_disguised(program: ExportedProgram, on_host: Iterable[str], nested: b
     for node in program.graph.nodes:
         op = operator_of(node)
         if isinstance(op, HigherOrderOperator):
-            reasons[node.name] = (
-                None if "delegate" in op.name() else Unsupported("it is control flow", "use torch.where")
-            )
+            reasons[node.name] = None if "delegate" in op.name() else _CONTROL_FLOW
         elif not isinstance(op, OpOverload) or "as_strided" not in op._opname:
             continue
         elif "scatter" in op._opname or not _only_restrides(node):

@@ -68,12 +68,8 @@ def _unit(name: str, bundle: Bundle, index: int, tensors: Sequence[Tensor | None
     inputs = [_test_input(port, tensor) for port, tensor in zip(partition.inputs, tensors, strict=True)]
     results = runners(bundle, "default")(index)(inputs)
     outputs = [result.astype(port.dtype.numpy) for result, port in zip(results, partition.outputs, strict=True)]
-    states = [
-        (first, second)
-        for first, entering in enumerate(partition.inputs)
-        for second, leaving in enumerate(partition.outputs)
-        if entering.state and entering.state == leaving.state
-    ]
+    feeding = {port.state: number for number, port in enumerate(partition.outputs) if port.state}
+    states = [(number, feeding[port.state]) for number, port in enumerate(partition.inputs) if port.state in feeding]
     for first, second in states:
         ends = partition.inputs[first], partition.outputs[second]
         if ends[0].model_copy(update={"name": ends[1].name}) != ends[1]:

@@ -45,9 +45,8 @@ def _as_views(node: Node) -> GraphModule | None:
     """Whether the result is a view depends on the arguments, so the operator is tried on tensors without data."""
     sources, op = node.all_input_nodes, node.target
     examples: list[Any] = [source.meta.get("val") for source in sources]
-    if not callable(op) or not all(
-        isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in examples
-    ):
+    are_static = all(isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in examples)
+    if not callable(op) or not are_static:
         return None
 
     def call(*tensors: torch.Tensor) -> list[torch.Tensor]:

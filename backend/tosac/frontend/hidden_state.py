@@ -80,12 +80,8 @@ class _Probe:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, part in module.named_modules()
-        for name, value in vars(part).items()
-        if name not in _PYTORCHS_OWN
-    }
+    held = ((path, *item) for path, part in module.named_modules() for item in vars(part).items())
+    return {f"{path}.{name}".lstrip("."): value for path, name, value in held if name not in _PYTORCHS_OWN}
 
 
 def _same(a: Any, b: Any, depth: int = 0) -> bool:

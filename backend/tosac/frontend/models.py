@@ -84,9 +84,8 @@ def _check_kind(model: object, subject: str) -> None:
     if "onnx" in type(model).__module__ and not isinstance(model, nn.Module):
         raise TosacError(f"{subject} {_ONNX}")
     if not isinstance(model, nn.Module | ExportedProgram):
-        found = (
-            f"the class {model.__name__}, not an instance" if isinstance(model, type) else f"a {type(model).__name__}"
-        )
+        name = model.__name__ if isinstance(model, type) else type(model).__name__
+        found = f"the class {name}, not an instance" if isinstance(model, type) else f"a {name}"
         raise TosacError(f"{subject} is {found}. {_ACCEPTED}")
 
 
@@ -129,11 +128,8 @@ def _place(error: Exception) -> str:
     libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         file = Path(frame.filename)
-        if (
-            frame.line
-            and file.parent != Path(traceback.__file__).parent
-            and not any(map(file.is_relative_to, libraries))
-        ):
+        is_a_librarys = file.parent == Path(traceback.__file__).parent or any(map(file.is_relative_to, libraries))
+        if frame.line and not is_a_librarys:
             return f" at {file}:{frame.lineno} (`{frame.line}`)"
     return ""
 

@@ -66,16 +66,9 @@ def with_pixel_input(program: ExportedProgram, mean: PerChannel, std: PerChannel
         for spec in signature.output_specs:
             if spec.arg.name == pixels.name:
                 spec.arg.name = x.name
-        return ExportedProgram(
-            program.graph_module,
-            graph,
-            signature,
-            program.state_dict,
-            program.range_constraints,
-            program.module_call_graph,
-            constants=program.constants,
-            verifiers=program.verifiers,
-        )
+        kept = program.state_dict, program.range_constraints, program.module_call_graph
+        named: dict[str, Any] = {"constants": program.constants, "verifiers": program.verifiers}
+        return ExportedProgram(program.graph_module, graph, signature, *kept, **named)
 
 
 def as_normalized_image(pixels: torch.Tensor, mean: PerChannel, std: PerChannel) -> torch.Tensor:

@@ -22,9 +22,8 @@ def delegation_tags(program: ExportedProgram, model: Model, rejected: Container[
         """In a quantized program, so that partitions meet at integer tensors."""
         return "dequantize" in str(node.target) or (model.is_quantized and "quantize" not in str(node.target))
 
-    stages = number_stages(
-        list(running), lambda node: filter(running.__contains__, node.all_input_nodes), on_host, follows_readers
-    )
+    sources = {node: [source for source in node.all_input_nodes if source in running] for node in running}
+    stages = number_stages(list(running), sources.__getitem__, on_host, follows_readers)
     for node in reversed(calls):
         # An assertion has no readers, and goes with the tensor that it checks.
         theirs = {stages.get(other, 0) for other in node.users or node.all_input_nodes}

@@ -65,9 +65,8 @@ def through_view(op: Op, box: Box) -> tuple[Box, Shape, Shape] | None:
     for extent, size, group in zip(box, op.output.shape, groups, strict=True):
         if len(extent) < size:
             (top, stride), below = group[0], size // group[0][0]
-            axis = next(
-                (a for a in range(len(source)) if math.prod(source[a:]) == top * stride and source[a] > 1), None
-            )
+            same_extent = (a for a in range(len(source)) if math.prod(source[a:]) == top * stride and source[a] > 1)
+            axis = next(same_extent, None)
             if axis is None or extent.start % below or len(extent) % below or source[axis] % top:
                 return None
             step = source[axis] // top

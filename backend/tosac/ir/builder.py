@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 import torch
 
 from tosac.ir.evaluate import apply
 from tosac.ir.expr import Expr
-from tosac.ir.primitives import PRIMITIVES, Kind
+from tosac.ir.primitives import PRIMITIVES, Kind, keeps_channels
 from tosac.ir.shuffle import Shuffle
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Origin, Shape, TensorType, Value
+
+P = ParamSpec("P")
 
 
 class Builder:
@@ -53,11 +56,7 @@ class Builder:
         return x
 
     def constant(self, data: Any, dtype: DType) -> Expr:
-        if (
-            dtype.is_integer
-            and np.size(data)
-            and not dtype.limits[0] <= np.min(data) <= np.max(data) <= dtype.limits[1]
-        ):
+        if not dtype.holds(data):
             raise Unsupported(f"a constant from {np.min(data)} to {np.max(data)} does not fit {dtype}")
         with np.errstate(over="ignore"):
             array = np.asarray(data, np.float32 if dtype.is_float else dtype.numpy)
@@ -75,9 +74,23 @@ class Rebuilder(Builder):
         self.source = graph
         self.replaced: dict[Value, Value] = {}
 
+    @functools.cached_property
+    def readers(self) -> Mapping[Value, list[Op | None]]:
+        """In the source graph, as are `makers`."""
+        return self.source.readers()
+
+    @functools.cached_property
+    def makers(self) -> Mapping[Value, Op]:
+        return self.source.producers()
+
     def __getitem__(self, value: Value) -> Expr:
         """What stands for a value of the source graph."""
         return Expr(self, self.replaced.get(value, value))
+
+    def private_maker(self, value: Value) -> Op | None:
+        """What makes `value`, past a reshape that keeps its channels, if nothing else reads the result."""
+        maker = self.makers.get(value) if len(self.readers[value]) == 1 else None
+        return self.private_maker(maker.inputs[0]) if maker and keeps_channels(maker) else maker
 
     def replace(self, op: Op, result: Expr) -> None:
         assert result.shape == op.output.shape, f"{op.kind} {op.output.type} became {result.type}"
@@ -104,3 +117,14 @@ class Rebuilder(Builder):
             else:
                 self.replace(op, result)
         return self.graph(self.source.inputs, [self[value].value for value in self.source.outputs])
+
+
+def as_pass(rule: Callable[Concatenate[Rebuilder, Op, P], Expr | None]) -> Callable[Concatenate[Graph, P], Graph]:
+    """Applies `rule` to each operator, as `Rebuilder.run` does."""
+
+    @functools.wraps(rule)
+    def run(graph: Graph, /, *args: P.args, **kwargs: P.kwargs) -> Graph:
+        new = Rebuilder(graph)
+        return new.run(lambda op: rule(new, op, *args, **kwargs))
+
+    return run

@@ -7,7 +7,7 @@ import numpy as np
 
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Shape
 
 _MOST_SLICES = 8  # beyond this, one gather is cheaper than a slice for each run of indices
@@ -25,9 +25,8 @@ def conv(
 ) -> Expr:
     bias = np.zeros(len(weight)) if bias is None else bias
     dilation = tuple(step if taps > 1 else 1 for step, taps in zip(dilation, weight.shape[1:3], strict=True))
-    return x.op(
-        Kind.CONV, x.constant(weight), x.constant(bias), stride=stride, pad=pad, dilation=dilation, groups=groups
-    )
+    operands = x.constant(weight), x.constant(bias)
+    return x.op(Kind.CONV, *operands, stride=stride, pad=pad, dilation=dilation, groups=groups)
 
 
 def linear(x: Expr, weight: Array, bias: Array | None = None) -> Expr:
@@ -82,9 +81,8 @@ def take(x: Expr, axis: int, indices: Array | Sequence[int]) -> Expr:
         start = max(0, min(first, x.shape[axis] - count * step))
         if first - start < step:
             x = x.pad({axis: (-start, start + count * step - x.shape[axis])})
-            return (
-                x.reshape(*before, count, step, *after).narrow(axis + 1, first - start, 1).reshape(*before, -1, *after)
-            )
+            in_steps = x.reshape(*before, count, step, *after)
+            return in_steps.narrow(axis + 1, first - start, 1).reshape(*before, -1, *after)
     repeats = count // x.shape[axis]
     if repeats > 1 and np.array_equal(picks, np.arange(x.shape[axis]).repeat(repeats)):
         rows = x.reshape(math.prod(x.shape[: axis + 1]), 1, -1)
@@ -111,8 +109,7 @@ def matmul(a: Expr, b: Expr) -> Expr:
         return matmul(a, b.reshape(-1, 1)).reshape(*a.shape[:-1])
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
-    if not a.dtype.is_float:
-        raise Unsupported(f"a matrix product of {a.dtype} tensors", "cast them to float")
+    require(a.dtype.is_float, f"a matrix product of {a.dtype} tensors", "cast them to float")
     if b.is_constant and math.prod(b.shape[:-2]) == 1:
         return linear(a, b.data.reshape(b.shape[-2:]).T).reshape(*shape)
     if a.is_constant and math.prod(a.shape[:-2]) == 1:

@@ -10,7 +10,7 @@ from tosac.ir.expr import Expr, binary, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
 from tosac.ir.shapes import around, resized
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, Graph, Shape
 from tosac_schemas.registry import Registry
 
@@ -68,9 +68,8 @@ def _leaky_relu(x: Expr, slope: float) -> Expr:
 @_expands(Kind.AFFINE)
 def _affine(x: Expr, scale: Expr, shift: Expr) -> Expr:
     scaled = x if (scale.data == 1).all() else x * scale
-    return (scaled + shift if shift.data.any() else scaled).broadcast(
-        np.broadcast_shapes(x.shape, scale.shape, shift.shape)
-    )
+    shifted = scaled + shift if shift.data.any() else scaled
+    return shifted.broadcast(np.broadcast_shapes(x.shape, scale.shape, shift.shape))
 
 
 @_expands(Kind.DIV)
@@ -89,8 +88,7 @@ def _map(x: Expr, body: Graph) -> Expr:
 
 @_expands(Kind.SELECT)
 def _select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
-    if not condition.is_constant or not chosen.dtype.is_float:
-        raise Unsupported("the condition is only known at run time")
+    require(condition.is_constant and chosen.dtype.is_float, "the condition is only known at run time")
     shape = np.broadcast_shapes(condition.shape, chosen.shape, otherwise.shape)
     first, second = (
         x.constant(np.where(kept, x.data, 0)) if x.is_constant else x * x.constant(kept)
@@ -107,29 +105,22 @@ def _conv(x: Expr, weight: Expr, bias: Expr, stride: Shape, pad: Shape, dilation
         x, layer = layer.folded(x, tuple(step if step > 3 else 1 for step in stride))
         return layer.apply(x)
     if groups == 1 and x.shape[3] > _LONG:
-        halves = zip(_halves(x, 3), _halves(weight, 3), (bias, bias * 0), strict=True)
-        first, second = (
-            part.op(Kind.CONV, *rest, stride=stride, pad=pad, dilation=dilation, groups=1) for part, *rest in halves
-        )
+        halves = zip(_halves(x, 3), np.split(weight.data, [x.shape[3] // 2], 3), (bias.data, None), strict=True)
+        first, second = (compose.conv(*half, stride, pad, dilation) for half in halves)
         return first + second
     axis = 1 if weight.shape[1] > 1 else 2
     taps, gap = weight.shape[axis], dilation[axis - 1]
-    if taps * gap <= 64:
-        raise Unsupported("no simpler convolution does the same")
+    require(taps * gap > 64, "no simpler convolution does the same")
     x = x.pad({1: (pad[0], pad[1]), 2: (pad[2], pad[3])})
     head, tail = np.split(weight.data, [taps // 2], axis)
-    first = compose.conv(
-        x.pad({axis: (0, -tail.shape[axis] * gap)}), head, bias.data, stride, (0,) * 4, dilation, groups
-    )
-    return first + compose.conv(
-        x.pad({axis: (-head.shape[axis] * gap, 0)}), tail, None, stride, (0,) * 4, dilation, groups
-    )
+    geometry = stride, (0, 0, 0, 0), dilation, groups
+    first = compose.conv(x.pad({axis: (0, -tail.shape[axis] * gap)}), head, bias.data, *geometry)
+    return first + compose.conv(x.pad({axis: (-head.shape[axis] * gap, 0)}), tail, None, *geometry)
 
 
 def _halves(x: Expr, axis: int) -> tuple[Expr, Expr]:
     size = x.shape[axis]
-    if size <= _LONG:
-        raise Unsupported("its size is not the obstacle")
+    require(size > _LONG, "its size is not the obstacle")
     return x.narrow(axis, 0, size // 2), x.narrow(axis, size // 2, size - size // 2)
 
 
@@ -155,17 +146,15 @@ def _mean(x: Expr, axes: Shape) -> Expr:
 
 @_expands(Kind.SUM)
 def _sum(x: Expr, axes: Shape) -> Expr:
-    if not x.dtype.is_float:
-        raise Unsupported("a sum of integers has no simpler form")
+    require(x.dtype.is_float, "a sum of integers has no simpler form")
     return _mean(x, axes) * math.prod(x.shape[axis] for axis in axes)
 
 
 @_expands(Kind.ARGMAX)
 def _argmax(x: Expr, axes: Shape) -> Expr:
     rows = x.reshape(*around(x.shape, axes[0])).move(1, 2).reshape(-1, x.shape[axes[0]])
-    return concat([half.op(Kind.ARGMAX, axes=(1,)) for half in _halves(rows, 0)], 0).reshape(
-        *resized(x.shape, axes[0], 1)
-    )
+    halves = [half.op(Kind.ARGMAX, axes=(1,)) for half in _halves(rows, 0)]
+    return concat(halves, 0).reshape(*resized(x.shape, axes[0], 1))
 
 
 @_expands(Kind.PAD)
@@ -190,12 +179,10 @@ def _reverse(x: Expr, axis: int) -> Expr:
 
 @_expands(Kind.GATHER)
 def _gather(x: Expr, indices: Expr) -> Expr:
-    if not indices.is_constant:
-        raise Unsupported("the indices are only known at run time")
+    require(indices.is_constant, "the indices are only known at run time")
     flat = indices.data.reshape(x.shape[0], -1) + np.arange(x.shape[0])[:, None] * x.shape[1]
     runs = compose.runs_of(flat.ravel().tolist())
-    if len(runs) > _MOST_SLICES:
-        raise Unsupported(f"the indices would need {len(runs)} slices")
+    require(len(runs) <= _MOST_SLICES, f"the indices would need {len(runs)} slices")
     return compose.take_runs(x.reshape(1, -1, x.shape[2]), 1, runs).reshape(x.shape[0], -1, x.shape[2])
 
 

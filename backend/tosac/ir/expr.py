@@ -11,7 +11,7 @@ import numpy as np
 from tosac.ir.primitives import Kind
 from tosac.ir.shapes import resized
 from tosac.ir.shuffle import Shuffle
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Value
 
 if TYPE_CHECKING:
@@ -77,14 +77,15 @@ class Expr:
         """A vector, shaped to broadcast along one axis."""
         return self.reshape(*(self.type.size if i == axis else 1 for i in range(rank)))
 
+    def slice(self, start: Iterable[int], size: Iterable[int]) -> Expr:
+        size = tuple(size)
+        return self if size == self.shape else self.op(Kind.SLICE, start=tuple(start), size=size)
+
     def narrow(self, axis: int, start: int, count: int) -> Expr:
         axis = self.axis(axis)
-        if count == self.shape[axis]:
-            return self
         if count <= 0:
             return self.constant(np.zeros(resized(self.shape, axis, 0)))
-        starts = tuple(start if i == axis else 0 for i in range(self.rank))
-        return self.op(Kind.SLICE, start=starts, size=resized(self.shape, axis, count))
+        return self.slice(resized((0,) * self.rank, axis, start), resized(self.shape, axis, count))
 
     def split(self, axis: int, count: int) -> list[Expr]:
         size = self.shape[axis] // count
@@ -96,8 +97,7 @@ class Expr:
         for axis, (before, after) in pads.items():
             grown[axis] = (max(before, 0), max(after, 0))
             x = x.narrow(axis, -min(before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        if not x.type.size:
-            raise Unsupported("the negative padding removes the whole tensor")
+        require(x.type.size, "the negative padding removes the whole tensor")
         return x.op(Kind.PAD, pads=tuple(grown), value=value) if any(map(any, grown)) else x
 
     def tile(self, multiples: Iterable[int]) -> Expr:

@@ -13,7 +13,7 @@ import numpy as np
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
 from tosac.ir.shapes import window_counts
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, DType, Op, Quant, Shape, TensorType, Value
 
 
@@ -92,8 +92,7 @@ class Layer:
             taps = math.ceil((lead + layer.kernel[axis]) / size)
             kernel_pads.append((lead, taps * size - lead - layer.kernel[axis]))
             needed = (counts[axis] - 1) * (layer.stride[axis] // size) + taps - (before + lead) // size
-            if needed < 1:
-                raise Unsupported("its windows see nothing but padding")
+            require(needed >= 1, "its windows see nothing but padding")
             blocks = min(needed, math.ceil(x.shape[1 + axis] / size))
             image_pads[1 + axis] = (0, blocks * size - x.shape[1 + axis]) if size > 1 else (0, 0)
             pads += [(before + lead) // size, max(needed - blocks, 0)] if size > 1 else [before, after]

@@ -40,9 +40,8 @@ class InputSignature:
     @classmethod
     def from_json(cls, json: Any) -> InputSignature:
         try:
-            tensors = (
-                InputTensor(t["name"], tuple(map(int, t["shape"])), _DTYPES[t["dtype"]]) for t in json["tensors"]
-            )
+            listed = json["tensors"]
+            tensors = (InputTensor(t["name"], tuple(map(int, t["shape"])), _DTYPES[t["dtype"]]) for t in listed)
             signature = cls(tuple(tensors), json["structure"], tuple(json["arg_names"]))
             slots = range(len(signature.tensors))
             if signature.bind(*assemble(signature.structure, slots)) != list(slots):

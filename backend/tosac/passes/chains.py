@@ -22,11 +22,8 @@ def merge_chains(graph: Graph, worth_merging: Callable[[Graph], bool]) -> Graph:
                 roots[op.output] = root
     readers, producers = graph.readers(), graph.producers()
     position = {op: index for index, op in enumerate(graph.ops)}
-    needed = {
-        value
-        for value in roots
-        if value.dtype.is_float and any(op is None or op.outputs[0] not in roots for op in readers[value])
-    }
+    links = {producers[value] for value in roots}
+    needed = {value for value in roots if value.dtype.is_float and not links.issuperset(readers[value])}
 
     def chain_to(end: Value, stops: set[Value]) -> Graph:
         ops, starts, pending = {producers[end]}, dict[Value, None](), list(producers[end].inputs)

@@ -1,9 +1,10 @@
-"""Choices as data. A rewrite is a function that yields equivalent candidates, or says why it has none."""
+"""Choices as data. A rewrite is a function that yields equivalent candidates, or `require`s what it lacks."""
 
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
 from tosac.passes.running import dump
+from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Op
 
 Made = TypeVar("Made")
@@ -16,15 +17,6 @@ class Candidate(NamedTuple, Generic[Made]):
     cost: float = 0.0
 
 
-class _Declined(Exception):
-    pass
-
-
-def require(holds: object, reason: str) -> None:
-    if not holds:
-        raise _Declined(reason)
-
-
 def choose(
     op: Op, rewrite: Callable[Site, Iterator[Candidate[Made]]], *args: Site.args, **kwargs: Site.kwargs
 ) -> Made | None:
@@ -32,7 +24,7 @@ def choose(
     subject = f"{rewrite.__name__} at {op.origin.node}"
     try:
         candidates = sorted(rewrite(*args, **kwargs), key=lambda each: each.cost)
-    except _Declined as reason:
+    except Unsupported as reason:
         dump(f"{subject} declines: {reason}.")
         return None
     dump(f"{subject} takes the first of:", *(f"  {each.name}, at a cost of {each.cost:.0f}" for each in candidates))

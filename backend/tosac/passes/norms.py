@@ -6,55 +6,52 @@ Spelled out, the reciprocal would need a scale of its own, and one quiet row wou
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tosac.ir.builder import Rebuilder
+from tosac.ir.builder import Rebuilder, as_pass
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
-from tosac_schemas.graph import Array, Graph, Op, Value
+from tosac_schemas.graph import Array, Op, Value
 
 _PROBES = np.geomspace(1e-10, 1e10, 41)
 
 
-def find_norms(graph: Graph) -> Graph:
-    new, producers = Rebuilder(graph), graph.producers()
+@as_pass
+def find_norms(new: Rebuilder, op: Op) -> Expr | None:
+    orders = {Kind.MUL: (op.inputs, op.inputs[::-1]), Kind.DIV: (op.inputs,)}.get(Kind(op.kind), ())
+    for factor, other in orders:
+        total, chain = _statistic(other, new.makers)
+        square = new.makers.get(total.inputs[0]) if total and total.kind in (Kind.SUM, Kind.MEAN) else None
+        if not total or not square or square.kind != Kind.MUL:
+            continue
+        x, scaling = square.inputs[0], new.makers.get(factor)
+        is_weighted = factor is not x and scaling and scaling.kind == Kind.MUL and x in scaling.inputs
+        weight = scaling.inputs[scaling.inputs[0] is x] if scaling and is_weighted else None
+        if square.inputs[1] is not x or (factor is not x and weight is None):
+            continue
+        if (fit := _fit([f for f in map(scalar_function, chain) if f], op.kind == Kind.DIV)) is None:
+            continue
+        axes, (gain, eps) = total.attrs["axes"], fit
+        count = math.prod(x.shape[axis] for axis in axes)
+        if total.kind == Kind.SUM:
+            gain, eps = gain / math.sqrt(count), eps / count
+        centred = _less_its_mean(new.makers.get(x), axes, new.makers)
+        new.origin = op.origin.absorbing(square.origin, total.origin, *(link.origin for link in chain))
+        normalized = _normalize(new[centred or x], axes, centred is not None, eps) * gain
+        return normalized if weight is None else normalized * new[weight]
+    return None
 
-    def statistic(value: Value) -> tuple[Op | None, list[Op]]:
-        """The reduction that `value` is a function of, and the operators of that function."""
-        chain: list[Op] = []
-        while (op := producers.get(value)) and op.kind != Kind.REQUANTIZE and scalar_function(op):
-            chain.insert(0, op)
-            value = next(each for each in op.inputs if not each.is_constant)
-        return op, chain
 
-    def rule(op: Op) -> Expr | None:
-        orders = {Kind.MUL: (op.inputs, op.inputs[::-1]), Kind.DIV: (op.inputs,)}.get(Kind(op.kind), ())
-        for factor, other in orders:
-            total, chain = statistic(other)
-            square = producers.get(total.inputs[0]) if total and total.kind in (Kind.SUM, Kind.MEAN) else None
-            if not total or not square or square.kind != Kind.MUL:
-                continue
-            x, scaling = square.inputs[0], producers.get(factor)
-            is_weighted = factor is not x and scaling and scaling.kind == Kind.MUL and x in scaling.inputs
-            weight = scaling.inputs[scaling.inputs[0] is x] if scaling and is_weighted else None
-            if square.inputs[1] is not x or (factor is not x and weight is None):
-                continue
-            if (fit := _fit([f for f in map(scalar_function, chain) if f], op.kind == Kind.DIV)) is None:
-                continue
-            axes, (gain, eps) = total.attrs["axes"], fit
-            count = math.prod(x.shape[axis] for axis in axes)
-            if total.kind == Kind.SUM:
-                gain, eps = gain / math.sqrt(count), eps / count
-            centred = _less_its_mean(producers.get(x), axes, producers)
-            new.origin = op.origin.absorbing(square.origin, total.origin, *(link.origin for link in chain))
-            normalized = _normalize(new[centred or x], axes, centred is not None, eps) * gain
-            return normalized if weight is None else normalized * new[weight]
-        return None
-
-    return new.run(rule)
+def _statistic(value: Value, producers: Mapping[Value, Op]) -> tuple[Op | None, list[Op]]:
+    """The reduction that `value` is a function of, and the operators of that function."""
+    chain: list[Op] = []
+    while (op := producers.get(value)) and op.kind != Kind.REQUANTIZE and scalar_function(op):
+        chain.insert(0, op)
+        value = next(each for each in op.inputs if not each.is_constant)
+    return op, chain
 
 
 def _fit(functions: list[Callable[[Array], Array]], divides: bool) -> tuple[float, float] | None:
@@ -70,7 +67,7 @@ def _fit(functions: list[Callable[[Array], Array]], divides: bool) -> tuple[floa
     return (float(f"{gain:.6g}"), max(float(eps), 1e-30)) if fits else None
 
 
-def _less_its_mean(op: Op | None, axes: tuple[int, ...], producers: dict[Value, Op]) -> Value | None:
+def _less_its_mean(op: Op | None, axes: tuple[int, ...], producers: Mapping[Value, Op]) -> Value | None:
     mean = producers.get(op.inputs[1]) if op and op.kind == Kind.SUB else None
     if op and mean and mean.kind == Kind.MEAN and mean.attrs["axes"] == axes and mean.inputs[0] is op.inputs[0]:
         return op.inputs[0]

@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Hashable
 
-from tosac.ir.builder import Rebuilder
+from tosac.ir.builder import Rebuilder, as_pass
 from tosac.ir.compose import log_softmax
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr, concat
-from tosac.ir.primitives import Kind, keeps_channels, traits
+from tosac.ir.primitives import Kind, traits
 from tosac_schemas.graph import Graph, Op, Shape, Value
 
 
@@ -28,31 +28,23 @@ def share_duplicates(graph: Graph) -> Graph:
     return new.run(rule)
 
 
-def apply_peepholes(graph: Graph) -> Graph:
-    new, readers = Rebuilder(graph), graph.readers()
-
-    def rule(op: Op) -> Expr | None:
-        if op.kind == Kind.HOST:
-            return None
-        if (
-            op.kind == Kind.LOG
-            and (softmax := new.producers.get(new[op.inputs[0]].value))
-            and softmax.kind == Kind.SOFTMAX
-        ):
-            return log_softmax(Expr(new, softmax.inputs[0]), -1)  # a small probability has too few digits for a log
-        if traits(op).elementwise:
-            return _broadcast_in_place(new, op) or (_add_to_parts(new, op) if len(readers[op.inputs[0]]) == 1 else None)
-        source, axes = _behind_unit_axes(new, new[op.inputs[0]].value)
-        if source and op.kind == Kind.CONV and source.kind == Kind.PAD:
-            return _pad_in_conv(new, op, source, axes)
-        if source and op.kind == Kind.SLICE and source.kind in (Kind.CONCAT, Kind.SLICE):
-            return _slice_further_back(new, op, source, axes)
-        if source and op.kind == Kind.MEAN and source.kind == Kind.MEAN and len(readers[op.inputs[0]]) == 1:
-            both = (*source.attrs["axes"], *(axes[axis] for axis in op.attrs["axes"]))
-            return Expr(new, source.inputs[0]).reduce(Kind.MEAN, both).reshape(*op.output.shape)
+@as_pass
+def apply_peepholes(new: Rebuilder, op: Op) -> Expr | None:
+    if op.kind == Kind.HOST:
         return None
-
-    return new.run(rule)
+    if op.kind == Kind.LOG and (softmax := new.producers.get(new[op.inputs[0]].value)) and softmax.kind == Kind.SOFTMAX:
+        return log_softmax(Expr(new, softmax.inputs[0]), -1)  # a small probability has too few digits for a log
+    if traits(op).elementwise:
+        return _broadcast_in_place(new, op) or (_add_to_parts(new, op) if len(new.readers[op.inputs[0]]) == 1 else None)
+    source, axes = _behind_unit_axes(new, new[op.inputs[0]].value)
+    if source and op.kind == Kind.CONV and source.kind == Kind.PAD:
+        return _pad_in_conv(new, op, source, axes)
+    if source and op.kind == Kind.SLICE and source.kind in (Kind.CONCAT, Kind.SLICE):
+        return _slice_further_back(new, op, source, axes)
+    if source and op.kind == Kind.MEAN and source.kind == Kind.MEAN and len(new.readers[op.inputs[0]]) == 1:
+        both = (*source.attrs["axes"], *(axes[axis] for axis in op.attrs["axes"]))
+        return Expr(new, source.inputs[0]).reduce(Kind.MEAN, both).reshape(*op.output.shape)
+    return None
 
 
 def _behind_unit_axes(new: Rebuilder, value: Value) -> tuple[Op | None, dict[int, int]]:
@@ -89,18 +81,11 @@ def _add_to_parts(new: Rebuilder, op: Op) -> Expr | None:
     if op.kind != Kind.ADD or not source or source.kind != Kind.CONCAT or not any(v.is_constant for v in source.inputs):
         return None
     addend, axis = new[op.inputs[1]], source.attrs["axis"]
-    if (
-        not addend.is_constant
-        or addend.shape[axis] != source.output.shape[axis]
-        or source.output.shape != op.output.shape
-    ):
+    if not addend.is_constant or addend.shape[axis] != op.output.shape[axis] or source.output.shape != op.output.shape:
         return None
-    ends = itertools.accumulate(part.shape[axis] for part in source.inputs)
-    sums = [
-        Expr(new, v) + addend.narrow(axis, end - v.shape[axis], v.shape[axis])
-        for v, end in zip(source.inputs, ends, strict=True)
-    ]
-    return concat(sums, axis)
+    edges = itertools.pairwise(itertools.accumulate((part.shape[axis] for part in source.inputs), initial=0))
+    shares = (addend.narrow(axis, start, end - start) for start, end in edges)
+    return concat([Expr(new, part) + share for part, share in zip(source.inputs, shares, strict=True)], axis)
 
 
 def _pad_in_conv(new: Rebuilder, op: Op, pad: Op, axes: dict[int, int]) -> Expr | None:
@@ -129,34 +114,21 @@ def _slice_further_back(new: Rebuilder, op: Op, source: Op, axes: dict[int, int]
             start[axis] -= part.shape[axis]
         if start[axis] + size[axis] > part.shape[axis]:
             return None
-    x = Expr(new, part)
-    return (x if tuple(size) == x.shape else x.op(Kind.SLICE, start=tuple(start), size=tuple(size))).reshape(
-        *op.output.shape
-    )
+    return Expr(new, part).slice(start, size).reshape(*op.output.shape)
 
 
-def wide_pools_as_layers(graph: Graph) -> Graph:
+@as_pass
+def wide_pools_as_layers(new: Rebuilder, op: Op) -> Expr | None:
     """The average of many values is far smaller than they are. As a convolution it gets a scale of its own."""
-    new = Rebuilder(graph)
-
-    def rule(op: Op) -> Expr | None:
-        is_wide = op.kind == Kind.AVG_POOL and 16 < math.prod(op.attrs["kernel"]) <= 4096 and not any(op.attrs["pad"])
-        return EXPANSIONS[op.kind](*new.operands(op), **op.attrs) if is_wide else None
-
-    return new.run(rule)
+    is_wide = op.kind == Kind.AVG_POOL and 16 < math.prod(op.attrs["kernel"]) <= 4096 and not any(op.attrs["pad"])
+    return EXPANSIONS[op.kind](*new.operands(op), **op.attrs) if is_wide else None
 
 
-def merge_attention(graph: Graph) -> Graph:
+@as_pass
+def merge_attention(new: Rebuilder, op: Op) -> Expr | None:
     """softmax -> matmul  becomes  attend, which divides after the product and so never rounds a small probability."""
-    new, readers, producers = Rebuilder(graph), graph.readers(), graph.producers()
-
-    def rule(op: Op) -> Expr | None:
-        source = producers.get(op.inputs[0]) if op.kind == Kind.MATMUL else None
-        if source and keeps_channels(source) and len(readers[source.output]) == 1:
-            source = producers.get(source.inputs[0])
-        if not source or source.kind != Kind.SOFTMAX or len(readers[source.output]) > 1:
-            return None
-        new.origin = op.origin.absorbing(source.origin)
-        return new[source.inputs[0]].reshape(*op.inputs[0].shape).op(Kind.ATTEND, new[op.inputs[1]])
-
-    return new.run(rule)
+    source = new.private_maker(op.inputs[0]) if op.kind == Kind.MATMUL else None
+    if not source or source.kind != Kind.SOFTMAX:
+        return None
+    new.origin = op.origin.absorbing(source.origin)
+    return new[source.inputs[0]].reshape(*op.inputs[0].shape).op(Kind.ATTEND, new[op.inputs[1]])

@@ -42,17 +42,13 @@ def hoist_slices(graph: Graph) -> Graph:
 
     def piece(value: Value, box: Box) -> Expr:
         if (value, box) not in pieces:
-            x, size = new[value], tuple(map(len, box))
-            pieces[value, box] = (
-                x if size == x.shape else x.op(Kind.SLICE, start=tuple(e.start for e in box), size=size)
-            )
+            pieces[value, box] = new[value].slice((extent.start for extent in box), map(len, box))
         return pieces[value, box]
 
     def rule(op: Op) -> Expr | None:
         for box, boxes in plans.get(op, {}).items():
-            pieces[op.output, box] = _compute(
-                op, box, [piece(v, b) for v, b in zip(op.inputs, boxes, strict=True) if all(b)]
-            )
+            operands = [piece(value, read) for value, read in zip(op.inputs, boxes, strict=True) if all(read)]
+            pieces[op.output, box] = _compute(op, box, operands)
         return pieces.get((op.outputs[0], whole(op.outputs[0].shape))) if op in plans else None
 
     return new.run(rule)
@@ -63,11 +59,8 @@ def _free_to_cut(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for op in graph.ops:
         passes_on = op.kind == Kind.VIEW or (op.kind != Kind.REQUANTIZE and scalar_function(op))
-        if (
-            traits(op).has_weights
-            or op.kind == Kind.CONCAT
-            or (passes_on and all(v in found or v.is_constant for v in op.inputs))
-        ):
+        inherits = passes_on and all(value in found or value.is_constant for value in op.inputs)
+        if inherits or traits(op).has_weights or op.kind == Kind.CONCAT:
             found.add(op.output)
     return found
 

@@ -80,9 +80,8 @@ def lift(model: GraphModule, only: Sequence[Node] = ()) -> ExportedProgram:
     returned = [item for node in results for item in _items(graph, copies[node])]
     graph.output(tuple(returned))
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in returned]
-    return _Unverified(
-        torch.nn.Module(), graph, ExportGraphSignature(inputs, outputs), {}, {}, [], constants=dict(constants)
-    )
+    signature = ExportGraphSignature(inputs, outputs)
+    return _Unverified(torch.nn.Module(), graph, signature, {}, {}, [], constants=dict(constants))
 
 
 class _Unverified(ExportedProgram):

@@ -172,9 +172,8 @@ def _replace_with_mid_operators(model: GraphModule, node: Node, survey: Survey) 
 def _narrow_indices(model: GraphModule, node: Node, survey: Survey) -> None:
     """ExecuTorch's delegates have no int64 ports, so an index crosses their boundary as int32, which holds any."""
     kinds = {op.kind for op in survey.operators(node)}
-    edges = [
-        (source, node) for source in node.all_input_nodes if Kind.GATHER in kinds and not survey.is_constant(source)
-    ]
+    indices = node.all_input_nodes if Kind.GATHER in kinds else []
+    edges = [(source, node) for source in indices if not survey.is_constant(source)]
     for item in [node, *(user for user in node.users if user.target is operator.getitem)] * (Kind.ARGMAX in kinds):
         edges += [(item, user) for user in item.users]
     for source, user in edges:

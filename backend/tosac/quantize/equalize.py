@@ -68,12 +68,10 @@ def _rescaled(op: Op, factors: Mapping[Value, Array]) -> Op:
     entering, leaving = (factors.get(values[0]) if values else None for values in (op.inputs, op.outputs))
     if op.kind == Kind.NORMALIZE and entering is not None:
         return replace(op, attrs={**op.attrs, "gains": tuple(np.rint(1 / entering).astype(int).tolist())})
-    if not traits(op).has_weights:
-        scaled = (
-            Value(v.type, data=v.data * leaving) if v.is_constant and leaving is not None else v for v in op.inputs
-        )
-        return op if leaving is None else replace(op, inputs=tuple(scaled))
-    if entering is None and leaving is None:
+    if not traits(op).has_weights and leaving is not None:
+        scaled = (Value(v.type, data=v.data * leaving) if v.is_constant else v for v in op.inputs)
+        return replace(op, inputs=tuple(scaled))
+    if not traits(op).has_weights or (entering is None and leaving is None):
         return op
     x, weight, bias = op.inputs
     groups, outputs = op.attrs.get("groups", 1), weight.shape[0]

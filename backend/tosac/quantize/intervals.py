@@ -96,14 +96,13 @@ def unquantized_nodes(graph: Graph) -> dict[str, Unsupported | None]:
             before_grid.add(op.output)
         if all(each and only_copies(each) and each.output in gets_grid for each in later):
             gets_grid.add(op.output)
+        has_a_range = op.output in gets_grid or op.output in known
         if not op.output.dtype.is_float:
             fits = op.output in after_grid
         elif only_copies(op):
-            fits = op.output in gets_grid or op.output in known or op.output in after_grid
+            fits = has_a_range or op.output in after_grid
         else:
-            fits = (
-                op.output in after_grid and op.output in before_grid and (op.output in gets_grid or op.output in known)
-            )
+            fits = has_a_range and op.output in after_grid and op.output in before_grid
         if not fits and op.kind == Kind.VIEW and op.inputs[0] not in graph.inputs:
             rejections.setdefault(op.origin.node, None)  # a knock-on effect
         elif not fits:

@@ -122,7 +122,7 @@ class Loss:
             if (
                 op
                 and is_copy(op)
-                and all(_grid(counterparts.get(v, v)) == _grid(counterparts[value]) for v in varying(op))
+                and {_grid(counterparts.get(v, v)) for v in varying(op)} <= {(type.dtype, type.quant)}
             ):
                 continue
             twin, moved = makers.get(counterparts[value]), 0.0

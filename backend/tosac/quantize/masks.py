@@ -47,9 +47,7 @@ def may_hold_masks(graph: Graph) -> set[Value]:
     scores: set[Value] = set()
     read_deeply = set(graph.outputs)
     for op in reversed(graph.ops):
-        is_summed_exponential = op.kind == Kind.EXP and any(
-            each and each.kind == Kind.SUM for each in readers[op.output]
-        )
+        is_summed_exponential = op.kind == Kind.EXP and Kind.SUM in (each and each.kind for each in readers[op.output])
         if _is_a_softmax(op) or is_summed_exponential:
             scores.update(op.inputs if op.kind == Kind.HOST else op.inputs[:1])
         elif not scores.isdisjoint(op.outputs) and (op.kind == Kind.HOST or only_copies(op) or traits(op).elementwise):

@@ -60,9 +60,8 @@ def _least_error(seen: Statistics, dtype: DType) -> Range:
         deviation = np.maximum(spread[top] / wobble, 1e-6 * peak)
         z = torch.from_numpy((ends - typical[top]) / deviation + lead)
         beyond = (1 + z * z) * torch.special.ndtr(-z) - z * torch.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-        expected = np.maximum(
-            rows * deviation**2 * beyond.numpy(), np.maximum(peaks[top] - ends, 0) ** 2 / seen.samples
-        )
+        seen_beyond = np.maximum(peaks[top] - ends, 0) ** 2 / seen.samples
+        expected = np.maximum(rows * deviation**2 * beyond.numpy(), seen_beyond)
         clipping = _CLIPPING_WEIGHT * expected.sum(0) / (rows * len(peaks))
         return float(ends[np.argmin(clipping + ((ends + max(other, 0)) / 2.0**dtype.bits) ** 2 / 12)])
 

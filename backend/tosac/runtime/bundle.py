@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,16 +88,6 @@ def _unpack_tensors(data: bytes, name: str) -> "dict[str, torch.Tensor]":
                     _, dtype, key = key.split(".")
                     tensor = tensor.view(vars(torch)[dtype]).squeeze(-1)
                 tensors[key] = tensor
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        KeyError,
-        RuntimeError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except Exception as error:  # NumPy, zipfile and zlib each have errors of their own for damaged bytes.
         raise TosacError(f"{name} is damaged: {error}. Compile the model again.") from None
     return tensors

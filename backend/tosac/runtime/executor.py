@@ -1,7 +1,7 @@
 """Running a bundle's steps on the host."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,17 @@ from tosac.runtime.bundle import Bundle
 from tosac.runtime.ports import decode, encode
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array
-from tosac_schemas.manifest import Step
+from tosac_schemas.manifest import Program, Step
 
 Runner = Callable[[Sequence[Array]], list[Array]]  # runs one partition on the arrays at its ports
 Action = Callable[[Sequence[Any]], list[Any]]
+
+
+def run_steps(program: Program, actions: Iterable[Action], slots: dict[int, Any]) -> list[torch.Tensor]:
+    for step, action in zip(program.steps, actions, strict=True):
+        slots.update(zip(step.outputs, action([slots[slot] for slot in step.inputs]), strict=True))
+    dtypes = (vars(torch)[name] for name in program.output_dtypes)
+    return [slots[slot].to(dtype) for slot, dtype in zip(program.outputs, dtypes, strict=True)]
 
 
 class Executor:
@@ -32,11 +39,7 @@ class Executor:
 
     @torch.no_grad()
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        slots: dict[int, Any] = dict(enumerate(inputs)) | self._states
-        for step, action in zip(self._program.steps, self._actions, strict=True):
-            slots.update(zip(step.outputs, action([slots[slot] for slot in step.inputs]), strict=True))
-        dtypes = (vars(torch)[name] for name in self._program.output_dtypes)
-        outputs = [slots[slot].to(dtype) for slot, dtype in zip(self._program.outputs, dtypes, strict=True)]
+        outputs = run_steps(self._program, self._actions, dict(enumerate(inputs)) | self._states)
         self._states = {state.input: outputs[state.output].clone() for state in self._program.states}
         return outputs
 

@@ -18,8 +18,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import MANIFEST
 
-MANIFEST = "manifest.json"
 _JOURNAL = ".tosac-journal"
 _NEW, _OLD = Path(_JOURNAL, "new"), Path(_JOURNAL, "old")
 _MAX_BYTES = 2 << 30  # no flatbuffer can be larger

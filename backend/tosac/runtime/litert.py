@@ -21,6 +21,10 @@ _ENGINES = "tosac.runtime.litert_child"
 _LARGEST_ARENA = 2**31 - 1
 
 
+class RuntimeRefusal(TosacError):
+    """A runtime would not load or run a file."""
+
+
 class RuntimeMissing(TosacError):
     """The package that would run a file is not installed."""
 
@@ -57,7 +61,7 @@ class Interpreter:
                 answer = child.call(f"{_ENGINES}:ask", *request)
             except ChildFailed as failure:
                 ending = f"; it {failure.crash}" if failure.crash else ""
-                raise TosacError(f"{self._title} could not run the model: {failure}{ending}.") from None
+                raise RuntimeRefusal(f"{self._title} could not run the model: {failure}{ending}.") from None
             child.holds = self._model
             return answer
 

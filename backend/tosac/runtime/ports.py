@@ -17,11 +17,7 @@ def encode(tensor: torch.Tensor, port: Port) -> Array:
             raise TosacError(f"{port.name} holds NaN, which {port.dtype} cannot express.")
         with np.errstate(over="ignore"):
             array = np.clip(np.rint(array / port.scale) + port.zero_point, *port.dtype.limits)
-    elif (
-        port.dtype.is_integer
-        and array.size
-        and not port.dtype.limits[0] <= array.min() <= array.max() <= port.dtype.limits[1]
-    ):
+    elif not port.dtype.holds(array):
         raise TosacError(
             f"{port.name} holds values from {array.min()} to {array.max()}, which do not fit {port.dtype}."
         )

@@ -23,9 +23,7 @@ def run_reference(data: bytes, arrays: Sequence[Array]) -> list[Array]:
     """The outputs of the graph in `data`. Raises `TosacError` if it is invalid or its result is unpredictable."""
     graph = read_tosa(data)
     # Python's buffer protocol cannot carry bfloat16, but the model only counts bytes.
-    inputs = [
-        each.view(np.uint16) if each.dtype == DType.BF16.numpy else each for each in checked_inputs(graph, arrays)
-    ]
+    inputs = [x.view(np.uint16) if x.dtype == DType.BF16.numpy else x for x in checked_inputs(graph, arrays)]
     for value in (*graph.inputs, *graph.outputs):
         if value.dtype in (DType.INT4, DType.INT48):
             raise TosacError(f"the reference model cannot pass {value.name}, of type {value.type}, in or out")

@@ -11,10 +11,8 @@ def kib(count: int) -> str:
 
 
 def describe_host_op(op: HostOp) -> str:
-    where = ", ".join(filter(None, (op.module, op.source)))
-    return f"  {op.op}{f' ({where})' if where else ''}: {op.reason}" + (
-        f"\n    To fix: {op.advice}" if op.advice else ""
-    )
+    where, advice = ", ".join(filter(None, (op.module, op.source))), op.advice and f"\n    To fix: {op.advice}"
+    return f"  {op.op}{where and f' ({where})'}: {op.reason}{advice}"
 
 
 def describe_port(port: Port) -> str:
@@ -113,9 +111,8 @@ class Report:
                 yield f"DRAM   {kib(self.memory.external_bytes)} (arena with ports)"
             yield f"Flash  {kib(self.memory.flash_bytes)}"
         if self.sqnr_db:
-            yield "Signal to noise against float: " + ", ".join(
-                f"{name} {db:.1f} dB" for name, db in self.sqnr_db.items()
-            )
+            figures = (f"{name} {db:.1f} dB" for name, db in self.sqnr_db.items())
+            yield f"Signal to noise against float: {', '.join(figures)}"
         if versions := self._manifest.versions:
             yield "Made with " + ", ".join(f"{tool} {version}" for tool, version in versions.items())
         elif self._manifest.files and self._manifest.has_command_streams:

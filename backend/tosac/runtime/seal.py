@@ -32,9 +32,8 @@ def check_files(manifest: Manifest, files: Mapping[str, bytes]) -> None:
                 f"The line ends in {name} have been changed, as Git does on Windows. "
                 "Mark the bundle's files as `-text` in .gitattributes and check them out again."
             )
-        how = (
-            "its checksum differs" if found.size == recorded.size else f"it has {found.size} bytes, not {recorded.size}"
-        )
+        sizes = f"it has {found.size} bytes, not {recorded.size}"
+        how = "its checksum differs" if found.size == recorded.size else sizes
         raise TosacError(
             f"{name} is damaged, edited or from another compile: {how}. Copy the bundle or compile it again."
         )

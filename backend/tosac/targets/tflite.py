@@ -23,10 +23,7 @@ class TfliteTarget(Target):
     computes_floats = True
     activation_types: tuple[DType, ...] = (DType.INT8, DType.INT16)
     weight_types = (DType.INT8,)
-    rules = QuantRules(
-        fixed_outputs={(_MID_KINDS[kind], dtype): grid for (kind, dtype), grid in FIXED_OUTPUTS.items()},
-        one_width=True,
-    )
+    rules = QuantRules({(_MID_KINDS[op], dtype): grid for (op, dtype), grid in FIXED_OUTPUTS.items()}, one_width=True)
     has_tables = False
     micro = False
 

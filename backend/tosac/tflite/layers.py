@@ -12,7 +12,7 @@ from tosac.ir.primitives import Kind
 from tosac.ir.shapes import resized
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, Quant, Shape, TensorType, Value
 from tosac_serializer.tflite_format import SAME, VALID
 
@@ -57,10 +57,8 @@ def _parameters(op: Op, channels: slice = _ALL, depthwise: bool = False) -> tupl
     shape = (1, *weight.shape[1:3], count) if depthwise else (count, *weight.shape[1:])
     if quant and isinstance(quant.scale, tuple):
         quant = Quant(quant.scale[channels], 0, 3 if depthwise else 0)
-    weights = lazy(
-        TensorType(shape, weight.dtype, quant),
-        lambda: weight.data.swapaxes(0, 3) if depthwise else weight.data[channels],
-    )
+    type = TensorType(shape, weight.dtype, quant)
+    weights = lazy(type, lambda: weight.data.swapaxes(0, 3) if depthwise else weight.data[channels])
     if quant is None:
         return weights, lazy(bias.type.with_shape([count]), lambda: bias.data[channels])
     steps = np.multiply(quant.scale, scale_of(x.type)).tolist()
@@ -77,9 +75,8 @@ def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
     options |= {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]}
     each, depth = weight.shape[0] // groups, weight.shape[3]
     if groups > 1 and depth == 1:
-        return _on_images(
-            b, "DEPTHWISE_CONV_2D", result, x, *_parameters(op, _ALL, True), depth_multiplier=each, **options
-        )
+        parameters = _parameters(op, depthwise=True)
+        return _on_images(b, "DEPTHWISE_CONV_2D", result, x, *parameters, depth_multiplier=each, **options)
 
     def one_group(group: int) -> Value:
         image = b.slice(x, (0, 0, 0, group * depth), resized(x.shape, 3, depth))
@@ -98,9 +95,8 @@ def _linear(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Valu
     count, result = x.type.size // inputs, op.output.type
 
     def fully_connected() -> Value:
-        return b.emit(
-            "FULLY_CONNECTED", result.with_shape((count, outputs)), b.reshape(x, (count, inputs)), weights, bias
-        )
+        rows = b.reshape(x, (count, inputs))
+        return b.emit("FULLY_CONNECTED", result.with_shape((count, outputs)), rows, weights, bias)
 
     def pointwise() -> Value:
         # CMSIS-NN holds an image's sides in 16 bits.
@@ -141,8 +137,7 @@ def _resize(b: TfliteBuilder, op: Op, x: Value) -> Value:
         else:  # TFLite Micro ignores half_pixel_centers here, so only the plain rule is used
             picks = np.floor(np.arange(count, dtype=np.float32) * (np.float32(size) / np.float32(count)))
             exact = np.array_equal(picks, (2 * (np.arange(count) * d + offset) + n) // (2 * n))
-        if not exact:
-            raise Unsupported(f"TFLite's {mode} resize from {size} to {count} samples other places than PyTorch's")
+        require(exact, f"TFLite's {mode} resize from {size} to {count} samples other places than PyTorch's")
     operands = op.output.type, x, b.ints(op.attrs["size"])
     if mode != "bilinear":
         return b.emit("RESIZE_NEAREST_NEIGHBOR", *operands)

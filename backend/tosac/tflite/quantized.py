@@ -19,7 +19,7 @@ from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers, signed
 from tosac.tflite.plain import as_int32, binary, builtin_for
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
 
 _LARGEST_GAIN = 2.0**14  # of one change of grid
@@ -38,8 +38,7 @@ def exactly(number: float, like: Value) -> Value:
     """A scalar on a grid of its own, which holds it without error."""
     top = like.dtype.limits[1]
     scale = float(np.float32(abs(number) / top))
-    if not math.isfinite(scale):
-        raise Unsupported(f"{number} has no place on a grid")
+    require(math.isfinite(scale), f"{number} has no place on a grid")
     steps = math.copysign(top, number) if scale > 1e-30 else 0
     return constant(np.full((1,) * like.rank, steps), like.dtype, Quant(scale if steps else scale_of(like.type)))
 
@@ -125,10 +124,8 @@ def _function(b: TfliteBuilder, op: Op, x: Value) -> Value:
 def _tabulate(b: TfliteBuilder, x: Value, result: TensorType, function: Callable[[Array], Array]) -> Value:
     """`function` of the real values, exactly: the stored integer picks its result from a constant."""
     least, greatest = x.dtype.limits
-    table = lazy(
-        result.with_shape([greatest - least + 1]),
-        lambda: to_integers(function(to_reals(np.arange(least, greatest + 1), x.type)), result),
-    )
+    levels = np.arange(least, greatest + 1)
+    table = lazy(result.with_shape(levels.shape), lambda: to_integers(function(to_reals(levels, x.type)), result))
     flat = x if 1 <= x.rank <= 4 else b.reshape(x, [-1])
     return b.reshape(b.emit("GATHER", result.with_shape(flat.shape), table, as_int32(b, flat, -least)), x.shape)
 
@@ -148,8 +145,7 @@ def _requantize(b: TfliteBuilder, op: Op, x: Value) -> Value:
 @lowers(Kind.QUANTIZE, Kind.DEQUANTIZE, quantized=True)
 def _reinterpret(b: TfliteBuilder, op: Op, x: Value) -> Value:
     source, result = (replace(v.type, quant=v.type.quant or op.attrs["quant"]) for v in (*op.inputs, op.output))
-    if DType.INT32 in (source.dtype, result.dtype):
-        raise Unsupported("TFLite has no quantized int32 activations")
+    require(DType.INT32 not in (source.dtype, result.dtype), "TFLite has no quantized int32 activations")
     return convert(b, _relabel(b, x, source), result)
 
 

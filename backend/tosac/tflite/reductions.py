@@ -33,9 +33,8 @@ def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
         check_sum_fits(x.type.size // result.size, x.type)
     if op.kind == Kind.MEAN and x.rank == 4 and axes == (1, 2) and _pools_well(x, result):
         window = {"filter_height": x.shape[1], "filter_width": x.shape[2], "stride_h": 1, "stride_w": 1}
-        return convert(
-            b, b.emit("AVERAGE_POOL_2D", x.type.with_shape(result.shape), x, padding=VALID, **window), result
-        )
+        pooled = b.emit("AVERAGE_POOL_2D", x.type.with_shape(result.shape), x, padding=VALID, **window)
+        return convert(b, pooled, result)
     if x.rank > 4:
         long = [axis for axis, size in enumerate(x.shape) if size > 1]
         runs = [(gone, math.prod(x.shape[i] for i in run)) for gone, run in itertools.groupby(long, axes.__contains__)]

@@ -12,7 +12,7 @@ from tosac.tflite.kernels import FINE_SOFTMAX
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import as_int32, binary
 from tosac.tflite.quantized import arithmetic, convert, exactly, exponential
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
 
 # The int8 kernel's sum has 12 whole bits. The int16 one gives no value less than exp(-10), which adds up.
@@ -33,8 +33,7 @@ def _finer(type: TensorType) -> TensorType:
 
 
 def _check_length(x: Value, longest: int) -> None:
-    if x.shape[-1] > longest:
-        raise Unsupported(f"an {x.dtype} SOFTMAX takes up to {longest} values, not {x.shape[-1]}")
+    require(x.shape[-1] <= longest, f"an {x.dtype} SOFTMAX takes up to {longest} values, not {x.shape[-1]}")
 
 
 def _fine_softmax(b: TfliteBuilder, x: Value) -> Value:
@@ -56,8 +55,7 @@ def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
 
 @lowers(Kind.ATTEND, quantized=True)
 def _attend(b: TfliteBuilder, op: Op, scores: Value, values: Value) -> Value:
-    if scores.dtype is not DType.INT8 or scores.shape[-1] <= SHORT_ROW:
-        raise Unsupported("a softmax and a matrix product do as well")
+    require(scores.dtype is DType.INT8 and scores.shape[-1] > SHORT_ROW, "a softmax and a matrix product do as well")
     _check_length(scores, _LONGEST_SOFTMAX[DType.INT8])
     # The product takes no zero point, and LiteRT does not requantize one away within int16.
     halves = binary(b, "DIV", as_int32(b, _fine_softmax(b, scores), 32768), 2)

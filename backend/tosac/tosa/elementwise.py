@@ -11,7 +11,7 @@ from tosac.ir.lowering import TABLE
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value
 
 _NAMES: dict[str, str] = {Kind.EQ: "EQUAL", Kind.GT: "GREATER", Kind.GE: "GREATER_EQUAL", Kind.INT_DIV: "INTDIV"}
@@ -89,14 +89,12 @@ def _cast(b: TosaBuilder, op: Op, x: Value) -> Value:
 
 
 def _from_unsigned(b: TosaBuilder, op: Op, x: Value) -> Value:
-    if op.output.dtype is DType.UINT8:
-        raise Unsupported("TOSA has no unsigned tensors", "return int8, int32 or float instead")
+    require(op.output.dtype is not DType.UINT8, "TOSA has no unsigned tensors", "return int8, int32 or float instead")
     if b.spec.support_integer():
         return b.cast(b.binary("ADD", b.cast(b.signed(x), DType.INT32), 128), op.output.dtype)
     signed = b.cast(x, DType.FP32)
-    return b.cast(
-        b.emit("SELECT", b.binary("GREATER_EQUAL", signed, 0), signed, b.binary("ADD", signed, 256)), op.output.dtype
-    )
+    unsigned = b.emit("SELECT", b.binary("GREATER_EQUAL", signed, 0), signed, b.binary("ADD", signed, 256))
+    return b.cast(unsigned, op.output.dtype)
 
 
 @lowers(Kind.CLAMP)
@@ -149,8 +147,7 @@ def _cast_quantized(b: TosaBuilder, op: Op, x: Value) -> Value:
     if source.quant and result.quant:
         return convert(b, x, source, result)
     if source.quant:
-        if result.dtype is DType.UINT8:
-            raise Unsupported("TOSA has no unsigned tensors", "return int8, int32 or float instead")
+        require(result.dtype is not DType.UINT8, "TOSA has no unsigned tensors", "return int8, int32 or float instead")
         if scale_of(source) >= 1:
             return b.cast(to_int32(b, x, source, scale_of(source)), result.dtype)
         fine = to_int32(b, x, source, 256 * scale_of(source))  # just under a half towards zero makes rounding truncate
@@ -171,10 +168,8 @@ def tabulate(
         table = to_integers(function(to_reals(levels, source)), result)
         return x if np.array_equal(table, levels) else b.emit("TABLE", x, b.lazy([256], DType.INT8, lambda: table))
     if x.dtype is DType.INT8:  # every int8 value then falls on an entry
-        x, source = (
-            b.rescale(x, 128, DType.INT16, zero_of(source)),
-            TensorType(x.shape, DType.INT16, Quant(scale_of(source) / 128)),
-        )
+        x = b.rescale(x, 128, DType.INT16, zero_of(source))
+        source = TensorType(x.shape, DType.INT16, Quant(scale_of(source) / 128))
     fine = result if result.dtype is DType.INT16 else TensorType(x.shape, DType.INT16, Quant(scale_of(result) / 128))
 
     def entries() -> Array:

@@ -10,7 +10,7 @@ from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle
 from tosac.tosa.lowering import lowers
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Op, Shape, Value
 
 _ACCUMULATORS = {DType.INT8: DType.INT32, DType.INT16: DType.INT48}
@@ -32,8 +32,7 @@ def _fit(
     pads, strides, size = list(pad), list(stride), list(x.shape)
     for axis in (0, 1):
         reach = (counts[axis] - 1) * stride[axis] + spans[axis] - pad[2 * axis]
-        if reach < 1:
-            raise Unsupported("its windows see nothing but padding")
+        require(reach >= 1, "its windows see nothing but padding")
         pads[2 * axis + 1] = max(reach - x.shape[1 + axis], 0)
         size[1 + axis] = min(reach, x.shape[1 + axis])
         strides[axis] = stride[axis] if counts[axis] > 1 else 1

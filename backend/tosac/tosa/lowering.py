@@ -14,9 +14,7 @@ lowers = _RULES.lowers
 def _rule_for(op: Op) -> Rule:
     quantized = any(value.type.quant for value in (*op.inputs, op.output))
     own = _RULES.get((op.kind, quantized))
-    tabulated = (
-        quantized and op.output.type.quant and all(value.dtype.is_float for value in op.inputs if value.is_constant)
-    )
+    tabulated = op.output.type.quant and all(value.dtype.is_float for value in op.inputs if value.is_constant)
     if tabulated and op.kind not in (Kind.CLAMP, Kind.REQUANTIZE, Kind.CAST, Kind.DEQUANTIZE) and scalar_function(op):
         return _RULES[TABLE, True]
     if own is None:

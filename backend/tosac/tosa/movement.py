@@ -10,7 +10,7 @@ from tosac.ir.primitives import Kind
 from tosac.ir.shuffle import swaps
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 from tosac_schemas.graph import Op, Shape, Value
 
 
@@ -38,8 +38,7 @@ def _transpose_in_halves(b: TosaBuilder, x: Value, split: tuple[int, ...], perm:
     """For an axis that is longer than the device can transpose."""
     axis, x = split.index(max(split)), b.reshape(x, split)
     half = split[axis] // 2
-    if half < 8192:
-        raise Unsupported(f"no transpose of {x.type} fits")
+    require(half >= 8192, f"no transpose of {x.type} fits")
     parts = b.narrow(x, axis, 0, half), b.narrow(x, axis, half, split[axis] - half)
 
     def transposed(part: Value) -> Value:

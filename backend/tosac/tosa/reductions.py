@@ -12,7 +12,7 @@ from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle, to_int32
 from tosac.tosa.layers import POINTWISE, accumulator_of, as_image
 from tosac.tosa.lowering import lowers
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, DType, Op, Shape, Value
 
 _NAMES: dict[str, str] = {Kind.AMAX: "MAX", Kind.AMIN: "MIN", Kind.PROD: "PRODUCT", Kind.MEAN: "SUM"}
@@ -52,9 +52,8 @@ def _reduce(b: TosaBuilder, op: Op, x: Value) -> Value:
     if x.dtype is DType.FP32 and _adjacent(x, axes) and len(axes) > 1 and count < _LONGEST_ROW:
         x, axes = b.reshape(x, around(x.shape, axes[0], axes[-1])), (1,)
     y = _each_axis(b, kind, x, axes)
-    return b.reshape(
-        b.cast(b.binary("MUL", y, 1 / count) if op.kind == Kind.MEAN else y, op.output.dtype), op.output.shape
-    )
+    y = b.binary("MUL", y, 1 / count) if op.kind == Kind.MEAN else y
+    return b.reshape(b.cast(y, op.output.dtype), op.output.shape)
 
 
 @lowers(Kind.ARGMAX)
@@ -95,8 +94,7 @@ def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
     check_sum_fits(count, source)
 
     def by_convolution() -> Value:
-        if not _adjacent(x, axes):
-            raise Unsupported("the axes are not adjacent")
+        require(_adjacent(x, axes), "the axes are not adjacent")
         before, _, after = around(x.shape, axes[0], axes[-1])
         if after == 1:
             return row_sums(b, x if count == x.shape[-1] else b.reshape(x, (before, count)), zero_of(source))

@@ -15,7 +15,7 @@ from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import tabulate, to_int32
 from tosac.tosa.lowering import lowers
 from tosac.tosa.reductions import row_sums
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value
 
 _INT32 = DType.INT32
@@ -36,8 +36,7 @@ def _divide(
     top = 2**13 if power == 1 else 2**15
     fraction, bits = math.frexp(factor / scale_of(result) / least**power)
     whole_shift = round(math.log2(top)) - bits
-    if not 0 <= whole_shift <= 62:
-        raise Unsupported("the scale of its result is out of all proportion to its operand's")
+    require(0 <= whole_shift <= 62, "the scale of its result is out of all proportion to its operand's")
     # What a product cannot shift is saved, at no cost, by leaving the mantissa that far below the top.
     saved = min(max(whole_shift - _LONGEST_SHIFT, 0), max(31 - greatest.bit_length(), 0)) if power == 1 else 0
     product_shift = min(whole_shift - saved, _LONGEST_SHIFT)
@@ -52,11 +51,8 @@ def _divide(
     peak = top * fraction
     if result.dtype is DType.INT16:
         index = b.rescale(mantissa, 2.0 ** (saved - 16), DType.INT16)
-        table = b.lazy(
-            [513],
-            DType.INT16,
-            lambda: np.rint(32767 * (least / np.maximum(np.arange(-256, 257) * 2.0**23, least)) ** power),
-        )
+        mantissas = np.maximum(np.arange(-256, 257) * 2.0**23, least)
+        table = b.lazy([513], DType.INT16, lambda: np.rint(32767 * (least / mantissas) ** power))
         inverse = b.binary("MUL", b.emit("TABLE", index, table), round(peak / 32767 * 2**24), 31)
     else:
         index = b.rescale(mantissa, 2.0 ** (saved - 23), DType.INT8, 0, -128)
@@ -95,8 +91,7 @@ def _row_maxima(b: TosaBuilder, x: Value) -> Value:
 
 def _below_peak(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, TensorType]:
     """Each row less its maximum. In int16 the grid changes to span only what an exponential can tell from zero."""
-    if x.shape[-1] > 65535:
-        raise Unsupported(f"a softmax over {x.shape[-1]} values could overflow 32 bits", "use at most 65535")
+    require(x.shape[-1] <= 65535, f"a softmax over {x.shape[-1]} values could overflow 32 bits", "use at most 65535")
     difference = b.emit("SUB", to_int32(b, x, type), to_int32(b, _row_maxima(b, x), type))
     grid = Quant(scale_of(type), 127) if x.dtype is DType.INT8 else Quant(min(2 * scale_of(type), 12 / 32768))
     below = TensorType(x.shape, x.dtype, grid)
@@ -114,9 +109,8 @@ def _two_digits(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Valu
     """Exponentials as 128 * (high + 128) + low. Eight bits alone would drop a long tail of small terms."""
     below, _ = _below_peak(b, x, type)
     exact = np.rint(np.exp(np.arange(-255, 1) * scale_of(type)) * 32767)
-    high, low = (
-        b.emit("TABLE", below, b.lazy([256], DType.INT8, part.copy)) for part in (exact // 128 - 128, exact % 128)
-    )
+    digits = exact // 128 - 128, exact % 128
+    high, low = (b.emit("TABLE", below, b.lazy([256], DType.INT8, digit.copy)) for digit in digits)
     return high, low
 
 
@@ -160,11 +154,9 @@ def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
         weights, spare = _exponentials(b, scores, source)[0], 2.0 ** math.ceil(math.log2(scores.shape[-1]))
         sums = b.rescale(weighted(weights, 0), 1 / spare, _INT32)
         return _divide(b, sums, row_sums(b, weights), 1, factor * spare, op.output.type, greatest)
-    if scores.shape[-1] > 32768:
-        raise Unsupported(f"attention over {scores.shape[-1]} positions could overflow 32 bits")
-    high, low = (
-        _two_digits(b, scores, source) if op.attrs.get("long_tail") else (_exponentials(b, scores, source)[0], None)
-    )
+    require(scores.shape[-1] <= 32768, f"attention over {scores.shape[-1]} positions could overflow 32 bits")
+    has_long_tail = op.attrs.get("long_tail")
+    high, low = _two_digits(b, scores, source) if has_long_tail else (_exponentials(b, scores, source)[0], None)
     sums, totals = weighted(high, -128), b.binary("MUL", total(high, -128), 128)
     if low is not None:
         sums = b.emit("ADD", sums, b.rescale(weighted(low, 0), 1 / 128, _INT32))
@@ -198,9 +190,8 @@ def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     if op.attrs["center"]:
         deviations = b.emit("SUB", deviations, b.rescale(row_sums(b, x, zero_of(source), gains), boost / count, _INT32))
     # No sum of squares may pass 2^30, whatever the input.
-    greatest = float(
-        np.square(np.broadcast_to(gains, count) * boost * (255.0 if x.dtype is DType.INT8 else 32768.0)).sum()
-    )
+    reach = 255.0 if x.dtype is DType.INT8 else 32768.0
+    greatest = float(np.square(np.broadcast_to(gains, count) * boost * reach).sum())
     eps = op.attrs["eps"] * count * (boost / scale_of(source)) ** 2
     shift = max(math.ceil(math.log2(max(greatest, 2 * eps) / 2**30)), 2)
     squares = _sum_of_squares(b, deviations, shift)

@@ -133,22 +133,18 @@ class _Inspection:
         for node, db in in_layers.items():
             name, place = (layers[node].name, str(layers[node])) if node in layers else (node, node)
             yield Fault(node, name, f"{place} is only {db:.1f} dB from what its own operands should give.")
-        rounds = any(
-            traits(op).rounds or any(v.dtype in (DType.FP16, DType.BF16) for v in op.outputs) for op in graph.ops
-        )
+        has_halves = any(value.dtype in (DType.FP16, DType.BF16) for value in graph.producers())
+        rounds = has_halves or any(traits(op).rounds for op in graph.ops)
         types = (value.type for value in self.blueprint.quantized.graph.outputs)
         for name, type, (imported, predicted, observed) in zip(self._names, types, self._noises, strict=False):
             step = type.quant.scale if type.quant and isinstance(type.quant.scale, float) else 0.0
             # Two correct runs round differently, and in a few values that can differ a lot.
             explained = (4 + 400 / max(observed.count, 1)) * predicted.noise + observed.count * step**2
             if imported.db < (10 if rounds else 50):
-                yield Fault(
-                    "", "", f"{name} is only {imported.db:.1f} dB from PyTorch's once imported, still in float."
-                )
+                finding = f"{name} is only {imported.db:.1f} dB from PyTorch's once imported"
+                yield Fault("", "", f"{finding}, still in float.")
             elif not in_layers and observed.noise > explained and observed.db < 30:
+                finding = f"{name} reaches {observed.db:.1f} dB where quantization explains {predicted.db:.1f} dB"
                 yield Fault(
-                    "",
-                    "",
-                    f"{name} reaches {observed.db:.1f} dB where quantization explains {predicted.db:.1f} dB. "
-                    "Each layer is right, so the fault is in a layout, a rewrite or a port.",
+                    "", "", f"{finding}. Each layer is right, so the fault is in a layout, a rewrite or a port."
                 )

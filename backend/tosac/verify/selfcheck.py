@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tosac.compiler.measuring import Refused, measure
+from tosac.compiler.measuring import measure
 from tosac.compiler.packaging import Build
 from tosac.ir.model import Sample
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.litert import RuntimeMissing
+from tosac.runtime.litert import RuntimeMissing, RuntimeRefusal
 from tosac.runtime.simulator import Unpredictable
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import poor_db
@@ -41,7 +41,7 @@ def self_check(build: Build, blueprint: Blueprint) -> Bundle:
         concerns.append(f"On the self-check's sample, {error}.")
     except RuntimeMissing as error:
         notes.append(f"The self-check was skipped: {error}")
-    except Refused as error:
+    except RuntimeRefusal as error:
         raise TosacError(
             f"The self-check failed. {error} To get the files anyway, pass check=False (--no-check)."
         ) from None

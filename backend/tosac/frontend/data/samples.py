@@ -87,9 +87,8 @@ def _is_one_item(data: Any, signature: InputSignature) -> bool:
     if len(data) != 2 or fits(data[1], signature.tensors[0]):
         return False
     # Labels have fewer axes than their inputs, and one entry for each. Anything else is a misshapen second sample.
-    return isinstance(data[1], int) or (
-        is_array(data[1]) and data[1].ndim < data[0].ndim and data[1].shape[:1] in ((), data[0].shape[:1])
-    )
+    has_labels = is_array(data[1]) and data[1].ndim < data[0].ndim and data[1].shape[:1] in ((), data[0].shape[:1])
+    return has_labels or isinstance(data[1], int)
 
 
 def _items(data: Any, signature: InputSignature, source: str = "the data") -> Iterator[tuple[str, Any]]:

@@ -1,16 +1,7 @@
-"""ATen operators in terms of mid operators, one function each."""
+"""ATen operators in terms of mid operators, one function each. Importing a module here registers its rules."""
 
-from tosac.frontend.rules import (  # noqa: F401 (they register)
-    activations,
-    arithmetic,
-    convolution,
-    indexing,
-    norms,
-    pooling,
-    products,
-    quantized,
-    recurrent,
-    reductions,
-    resizing,
-    shapes,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.expr import Expr, Operand, binary, promoted
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, TensorType
 
 
@@ -150,8 +150,7 @@ def _pow(x: Operand, exponent: Operand, *, like: TensorType) -> Expr:
         if exponent in range(-8 if like.dtype.is_float else 1, 9):
             power = functools.reduce(Expr.__mul__, [x] * abs(int(exponent)))
             return power if exponent > 0 else power.op(Kind.RECIPROCAL)
-    if not like.dtype.is_float:
-        raise Unsupported(f"a power of {like.dtype} tensors", "cast them to float")
+    require(like.dtype.is_float, f"a power of {like.dtype} tensors", "cast them to float")
     if isinstance(x, int | float) and x > 0 and isinstance(exponent, Expr):
         return (exponent * math.log(x)).op(Kind.EXP)
     return binary(Kind.POW, x, exponent)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tosac.ir import compose
 from tosac.ir.expansions import windows
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, Shape, TensorType
 
 Ints = Sequence[int]
@@ -20,40 +21,20 @@ Pads = Sequence[tuple[int, int]]
 
 def per_axis(values: int | Ints, count: int, what: str) -> Shape:
     values = (values,) if isinstance(values, int) else tuple(values)
-    if len(values) not in (1, count):
-        raise Unsupported(f"{what} has {len(values)} values for {count} axes")
+    require(len(values) in (1, count), f"{what} has {len(values)} values for {count} axes")
     return values * (count // len(values))
 
 
 @rule("conv1d conv2d conv3d")
-def _conv(
-    x: Expr,
-    weight: Expr,
-    bias: Expr | None,
-    stride: Ints,
-    padding: Ints | str,
-    dilation: Ints,
-    groups: int,
-    *,
-    like: TensorType,
-) -> Expr:
+def _conv(x: Expr, weight: Expr, bias: Expr | None, *geometry: Any, like: TensorType) -> Expr:
+    stride, padding, dilation, groups = geometry
     return _convolution(x, weight, bias, stride, padding, dilation, False, [0], groups, like=like)
 
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
-def _conv_transpose(
-    x: Expr,
-    weight: Expr,
-    bias: Expr | None,
-    stride: Ints,
-    padding: Ints,
-    _: Ints,
-    groups: int,
-    dilation: Ints,
-    *,
-    like: TensorType,
-) -> Expr:
-    return _convolution(x, weight, bias, stride, padding, dilation, True, [0], groups, like=like)
+def _conv_transpose(x: Expr, weight: Expr, bias: Expr | None, *geometry: Any, like: TensorType) -> Expr:
+    stride, padding, output_padding, groups, dilation = geometry
+    return _convolution(x, weight, bias, stride, padding, dilation, True, output_padding, groups, like=like)
 
 
 @rule("convolution _convolution")
@@ -70,8 +51,7 @@ def _convolution(
     *_: bool,
     like: TensorType,
 ) -> Expr:
-    if not x.dtype.is_float:
-        raise Unsupported(f"a convolution of {x.dtype} tensors", "cast them to float")
+    require(x.dtype.is_float, f"a convolution of {x.dtype} tensors", "cast them to float")
     kernel, count = weight.shape[2:], weight.rank - 2
     stride, dilation = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
     if isinstance(padding, str):

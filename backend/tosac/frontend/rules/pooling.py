@@ -12,7 +12,7 @@ from tosac.ir.compose import mix
 from tosac.ir.expansions import max_over_windows
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 from tosac_schemas.graph import Shape, TensorType
 
 Window = tuple[int, int, int, int, int]  # kernel, stride, pad before, pad after, dilation
@@ -33,16 +33,14 @@ def _windows(
 ) -> list[Window]:
     """The pad after is whatever gives the result its size, which covers `ceil_mode`."""
     named = {"kernel_size": kernel, "stride": stride or kernel, "padding": pad, "dilation": dilation}
-    axes = zip(
-        *(per_axis(v, count, name) for name, v in named.items()), x.shape[-count:], like.shape[-count:], strict=True
-    )
+    settings = (per_axis(values, count, name) for name, values in named.items())
+    axes = zip(*settings, x.shape[-count:], like.shape[-count:], strict=True)
     return [(k, s, p, max(0, (out - 1) * s + (k - 1) * d + 1 - size - p), d) for k, s, p, d, size, out in axes]
 
 
 def _pool(x: Expr, windows: Sequence[Window], pool: Callable[[Expr, Shape, Shape, Shape, Shape], Expr]) -> Expr:
     """Applies a 2-D NHWC `pool` over the last axes of `x`. Three axes take two passes."""
-    if not x.dtype.is_float:
-        raise Unsupported(f"a pool of {x.dtype} tensors", "cast them to float")
+    require(x.dtype.is_float, f"a pool of {x.dtype} tensors", "cast them to float")
 
     def over(image: Expr, rows: Window, columns: Window) -> Expr:
         kernel, stride, before, after, dilation = zip(rows, columns, strict=True)
@@ -96,9 +94,8 @@ def _avg_pool(
         # What `ceil_mode` adds beyond the declared padding is never counted, but a fixed divisor counts nothing.
         zeros = [(before, after if divisor else min(before, after)) for _, _, before, after, _ in windows]
         x = x.pad(dict(enumerate(zeros, x.rank - len(windows))))
-        windows = [
-            (k, s, 0, after - padded, 1) for (k, s, _, after, _), (_, padded) in zip(windows, zeros, strict=True)
-        ]
+        rests = (window[3] - padded for window, (_, padded) in zip(windows, zeros, strict=True))
+        windows = [(k, s, 0, rest, 1) for (k, s, *_), rest in zip(windows, rests, strict=True)]
     y = _pool(x, windows, _average)
     return y * (math.prod(window[0] for window in windows) / divisor) if divisor else y
 

@@ -11,7 +11,7 @@ from tosac.ir import compose
 from tosac.ir.compose import matmul
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, TensorType
 
 rule("matmul mm bmm mv dot")(lambda a, b: matmul(a, b))
@@ -59,8 +59,7 @@ def _ellipsis(count: int) -> str:
 
 def _without_units_or_repeats(x: Expr, labels: str) -> tuple[Expr, str]:
     kept = "".join(label for label, size in zip(labels, x.shape, strict=True) if size > 1)
-    if len(set(kept)) < len(kept):
-        raise Unsupported(f"the term {labels} repeats a label", "take the diagonal first")
+    require(len(set(kept)) == len(kept), f"the term {labels} repeats a label", "take the diagonal first")
     return x.reshape(*(size for size in x.shape if size > 1)), kept
 
 

@@ -38,9 +38,8 @@ def _lstm(from_input: Expr, from_hidden: Expr, state: Sequence[Expr]) -> list[Ex
 
 def _gru(from_input: Expr, from_hidden: Expr, state: Sequence[Expr]) -> list[Expr]:
     size = state[0].shape[-1]
-    reset, update = (
-        (from_input.narrow(-1, 0, 2 * size) + from_hidden.narrow(-1, 0, 2 * size)).op(Kind.SIGMOID).split(-1, 2)
-    )
+    gates = from_input.narrow(-1, 0, 2 * size) + from_hidden.narrow(-1, 0, 2 * size)
+    reset, update = gates.op(Kind.SIGMOID).split(-1, 2)
     candidate = (from_input.narrow(-1, 2 * size, size) + reset * from_hidden.narrow(-1, 2 * size, size)).op(Kind.TANH)
     return [candidate + update * (state[0] - candidate)]
 
@@ -102,9 +101,8 @@ def _recurrent(
             own = parameters[index * each : (index + 1) * each]
             weights = own[:4] if has_biases else [*own[:2], None, None]
             state = [part.narrow(0, index, 1) for part in ([initial] if isinstance(initial, Expr) else initial)]
-            output, state = _unroll(
-                op._opname, x, state, weights, own[-1] if each % 2 else None, index % directions == 1
-            )
+            projection, is_backward = own[-1] if each % 2 else None, index % directions == 1
+            output, state = _unroll(op._opname, x, state, weights, projection, is_backward)
             outputs.append(output)
             finals.append(state)
         x = concat(outputs, 2)

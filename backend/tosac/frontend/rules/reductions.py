@@ -11,7 +11,7 @@ from tosac.frontend.registry import rule
 from tosac.ir.compose import check_matrix_size, mix
 from tosac.ir.expr import Expr, binary
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, TensorType
 
 Dims = int | Sequence[int] | None
@@ -66,8 +66,7 @@ def _variance(
     axes = _axes(x, options[0])
     correction = options[1] if len(options) > 1 else 1 if correction is None else correction
     count = math.prod(x.shape[axis] for axis in axes)
-    if count <= correction:
-        raise Unsupported(f"a variance of {count} values with a correction of {correction} is not a number")
+    require(count > correction, f"a variance of {count} values with a correction of {correction} is not a number")
     x = x.in_float32()
     mean = x.reduce(Kind.MEAN, axes)
     deviation = x - mean

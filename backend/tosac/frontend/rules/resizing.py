@@ -11,7 +11,7 @@ from tosac.frontend.registry import rule
 from tosac.ir.compose import check_matrix_size, mix, resize_positions
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, TensorType
 
 _NEAREST = " ".join(f"upsample_nearest{n}d _upsample_nearest_exact{n}d" for n in (1, 2, 3))
@@ -21,8 +21,7 @@ _MODES = [("nearest", False), ("nearest-exact", False), ("bilinear", False), ("b
 
 @rule(f"{_NEAREST} {_SMOOTH} _upsample_bilinear2d_aa _upsample_bicubic2d_aa")
 def _upsample(x: Expr, *options: Any, like: TensorType, op: OpOverload) -> Expr:
-    if not x.dtype.is_float:
-        raise Unsupported(f"resizing a {x.dtype} tensor", "cast it to float")
+    require(x.dtype.is_float, f"resizing a {x.dtype} tensor", "cast it to float")
     sizes, counts = x.shape[2:], like.shape[2:]
     # PyTorch picks among kernels by size, and they do not always agree, so every form is checked at the real size.
     probe = torch.rand(1, min(x.shape[1], 4), *sizes, generator=torch.Generator().manual_seed(0)).numpy()

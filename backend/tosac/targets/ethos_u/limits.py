@@ -1,6 +1,6 @@
 """What Vela refuses beyond the specification. Its own list is wrong in both directions, so tests try each limit."""
 
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 from tosac_schemas.graph import DType, Op
 
 _U55_LACKS = frozenset(
@@ -13,8 +13,7 @@ _NEXT_UP = "move it out of the model, or choose an Ethos-U85"
 
 
 def _require(holds: bool, op: Op, rule: str, advice: str = "") -> None:
-    if not holds:
-        raise Unsupported(f"{op.kind}: {rule}", advice)
+    require(holds, f"{op.kind}: {rule}", advice)
 
 
 def check_u85(op: Op) -> None:
@@ -23,14 +22,12 @@ def check_u85(op: Op) -> None:
     if op.kind in ("CONV2D", "DEPTHWISE_CONV2D"):
         height, width = op.inputs[1].shape[op.kind == "CONV2D" :][:2]
         height = (height - 1) * op.attrs["dilation"][0] + 1
-        _require(
-            height <= 64 and height * width <= 4096, op, f"a {height}x{width} kernel is above 64 rows or 4096 cells"
-        )
+        fits = height <= 64 and height * width <= 4096
+        _require(fits, op, f"a {height}x{width} kernel is above 64 rows or 4096 cells")
     if op.kind in ("MAX_POOL2D", "AVG_POOL2D"):
         height, width = op.attrs["kernel"]
-        _require(
-            height <= 256 and height * width <= 65536, op, f"a {height}x{width} window is above 256 rows or 65536 cells"
-        )
+        fits = height <= 256 and height * width <= 65536
+        _require(fits, op, f"a {height}x{width} window is above 256 rows or 65536 cells")
     if op.kind == "MUL":  # Beyond that the NPU may round twice, where TOSA rounds once.
         _require(op.inputs[2].data.item() <= 31, op, "a product cannot be shifted by more than 31 bits")
     if op.kind == "AVG_POOL2D" and any(op.attrs["pad"]):
@@ -45,9 +42,8 @@ def check_u55(op: Op) -> None:
     _require(all(v.dtype is not DType.BOOL for v in (x, *op.outputs)), op, "the NPU has no booleans", _NEXT_UP)
     match op.kind:
         case "MATMUL":
-            _require(
-                x.dtype is DType.INT8, op, f"the NPU multiplies int8 matrices, not {x.dtype}", "keep this layer in int8"
-            )
+            fits = x.dtype is DType.INT8
+            _require(fits, op, f"the NPU multiplies int8 matrices, not {x.dtype}", "keep this layer in int8")
             _require(max(op.inputs[1].shape) <= _LONGEST_AXIS, op, f"{op.inputs[1].type} has an axis above 65536")
         case "RESIZE":
             factors = {n / d for n, d in zip(op.attrs["scale"][::2], op.attrs["scale"][1::2], strict=True)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from tosac.runtime.executor import Runner
 from tosac.runtime.streams import stream_runner
@@ -21,7 +21,7 @@ from tosac.targets.tosa import TosaTarget
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, Origin, TensorType, Value
-from tosac_schemas.manifest import Estimate, LayerEstimate, Partition
+from tosac_schemas.manifest import Estimate, Partition
 from tosac_serializer.ethos_u import read_payload, write_payload
 from tosac_serializer.tflite import with_ports
 from tosac_serializer.tosa import tensor_names
@@ -108,7 +108,7 @@ def _estimate(result: VelaResult, graph: Graph) -> Estimate:
         while name and name not in origins:
             name = name[:-1]
         origin = origins.get(name, Origin())
-        layers.append(LayerEstimate(node=origin.node, module=origin.module, **asdict(layer)))
+        layers.append(layer.model_copy(update={"node": origin.node, "module": origin.module}))
     figures = ("cycles", "seconds", "macs", "sram_bytes", "flash_bytes", "system_config", "memory_mode")
     fast_scratch = result.raw.fast_scratch_bytes if result.raw else 0
     totals = {name: getattr(result, name) for name in figures}

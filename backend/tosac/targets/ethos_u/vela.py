@@ -15,6 +15,7 @@ import numpy as np
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.targets.settings import VelaOptions
 from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import LayerEstimate
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
 _PROGRAM = "ethosu.vela.vela:main"
@@ -28,17 +29,6 @@ _WITHOUT_VELA = "npu_compiler=False gives the file that Vela was handed"
 
 class VelaError(TosacError):
     """Vela refused a model, crashed or did not finish."""
-
-
-@dataclass(frozen=True)
-class VelaLayer:
-    """One scheduled operation, named after its output tensor. `sram_bytes` is all that is in use while it runs."""
-
-    name: str
-    op: str
-    cycles: int
-    sram_bytes: int
-    macs: int
 
 
 @dataclass(frozen=True)
@@ -57,7 +47,7 @@ class VelaResult:
     cpu_ops: int
     system_config: str
     memory_mode: str
-    layers: tuple[VelaLayer, ...] = field(repr=False)
+    layers: tuple[LayerEstimate, ...] = field(repr=False)
     flags: Sequence[str]  # those that this run added
     tflite: bytes | None = field(repr=False)
     raw: VelaRaw | None
@@ -188,7 +178,8 @@ def _complaint(log: str) -> str:
     return textwrap.shorten("; ".join(dict.fromkeys(errors + ending)), 600).rstrip(".") or "it gave no reason"
 
 
-def _read_layers(file: Path) -> tuple[VelaLayer, ...]:
+def _read_layers(file: Path) -> tuple[LayerEstimate, ...]:
+    """Each is named after its output tensor, and its `sram_bytes` is all that is in use while it runs."""
     if not file.exists():  # nothing was scheduled
         return ()
     # Vela quotes nothing, so csv would split a name that has a comma. The name is the last column.
@@ -196,10 +187,9 @@ def _read_layers(file: Path) -> tuple[VelaLayer, ...]:
     columns = header.split(",")
     cells = (line.split(",", len(columns) - 1) for line in lines)
     rows = (dict(zip(columns, row, strict=True)) for row in cells if len(row) == len(columns))
-    return tuple(
-        VelaLayer(row["Name"], row["NNG Operator"], *(int(row[n]) for n in ("Op Cycles", "Staging Usage", "MAC Count")))
-        for row in rows
-    )
+    figures = {"cycles": "Op Cycles", "sram_bytes": "Staging Usage", "macs": "MAC Count"}
+    named = ((row["Name"], row["NNG Operator"], {key: int(row[name]) for key, name in figures.items()}) for row in rows)
+    return tuple(LayerEstimate(name=name, op=op, node="", module="", **costs) for name, op, costs in named)
 
 
 def _read_raw(file: Path) -> VelaRaw:

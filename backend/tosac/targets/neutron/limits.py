@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tosac.ir.grids import zero_of
 from tosac.ir.primitives import Kind
 from tosac.quantize.rules import QuantRules
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op
 from tosac_serializer.tflite_format import SAME
 
@@ -20,8 +20,7 @@ _OTHERS = frozenset(
 
 
 def _at_most(number: int, limit: int, what: str) -> None:
-    if number > limit:
-        raise Unsupported(f"{what} is {number}, and Neutron takes up to {limit}")
+    require(number <= limit, f"{what} is {number}, and Neutron takes up to {limit}")
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,7 @@ class NeutronPart:
 
     def check(self, op: Op) -> None:
         x, y = op.inputs[0], op.output
-        if op.kind not in self.operators:
-            raise Unsupported(f"Neutron has no {op.kind}")
+        require(op.kind in self.operators, f"Neutron has no {op.kind}")
         _at_most(max(x.rank, y.rank), self.highest_rank, "the rank")
         if op.kind in _WINDOWS:
             self._check_window(op)

@@ -13,8 +13,9 @@ from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
 from tosac.ir.shapes import window_counts
-from tosac.passes.choices import Candidate, choose, require
+from tosac.passes.choices import Candidate, choose
 from tosac.targets.ethos_u.rewrites.cost import Npu
+from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, Graph, Op, Shape
 
 _WORTHWHILE = 0.9  # the model is rough, so a smaller gain is not trusted

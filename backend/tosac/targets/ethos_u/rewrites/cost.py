@@ -30,11 +30,8 @@ class Npu:
 
     def multiplying(self, pixels: int, outputs: int, kernel: Shape, inputs: int) -> float:
         """Results come 8 channels at a time, from either 4 taps of 8 channels or 1 tap of 32."""
-        pieces = [
-            min(kernel[0] - y, 8) * min(kernel[1] - x, 8)
-            for y in range(0, kernel[0], 8)
-            for x in range(0, kernel[1], 8)
-        ]
+        heights, widths = ([min(taps - start, 8) for start in range(0, taps, 8)] for taps in kernel)
+        pieces = [height * width for height in heights for width in widths]
         by_taps = sum(math.ceil(taps / 4) for taps in pieces) * math.ceil(inputs / 8)
         steps = min(by_taps, sum(pieces) * math.ceil(inputs / 32))
         return pixels * math.ceil(outputs / 8) * 8 * steps * 32 / self.macs

@@ -7,63 +7,53 @@ from typing import Any
 
 import numpy as np
 
-from tosac.ir.builder import Rebuilder
+from tosac.ir.builder import Rebuilder, as_pass
 from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind, traits
-from tosac.passes.choices import Candidate, choose, require
+from tosac.passes.choices import Candidate, choose
 from tosac.targets.ethos_u.rewrites.cost import Npu
+from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, Graph, Op, Shape, Value, constant
 
 _NEW_AXIS: Mapping[str, Any] = {"start": 0, "size": 1, "multiples": 1, "pads": (0, 0)}
 _MOST_SLICES = 32
 
 
-def lift_to_rank_4(graph: Graph) -> Graph:
+@as_pass
+def lift_to_rank_4(new: Rebuilder, op: Op) -> Expr | None:
     """Vela copies a tensor that is read both as it is and through a reshape, even one that only adds an axis of 1."""
-    new = Rebuilder(graph)
-
-    def rule(op: Op) -> Expr | None:
-        added = 4 - op.output.rank
-        if op.kind == Kind.LINEAR:
-            x = new[op.inputs[0]]
-            image = (
-                x.with_rank(4)
-                if x.type.size == math.prod(x.shape[-3:]) and added >= 0
-                else x.reshape(1, -1, *x.shape[-2:])
-            )
-            return Layer.of(op).apply(image, op.output.type).reshape(*op.output.shape)
-        if added <= 0 or not (traits(op).permute or traits(op).by_rows):
-            return None
-        attrs = {name: (_NEW_AXIS[name],) * added + v if name in _NEW_AXIS else v for name, v in op.attrs.items()}
-        if "axis" in attrs:
-            attrs["axis"] += added
-        if "axes" in attrs:
-            attrs["axes"] = tuple(axis + added for axis in attrs["axes"])
-        lifted = new.emit(op.kind, *(x.with_rank(4) for x in new.operands(op)), like=op.output.type, **attrs)
-        return lifted.reshape(*op.output.shape)
-
-    return new.run(rule)
-
-
-def tune_windows_and_views(graph: Graph, npu: Npu) -> Graph:
-    new, readers = Rebuilder(graph), graph.readers()
-
-    def rule(op: Op) -> Expr | None:
+    added = 4 - op.output.rank
+    if op.kind == Kind.LINEAR:
         x = new[op.inputs[0]]
-        match op.kind:
-            case Kind.MAX_POOL:
-                return choose(op, separate_pool, x, **op.attrs)
-            case Kind.ATTEND:
-                return choose(op, halve_attention, op, x, new[op.inputs[1]], npu)
-            case Kind.VIEW if op.output.type.quant and op.attrs["shuffle"].moves:
-                users = readers[op.output]
-                if all(user and traits(user).is_product and user.inputs[0] is not op.output for user in users):
-                    return choose(op, cancel_transpose, op, x)
-                return choose(op, transpose_by_slices, op, x)
+        is_one_image = x.type.size == math.prod(x.shape[-3:]) and added >= 0
+        image = x.with_rank(4) if is_one_image else x.reshape(1, -1, *x.shape[-2:])
+        return Layer.of(op).apply(image, op.output.type).reshape(*op.output.shape)
+    if added <= 0 or not (traits(op).permute or traits(op).by_rows):
         return None
+    attrs = {name: (_NEW_AXIS[name],) * added + v if name in _NEW_AXIS else v for name, v in op.attrs.items()}
+    if "axis" in attrs:
+        attrs["axis"] += added
+    if "axes" in attrs:
+        attrs["axes"] = tuple(axis + added for axis in attrs["axes"])
+    lifted = new.emit(op.kind, *(x.with_rank(4) for x in new.operands(op)), like=op.output.type, **attrs)
+    return lifted.reshape(*op.output.shape)
 
-    return new.run(rule)
+
+@as_pass
+def tune_windows_and_views(new: Rebuilder, op: Op, npu: Npu) -> Expr | None:
+    x = new[op.inputs[0]]
+    match op.kind:
+        case Kind.MAX_POOL:
+            return choose(op, separate_pool, x, **op.attrs)
+        case Kind.ATTEND:
+            return choose(op, halve_attention, op, x, new[op.inputs[1]], npu)
+        case Kind.VIEW if op.output.type.quant and op.attrs["shuffle"].moves:
+            users = new.readers[op.output]
+            if all(user and traits(user).is_product and user.inputs[0] is not op.output for user in users):
+                return choose(op, cancel_transpose, op, x)
+            return choose(op, transpose_by_slices, op, x)
+    return None
 
 
 def separate_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Iterator[Candidate[Expr | None]]:
@@ -122,10 +112,8 @@ def avoid_copies(graph: Graph) -> Graph:
     channel_orders: dict[Value, Array] = {}
 
     def in_place(value: Value) -> bool:
-        source = producers.get(value)
-        return (
-            source is not None and source.kind not in (Kind.VIEW, Kind.SLICE, Kind.CONCAT) and len(readers[value]) == 1
-        )
+        source = producers.get(value) if len(readers[value]) == 1 else None
+        return source is not None and source.kind not in (Kind.VIEW, Kind.SLICE, Kind.CONCAT)
 
     def rule(op: Op) -> Expr | None:
         if op.kind == Kind.CONV and op.inputs[0] in channel_orders:
@@ -135,17 +123,13 @@ def avoid_copies(graph: Graph) -> Graph:
         if op.kind != Kind.CONCAT or not op.output.type.quant:
             return None
         axis, values = op.attrs["axis"], list(op.inputs)
-        views = [producers.get(value) for value in values]
-        sources = [
-            view.inputs[0] for view in views if view and view.kind == Kind.VIEW and not view.attrs["shuffle"].moves
-        ]
+        views = (view for view in map(producers.get, values) if view and view.kind == Kind.VIEW)
+        sources = [view.inputs[0] for view in views if not view.attrs["shuffle"].moves]
         if len(sources) == len(values) and len({v.shape for v in sources}) == len({v.shape for v in values}) == 1:
             outer = [math.prod(sources[0].shape[:index]) for index in range(sources[0].rank)]
             if math.prod(op.output.shape[:axis]) in outer:
                 axis, values = outer.index(math.prod(op.output.shape[:axis])), sources
-        mixed = all(
-            reader and reader.kind == Kind.CONV and reader.attrs["groups"] == 1 for reader in readers[op.output]
-        )
+        mixed = all(user and user.kind == Kind.CONV and user.attrs["groups"] == 1 for user in readers[op.output])
         if mixed and axis == 3 and values == list(op.inputs) and not any(map(in_place, values)):
             # Vela copies the parts in order. With the oldest first, it is freed before the newest is made.
             order = sorted(range(len(values)), key=lambda index: age.get(values[index], -1))

@@ -59,12 +59,8 @@ def needs_fence(view: VelaView, op: Op, index: int) -> bool:
         return None in view.users(x) and view.comes_from(x, {"RESHAPE"}, ())
     if op.kind == "RESHAPE":
         return _copies_a_rescale_wrongly(view, op)
-    if (
-        op.kind == "RESCALE"
-        and not view.is_u85
-        and view.comes_from(x, _WRITTEN_IN_SLICES)
-        and _becomes_a_product(view, op)
-    ):
+    rescales_slices = op.kind == "RESCALE" and view.comes_from(x, _WRITTEN_IN_SLICES)
+    if rescales_slices and not view.is_u85 and _becomes_a_product(view, op):
         return True  # Vela would make a rescale for each slice.
     if _is_reshaped_reduction(view, op):
         return _overruns_its_tensor(view, op)
@@ -158,11 +154,7 @@ def _is_stored_in_another_shape(view: VelaView, x: Value) -> bool:
 def _broadcasts_in_a_stale_shape(view: VelaView, op: Op) -> bool:
     """A U55 broadcasts one operand only. Vela spreads the first itself, in whatever shape a reshape last gave it."""
     binary = view.only_reader(op.output) if op.kind == "RESCALE" else op
-    if (
-        binary is None
-        or binary.kind not in _BROADCASTING
-        or binary.output.shape in (x.shape for x in binary.inputs[:2])
-    ):
+    if not binary or binary.kind not in _BROADCASTING or binary.output.shape in (x.shape for x in binary.inputs[:2]):
         return False
     first_is_rescaled = view.comes_from(binary.inputs[0], {"RESCALE"}, ())
     return op.output is binary.inputs[0] if first_is_rescaled else op is binary

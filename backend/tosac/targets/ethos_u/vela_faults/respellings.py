@@ -18,18 +18,16 @@ def with_distinct_scales(graph: Graph) -> Graph:
     alike: defaultdict[Hashable, list[tuple[int, Op]]] = defaultdict(list)
     for index, op in enumerate(ops):
         if op.kind == "RESCALE" and (layer := producers.get(op.inputs[0])) and layer.kind in CONVOLUTIONS:
-            alike[layer.inputs[1].shape, op.inputs[1].data.tobytes(), op.inputs[2].data.tobytes()].append(
-                (index, layer)
-            )
+            scales = op.inputs[1].data.tobytes(), op.inputs[2].data.tobytes()
+            alike[layer.inputs[1].shape, scales].append((index, layer))
     for layers in (each for each in alike.values() if len(each) > 1):
         biases: defaultdict[bytes, dict[bytes, int]] = defaultdict(dict)
         for index, layer in layers:
             seen = biases[layer.inputs[1].data.tobytes()]
             if nudge := seen.setdefault(layer.inputs[2].data.tobytes(), len(seen)):
                 x, multiplier, *others = ops[index].inputs
-                ops[index] = replace(
-                    ops[index], inputs=(x, constant(multiplier.data - nudge, multiplier.dtype), *others)
-                )
+                nudged = constant(multiplier.data - nudge, multiplier.dtype)
+                ops[index] = replace(ops[index], inputs=(x, nudged, *others))
     return Graph(graph.inputs, tuple(ops), graph.outputs)
 
 
