@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.blame import LateRejection, first_to_fail
 from tosac.compiler.streaming import in_one_order, ties_within
+from tosac.passes.constants import share_weights
 from tosac.passes.layout import LaidOut, Ports, choose_layouts
 from tosac.passes.partition import Tags, split
-from tosac.passes.running import after_pass, dump
+from tosac.passes.running import after_pass, dump, run_passes
 from tosac.targets.base import Lowered, Target
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Op
@@ -34,7 +35,8 @@ def _lower_partition(graph: Graph, whole: Graph, analysis: Analysis, target: Tar
     rewritten = laid_out._replace(graph=target.rewrite(after_pass("choose_layouts", laid_out.graph)))
     as_tried = LaidOut(graph, *(tuple(tuple(range(v.rank)) for v in side) for side in (graph.inputs, graph.outputs)))
     # Layouts and rewrites only save time, so one that the target rejects is given up and the partition is not.
-    for candidate in (rewritten, laid_out, as_tried):
+    for choice in (rewritten, laid_out, as_tried):
+        candidate = choice._replace(graph=run_passes(choice.graph, share_weights))
         if isinstance(lowered := _attempt(target, candidate.graph), Lowered):
             dump(f"Lowered for {target.name}:", lowered.graph)
             return Part(graph, candidate, lowered)

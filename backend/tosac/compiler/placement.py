@@ -11,11 +11,12 @@ from tosac.compiler.precisions import resolve_precisions
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.model import Model, Node, Rejections
 from tosac.ir.primitives import Kind, traits
+from tosac.passes.constants import share_weights
 from tosac.passes.inline import inline_nodes
 from tosac.passes.layout import Ports, choose_layouts
 from tosac.passes.legalize import legalize
 from tosac.passes.partition import idle_nodes
-from tosac.passes.running import after_pass
+from tosac.passes.running import after_pass, run_passes
 from tosac.passes.simplify import simplify
 from tosac.quantize.intervals import unquantized_nodes
 from tosac.quantize.rules import Precision, Precisions
@@ -78,7 +79,8 @@ class Placer:
             if not found:
                 hosted = {op.origin.node for op in graph.ops if op.kind == Kind.HOST}  # No output needs the others.
                 causes = ((node, rejections.get(name)) for name, node in model.nodes.items() if name in hosted)
-                return Placement(graph, rejections, tuple(host_op(node, why) for node, why in causes if why))
+                host_ops = tuple(host_op(node, why) for node, why in causes if why)
+                return Placement(run_passes(graph, share_weights), rejections, host_ops)
             assert not found.keys() <= rejections.keys(), f"{list(found)} are on the host already"
             rejections = {**found, **rejections}
 

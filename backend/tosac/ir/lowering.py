@@ -3,7 +3,7 @@
 import abc
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class DialectBuilder(abc.ABC):
         self.ops: list[Op] = []
         self._reshaped: dict[Value, Value] = {}
         self._reshapes: dict[tuple[Value, Shape], Value] = {}
+        self._derived: dict[tuple[Value, Hashable], Value] = {}
 
     @abc.abstractmethod
     def copy(self, x: Value, result: TensorType) -> Value:
@@ -54,6 +55,10 @@ class DialectBuilder(abc.ABC):
         self.ops.append(op)
         return op.output
 
+    def derived(self, source: Value, how: Hashable, result: Value) -> Value:
+        """The first constant made from `source` in this way, so that a shared weight stays shared."""
+        return self._derived.setdefault((source, how), result)
+
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         """Each is made once, from the first source. Vela copies a tensor that has a reshape and any other reader."""
         shape = tuple(x.type.size // -math.prod(shape) if size == -1 else size for size in shape)
@@ -61,7 +66,7 @@ class DialectBuilder(abc.ABC):
         if shape == source.shape:
             return source
         if x.is_constant:
-            return lazy(x.type.with_shape(shape), lambda: x.data)
+            return self.derived(x, ("reshaped", shape), lazy(x.type.with_shape(shape), lambda: x.data))
         if (source, shape) not in self._reshapes:
             self._reshapes[source, shape] = self.copy(source, x.type.with_shape(shape))
             self._reshaped[self._reshapes[source, shape]] = source

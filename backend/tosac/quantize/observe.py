@@ -100,14 +100,7 @@ def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | No
         return value
     sources = (producers[v].kind if v in producers else None for v in op.inputs)
     weights = (each.inputs[1] for each in (op, *readers) if each and each.kind == Kind.LINEAR)
-    return (
-        op.origin.node,
-        op.kind,
-        value.type,
-        *sources,
-        *(each and each.kind for each in readers),
-        *(w.data.ctypes.data for w in weights),
-    )
+    return op.origin.node, op.kind, value.type, *sources, *(each and each.kind for each in readers), *weights
 
 
 def observe(

@@ -80,7 +80,8 @@ class TosaBuilder(DialectBuilder):
             return x
         size = resized(x.shape, axis, count)
         if x.is_constant:
-            return self.lazy(size, x.dtype, lambda: x.data.take(range(start, start + count), axis))
+            kept = range(start, start + count)
+            return self.derived(x, (axis, kept), self.lazy(size, x.dtype, lambda: x.data.take(kept, axis)))
         return self.emit("SLICE", x, start=tuple(start * (i == axis) for i in range(x.rank)), size=size)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:

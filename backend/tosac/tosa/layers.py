@@ -48,8 +48,8 @@ def _conv(b: TosaBuilder, op: Op, x: Value, weight: Value, bias: Value) -> Value
     groups, outputs = op.attrs["groups"], weight.shape[0]
     if groups == x.shape[3] and groups > 1:
         shape = (*weight.shape[1:3], groups, outputs // groups)
-        weight = b.lazy(shape, weight.dtype, lambda: np.moveaxis(op.inputs[1].data, 0, 2))
-        return _layer(b, op, "DEPTHWISE_CONV2D", x, weight, bias, slice(None), geometry)
+        moved = b.derived(weight, shape, b.lazy(shape, weight.dtype, lambda: np.moveaxis(op.inputs[1].data, 0, 2)))
+        return _layer(b, op, "DEPTHWISE_CONV2D", x, moved, bias, slice(None), geometry)
     inputs, each = weight.shape[3], outputs // groups
     parts = []
     for group in range(groups):
