@@ -7,15 +7,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tosac.api.compiled import Compiled, load
-    from tosac.api.compiling import compile, compile_all
-    from tosac.frontend.registry import register_decomposition
-    from tosac.partitioner import Partitioner, to_backend
-    from tosac.runtime.simulator import register_kernel
-    from tosac.targets.settings import VelaOptions
-    from tosac_schemas.errors import TosacError, TosacWarning, TosaValueError
-    from tosac_schemas.specification import TosaSpecification
-    from tosac_schemas.tosa import get_registered_tosa_ops, register_fake_tosa_op
+    from tosac.api.compiled import Compiled as Compiled
+    from tosac.api.compiled import load as load
+    from tosac.api.compiling import compile as compile
+    from tosac.api.compiling import compile_all as compile_all
+    from tosac.frontend.registry import register_decomposition as register_decomposition
+    from tosac.partitioner import Partitioner as Partitioner
+    from tosac.partitioner import to_backend as to_backend
+    from tosac.runtime.simulator import register_kernel as register_kernel
+    from tosac.targets.settings import VelaOptions as VelaOptions
+    from tosac_schemas.errors import TosacError as TosacError
+    from tosac_schemas.errors import TosacWarning as TosacWarning
+    from tosac_schemas.errors import TosaValueError as TosaValueError
+    from tosac_schemas.specification import TosaSpecification as TosaSpecification
+    from tosac_schemas.tosa import get_registered_tosa_ops as get_registered_tosa_ops
+    from tosac_schemas.tosa import register_fake_tosa_op as register_fake_tosa_op
 
 _MODULES = {
     "tosac.api.compiling": ("compile", "compile_all"),
@@ -29,23 +35,7 @@ _MODULES = {
     "tosac_schemas.tosa": ("get_registered_tosa_ops", "register_fake_tosa_op"),
 }
 
-__all__ = [
-    "Compiled",
-    "Partitioner",
-    "TosaSpecification",
-    "TosaValueError",
-    "TosacError",
-    "TosacWarning",
-    "VelaOptions",
-    "compile",
-    "compile_all",
-    "get_registered_tosa_ops",
-    "load",
-    "register_decomposition",
-    "register_fake_tosa_op",
-    "register_kernel",
-    "to_backend",
-]
+__all__ = sorted(name for names in _MODULES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

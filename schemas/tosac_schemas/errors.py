@@ -1,5 +1,8 @@
 """The errors that tosac raises on purpose. Any other exception is a bug."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class TosacError(Exception):
     """Something the user can put right. The message says what is wrong and what to do."""
@@ -30,3 +33,8 @@ class TosacWarning(UserWarning):
 def require(holds: object, reason: str, advice: str = "") -> None:
     if not holds:
         raise Unsupported(reason, advice)
+
+
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence with a space before it, or nothing."""
+    return "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1, cutoff))

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tosac_schemas.errors import TosacError
 
 Key = TypeVar("Key", bound=Hashable)
 Entry = TypeVar("Entry")
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class RegistryError(TosacError, ValueError):
@@ -30,6 +31,15 @@ class Registry(Mapping[Key, Entry]):
                 if key in self._entries:
                     raise RegistryError(f"a {self._what} is already registered for {key}")
             self._entries.update(added)
+
+    def entry(self, *keys: Key) -> Callable[[Function], Function]:
+        """`add`, as a decorator."""
+
+        def register(function: Function) -> Function:
+            self.add(keys, cast(Entry, function))
+            return function
+
+        return register
 
     def require(self, key: Key, related: Callable[[Key], bool] = lambda _: True) -> Entry:
         """The entry for `key`. A miss lists the `related` keys that exist."""

@@ -1,10 +1,11 @@
-"""The little of the FlatBuffers wire format that TOSA needs.
+"""The little of the FlatBuffers wire format that TOSA and TFLite need.
 
 The `flatbuffers` package checks no bounds when it reads, and writes one field at a time, several times slower.
 """
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Sequence
 
@@ -29,12 +30,11 @@ class Writer:
         self._chunks.append(chunk)
         return self._size
 
-    def data(self, data: bytes | memoryview) -> int:
-        """A byte vector whose contents are aligned to 8."""
-        if padding := -(self._size + len(data)) % 8:
+    def vector(self, data: bytes | memoryview, item_size: int = 1, alignment: int = 8) -> int:
+        if padding := -(self._size + len(data)) % alignment:
             self._push(bytes(padding))
         self._push(data)
-        return self._push(_WORD.pack(len(data)))
+        return self._push(_WORD.pack(len(data) // item_size))
 
     def string(self, text: str) -> int:
         data = text.encode()
@@ -50,12 +50,13 @@ class Writer:
         return self.ints([first - 4 * i - target for i, target in enumerate(targets)])
 
     def table(self, layout: str, *fields: int) -> int:
-        """`layout` has a letter for each field: `s` for a scalar of up to 4 bytes, and `o` for an object."""
+        """`layout` has a letter a field: `s` for a scalar of up to 4 bytes, `o` for an object, `-` for one left out."""
         if layout not in self._layouts:
-            size = 4 + 4 * len(layout)
-            header = struct.pack(f"<{2 + len(layout)}H", 4 + 2 * len(layout), size, *range(4, size, 4))
-            pointers = [i for i, letter in enumerate(layout) if letter == "o"]
-            packer = struct.Struct(f"<{1 + len(layout)}i")
+            present, places = layout.replace("-", ""), itertools.count(4, 4)
+            offsets = [0 if letter == "-" else next(places) for letter in layout]
+            header = struct.pack(f"<{2 + len(layout)}H", 4 + 2 * len(layout), 4 + 4 * len(present), *offsets)
+            pointers = [i for i, letter in enumerate(present) if letter == "o"]
+            packer = struct.Struct(f"<{1 + len(present)}i")
             self._layouts[layout] = self._push(header + b"\0" * (len(header) % 4)), packer, pointers
         vtable, packer, pointers = self._layouts[layout]
         start, words = self._size + packer.size, list(fields)
@@ -63,8 +64,8 @@ class Writer:
             words[i] = start - 4 - 4 * i - words[i]
         return self._push(packer.pack(vtable - start, *words))
 
-    def finish(self, root: int, identifier: str) -> bytes:
-        self._push(b"\0" * (-self._size % 8))
+    def finish(self, root: int, identifier: str, alignment: int = 8) -> bytes:
+        self._push(bytes(-(self._size + 8) % alignment))
         self._push(_WORD.pack(self._size + 8 - root) + identifier.encode())
         return b"".join(reversed(self._chunks))
 
@@ -112,25 +113,33 @@ class Table:
         offset = self._reader.number(self._vtable + 4 + 2 * field, 2) if field < self._fields else 0
         return offset and self._position + offset
 
-    def _vector(self, field: int, item_size: int) -> tuple[int, memoryview]:
+    def items(self, field: int, item_size: int) -> tuple[int, memoryview]:
+        """Where a vector's items start in the file, and their bytes."""
         if not (position := self._find(field)):
             return 0, memoryview(b"")
         start = self._reader.follow(position)
         return start + 4, self._reader.take(start + 4, item_size * self._reader.number(start, 4))
 
     def _targets(self, field: int) -> list[int]:
-        start, data = self._vector(field, 4)
+        start, data = self.items(field, 4)
         return [start + 4 * i + offset for i, (offset,) in enumerate(_WORD.iter_unpack(data))]
 
     def scalar(self, field: int, size: int = 4) -> int:
         position = self._find(field)
         return position and self._reader.number(position, size, signed=True)
 
+    def has(self, field: int) -> bool:
+        return bool(self._find(field))
+
+    def value(self, field: int, form: str, default: float) -> float:
+        position = self._find(field)
+        return struct.unpack(f"<{form}", self._reader.take(position, struct.calcsize(form)))[0] if position else default
+
     def data(self, field: int) -> memoryview:
-        return self._vector(field, 1)[1]
+        return self.items(field, 1)[1]
 
     def ints(self, field: int) -> tuple[int, ...]:
-        data = self._vector(field, 4)[1]
+        data = self.items(field, 4)[1]
         return struct.unpack(f"<{len(data) // 4}i", data)
 
     def string(self, field: int) -> str:

@@ -3,7 +3,6 @@
 An operator's kind is its builtin name or its custom code. Its attributes are its options and its `version`.
 """
 
-import itertools
 import math
 import struct
 from collections.abc import Sequence
@@ -23,36 +22,14 @@ _MODEL_SUBGRAPHS, _SUBGRAPH_TENSORS, _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 0,
 
 
 class _Writer(Writer):
-    """With what .tflite needs beyond TOSA: wider alignment, and tables that skip a field."""
-
-    def vector(self, data: bytes, count: int, alignment: int) -> int:
-        self._push(bytes(-(self._size + len(data)) % alignment))
-        self._push(data)
-        return self._push(struct.pack("<I", count))
-
-    def sparse_table(self, layout: str, *fields: int) -> int:
-        """As `table`, where a `-` in the layout is a field that is absent and takes no argument."""
-        if layout not in self._layouts:
-            present, places = layout.replace("-", ""), itertools.count(4, 4)
-            offsets = [0 if letter == "-" else next(places) for letter in layout]
-            header = struct.pack(f"<{2 + len(layout)}H", 4 + 2 * len(layout), 4 + 4 * len(present), *offsets)
-            pointers = [i for i, letter in enumerate(present) if letter == "o"]
-            packer = struct.Struct(f"<{1 + len(present)}i")
-            self._layouts[layout] = self._push(header + bytes(len(header) % 4)), packer, pointers
-        return self.table(layout, *fields)
-
-    def finish(self, root: int, identifier: str) -> bytes:
-        self._push(bytes(-(self._size + 8) % _ALIGNMENT))
-        return super().finish(root, identifier)
-
     def tensor(self, type: TensorType, name: str, buffer: int) -> int:
         fields = self.ints(type.shape), TYPES[type.dtype], buffer, self.string(name)
         if type.quant is None:
             return self.table("osso", *fields)
         scales = np.asarray(type.quant.scale, "<f4")
         zeros = struct.pack("<q", type.quant.zero_point) * scales.size
-        grid = self.vector(scales.tobytes(), scales.size, 4), self.vector(zeros, scales.size, 8)
-        return self.table("ossoo", *fields, self.sparse_table("--oo--s", *grid, type.quant.axis or 0))
+        grid = self.vector(scales.tobytes(), 4, alignment=4), self.vector(zeros, 8)
+        return self.table("ossoo", *fields, self.table("--oo--s", *grid, type.quant.axis or 0))
 
     def operator(self, op: Op, code: int, numbers: dict[Value, int]) -> int:
         wiring = code, self.ints([numbers[v] for v in op.inputs]), self.ints([numbers[v] for v in op.outputs])
@@ -68,7 +45,7 @@ class _Writer(Writer):
 
     def operator_code(self, kind: str, version: int) -> int:
         if kind in CODES:
-            return self.sparse_table("s-ss", min(CODES[kind], 127), version, CODES[kind])
+            return self.table("s-ss", min(CODES[kind], 127), version, CODES[kind])
         return self.table("soss", CODES["CUSTOM"], self.string(kind), version, CODES["CUSTOM"])
 
 
@@ -95,7 +72,7 @@ def write_tflite(graph: Graph) -> bytes:
         data = np.asarray(value.data, value.dtype.numpy).tobytes()
         stored[value] = contents.setdefault(data, len(contents))
         if stored[value] == len(buffers):
-            buffers.append(w.table("o", w.vector(data, len(data), _ALIGNMENT)))
+            buffers.append(w.table("o", w.vector(data, alignment=_ALIGNMENT)))
 
     # A runtime looks up one kernel for each kind, so that kind is written with the highest version that it needs.
     versions: dict[str, int] = {}
@@ -112,7 +89,7 @@ def write_tflite(graph: Graph) -> bytes:
     )
     ports = (w.objects([w.table("os", w.string(names[value]), numbers[value]) for value in side]) for side in sides)
     signature = w.table("ooo", *ports, w.string("serving_default"))
-    model = w.sparse_table(
+    model = w.table(
         "soooo--o",
         SCHEMA_VERSION,
         w.objects([w.operator_code(kind, version) for kind, version in versions.items()]),
@@ -121,35 +98,15 @@ def write_tflite(graph: Graph) -> bytes:
         w.objects(buffers),
         w.objects([signature]),
     )
-    return w.finish(model, IDENTIFIER)
+    return w.finish(model, IDENTIFIER, _ALIGNMENT)
 
 
-class _Table(Table):
-    """With the two kinds of access that only .tflite needs."""
-
-    def __init__(self, table: Table) -> None:
-        vars(self).update(vars(table))
-
-    def has(self, field: int) -> bool:
-        return bool(self._find(field))
-
-    def items(self, field: int, item_size: int) -> tuple[int, memoryview]:
-        """Where a vector's items start in the file, and their bytes."""
-        return self._vector(field, item_size)
-
-    def value(self, field: int, form: str, default: float) -> float:
-        if not (position := self._find(field)):
-            return default
-        found: float = struct.unpack(f"<{form}", self._reader.take(position, struct.calcsize(form)))[0]
-        return found
-
-
-def _open(data: bytes) -> tuple[Table, _Table]:
+def _open(data: bytes) -> tuple[Table, Table]:
     model = Reader(data).root(IDENTIFIER)
     subgraphs = model.tables(_MODEL_SUBGRAPHS)
     if len(subgraphs) != 1:
         raise TosacError(f"the file has {len(subgraphs)} subgraphs, and tosac reads only files with one")
-    return model, _Table(subgraphs[0])
+    return model, subgraphs[0]
 
 
 def _damaged(what: str) -> TosacError:
@@ -160,7 +117,7 @@ def read_tflite(data: bytes) -> Graph:
     """Reads untrusted bytes, and raises only `TosacError`. Options that tosac never writes are left out."""
     model, subgraph = _open(data)
     buffers = [buffer.data(0) for buffer in model.tables(4)]
-    tensors = [_read_tensor(_Table(tensor), buffers) for tensor in subgraph.tables(_SUBGRAPH_TENSORS)]
+    tensors = [_read_tensor(tensor, buffers) for tensor in subgraph.tables(_SUBGRAPH_TENSORS)]
     codes = [_read_code(code) for code in model.tables(1)]
 
     def pick(indices: Sequence[int]) -> tuple[Value, ...]:
@@ -169,13 +126,13 @@ def read_tflite(data: bytes) -> Graph:
         return tuple(tensors[index] for index in indices)
 
     ops = []
-    for operator in map(_Table, subgraph.tables(3)):
+    for operator in subgraph.tables(3):
         if not 0 <= operator.scalar(0) < len(codes):
             raise _damaged("an operator has no code")
         kind, version = codes[operator.scalar(0)]
         attrs: dict[str, float] = {"version": version}
         if kind in OPTIONS and operator.has(4) and operator.scalar(3, 1) == OPTIONS[kind].tag:
-            options = _Table(operator.table(4))
+            options = operator.table(4)
             attrs |= {name: options.value(i, *field) for i, (name, field) in enumerate(OPTIONS[kind].fields.items())}
         given = [index for index in operator.ints(1) if index != -1]  # -1 leaves out an optional operand
         ops.append(Op(kind, pick(given), pick(operator.ints(2)), attrs))
@@ -200,12 +157,12 @@ def _read_code(code: Table) -> tuple[str, int]:
     return code.string(1) if name == "CUSTOM" else name, code.scalar(2) or 1
 
 
-def _read_tensor(tensor: _Table, buffers: Sequence[memoryview]) -> Value:
+def _read_tensor(tensor: Table, buffers: Sequence[memoryview]) -> Value:
     shape, name, index = tensor.ints(0), tensor.string(3), tensor.scalar(2)
     if len(shape) > _HIGHEST_RANK or min(shape, default=0) < 0 or not 0 <= index < max(len(buffers), 1):
         raise _damaged(f"the tensor {name[:80]!r} has an impossible shape or buffer")
     dtype = _DTYPES.get(tensor.scalar(1, 1), DType.OPAQUE)
-    type = TensorType(shape, dtype, _read_quant(_Table(tensor.table(4)), len(shape)) if tensor.has(4) else None)
+    type = TensorType(shape, dtype, _read_quant(tensor.table(4), len(shape)) if tensor.has(4) else None)
     if not buffers or not buffers[index] or dtype is DType.OPAQUE or tensor.has(6):  # 6: it is stored sparsely
         return Value(type, name)
     if len(buffers[index]) != type.nbytes:
@@ -213,7 +170,7 @@ def _read_tensor(tensor: _Table, buffers: Sequence[memoryview]) -> Value:
     return Value(type, name, np.frombuffer(buffers[index], dtype.numpy).reshape(shape))
 
 
-def _read_quant(table: _Table, rank: int) -> Quant | None:
+def _read_quant(table: Table, rank: int) -> Quant | None:
     scales = np.frombuffer(table.items(2, 4)[1], "<f4").tolist()
     zero_point = int.from_bytes(table.items(3, 8)[1][:8], "little", signed=True)
     if not all(map(math.isfinite, scales)):
@@ -237,7 +194,7 @@ def with_ports(data: bytes, inputs: Sequence[Value], outputs: Sequence[Value]) -
         raise TosacError("two of its ports are one tensor")
     w, old = _Writer(), subgraph.tables(_SUBGRAPH_TENSORS)
     tables = [w.tensor(v.type, v.name, old[i].scalar(2)) for i, v in zip(indices, (*inputs, *outputs), strict=True)]
-    patched = bytearray(data + bytes(-len(data) % _ALIGNMENT) + w.finish(0, IDENTIFIER))
+    patched = bytearray(data + bytes(-len(data) % _ALIGNMENT) + w.finish(0, IDENTIFIER, _ALIGNMENT))
     start, _ = subgraph.items(_SUBGRAPH_TENSORS, 4)
     for index, table in zip(indices, tables, strict=True):
         struct.pack_into("<I", patched, start + 4 * index, len(patched) - table - start - 4 * index)

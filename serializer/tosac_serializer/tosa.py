@@ -102,7 +102,7 @@ class _GraphWriter:
         position = self._written[name] = out.string(name)
         fields = (position, self._ints(type.shape), _DTYPE_CODES[type.dtype])
         if value.is_constant:
-            self._tensors.append(out.table("ooso", *fields, out.data(fmt.pack(value.data, type.dtype))))
+            self._tensors.append(out.table("ooso", *fields, out.vector(fmt.pack(value.data, type.dtype))))
             self._operator("CONST", self._no_attributes, self._no_inputs, [position])
         else:
             self._tensors.append(out.table("oos", *fields))
@@ -112,7 +112,7 @@ class _GraphWriter:
         out = self._out
         if shape not in self._written:
             name = self._written[shape] = out.string(self._shape_names.unique("shape"))
-            self._shapes.append(out.table("oso", name, len(shape), out.data(struct.pack(f"<{len(shape)}q", *shape))))
+            self._shapes.append(out.table("oso", name, len(shape), out.vector(struct.pack(f"<{len(shape)}q", *shape))))
             self._operator("CONST_SHAPE", self._no_attributes, self._no_inputs, [name])
         return self._written[shape]
 
@@ -129,7 +129,7 @@ class _GraphWriter:
             elif name in fmt.LISTS:
                 value = self._ints(value)
             elif name in fmt.BOUNDS:
-                value = self._out.data(fmt.pack_bound(value, dtype).ljust(8, b"\0"))
+                value = self._out.vector(fmt.pack_bound(value, dtype).ljust(8, b"\0"))
             layout += "o" if name in fmt.LISTS or name in fmt.BOUNDS else "s"
             fields.append(value)
         return self._out.table(layout, *fields)

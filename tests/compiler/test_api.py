@@ -178,6 +178,6 @@ def test_a_users_decomposition_brings_an_operator_to_the_npu():
     after = build(model, samples, U55)
     assert_whole(after)
     assert min(decibels(model, each, samples) for each in (before, after)) > 35
-    for taken in (torch.ops.tosac_tests.squash, torch.ops.aten.add.Tensor):
+    for taken in (torch.ops.tosac_tests.squash, torch.ops.tosac_tests.squash.default):
         with pytest.raises(ValueError, match="already registered"):
             tosac.register_decomposition(taken)(lambda x: x)

@@ -54,9 +54,7 @@ class Compiled:
             raise TosacError("A loaded bundle does not hold the float model. Pass model=, the one that was compiled.")
         if blueprint and blueprint.original.has_changed:
             if model is None:
-                raise TosacError(
-                    "The model's weights have changed since it was compiled. Compile it again, or pass model=."
-                )
+                raise TosacError("The model's weights have changed since the compile. Compile again, or pass model=.")
             blueprint = None
         original = blueprint.original if blueprint and model is None else _original(model, program, self._signature)
         mean, std = (None, None) if program.pixel_input else (program.mean, program.std)

@@ -99,9 +99,7 @@ def _compile(
     targets = [get_target(name, options.settings) for name in names]
     for target in targets:
         if calibration is not None and not target.activation_types:
-            raise TosacError(
-                f"{target.name} computes in float. Leave out the calibration data, or choose an integer target."
-            )
+            raise TosacError(f"{target.name} computes in float. Leave out calibration=, or choose an integer target.")
     if options.min_sqnr_db is not None and calibration is None:
         raise TosacError("min_sqnr_db chooses precisions by measuring, so it needs calibration= (--calibration).")
     original = Original.of(model, export_model(model, args, kwargs), options.pixel_input, options.mean, options.std)

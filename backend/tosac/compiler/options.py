@@ -1,6 +1,5 @@
 """The keyword options of `tosac.compile`."""
 
-import difflib
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tosac.targets.settings import Settings, VelaOptions
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, did_you_mean
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 CHOICES = {
@@ -56,10 +55,7 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         names = [each.name for each in fields(cls)]
         for name in given.keys() - set(names):
-            nearest = difflib.get_close_matches(name, names, 1)
-            raise TosacError(
-                f"There is no option {name!r}. " + (f"Did you mean {nearest[0]}?" if nearest else f"Use {names}.")
-            )
+            raise TosacError(f"There is no option {name!r}." + (did_you_mean(name, names) or f" Use {names}."))
         values = dict(given)
         if isinstance(values.get("formats"), str):
             values["formats"] = (values["formats"],)

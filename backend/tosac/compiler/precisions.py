@@ -1,6 +1,5 @@
 """From the user's precision options to a precision for each source node."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ from tosac.compiler.options import Options, check_choice
 from tosac.ir.model import Model
 from tosac.quantize.rules import Precision, Precisions
 from tosac.targets.base import Target
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, did_you_mean
 from tosac_schemas.graph import DType
 
 
@@ -42,10 +41,7 @@ def resolve_precisions(model: Model, options: Options, targets: Sequence[Target]
             for name in filter(overrides.__contains__, names):
                 by_node[key] = replace(by_node.get(key, default), **overrides[name])
     for name in overrides.keys() - known:
-        nearest = difflib.get_close_matches(name, known, 1)
-        raise TosacError(
-            f"The override {name!r} matches no module." + (f" Did you mean {nearest[0]}?" if nearest else "")
-        )
+        raise TosacError(f"The override {name!r} matches no module.{did_you_mean(name, known)}")
     for precision in {default, *by_node.values()} - {Precision()}:
         if precision == Precision(DType.INT16, DType.INT4):
             raise TosacError("No target has int4 weights with int16 activations. Choose one of the two for each layer.")

@@ -1,6 +1,7 @@
 """Importing one ATen call: by folding it, by its rule or by its decomposition."""
 
 import functools
+import inspect
 import operator
 import re
 from collections.abc import Callable
@@ -14,12 +15,12 @@ from torch.utils import _pytree as pytree
 
 from tosac.frontend import rules  # noqa: F401 (they register)
 from tosac.frontend.program import operator_of, out_of_place
-from tosac.frontend.registry import DECOMPOSITIONS, RULES, AtenRule, pytorch_decomposition, registered
+from tosac.frontend.registry import DECOMPOSITIONS, RULES, pytorch_decomposition, registered
 from tosac.frontend.tracing import trace
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.errors import TosacError, Unsupported, require
 from tosac_schemas.graph import DType, TensorType
 
 # What a node stands for: a constant tensor, an `Expr`, a Python value or a list of those.
@@ -34,6 +35,7 @@ _NO_EFFECT = {"memory_format", "layout", "device", "pin_memory", "non_blocking",
 _READS_ONLY_THE_TYPE = re.compile(r"(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full)|zero$|sym_(size|numel)")
 _RANDOM_ONLY_IN_TRAINING = re.compile(r"dropout|attention|lstm|gru|rnn_|rrelu")
 _DEEPEST_DECOMPOSITION = 12
+_signature = functools.cache(inspect.signature)
 _WRITE_ONE = "rewrite it with other operators, or give it one with tosac.register_decomposition"
 
 
@@ -79,8 +81,7 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], wit
     if any(x.dtype is DType.OPAQUE for x in variables):
         raise OpaqueInput("an input has a data-dependent size or a dtype that no NPU has, such as float64")
     if not isinstance(op, OpOverload):
-        if variables:
-            raise Unsupported("it is not an ATen operator")
+        require(not variables, "it is not an ATen operator")
         return op(*args, **kwargs)
     op = out_of_place(op) or op
     if torch.Tag.nondeterministic_seeded in op.tags and not _RANDOM_ONLY_IN_TRAINING.search(op._opname):
@@ -91,9 +92,8 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], wit
     if not variables:
         return _fold(op, args, kwargs, example)
     if _outgrows_32_bits(op, args, example):
-        raise TooWide(
-            "it multiplies int64 by a large constant, and an NPU has 32 bits", "compute hashes outside the model"
-        )
+        reason = "it multiplies int64 by a large constant, and an NPU has 32 bits"
+        raise TooWide(reason, "compute hashes outside the model")
     results = pytree.tree_leaves(example)
     if opaque := [each for each in results if each is not None and type_of(each).dtype is DType.OPAQUE]:
         raise _no_type(opaque[0])
@@ -162,15 +162,14 @@ def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, withi
     users = None if op in within else registered(DECOMPOSITIONS, op)
     if not users and (entry := registered(RULES, op)):
         args, kwargs = _by_schema(op, *arguments)
-        if "like" in entry.signature.parameters:
+        if "like" in _signature(entry).parameters:
             kwargs["like"] = type_of(pytree.tree_leaves(node.meta["val"])[0])
-        if "op" in entry.signature.parameters:
+        if "op" in _signature(entry).parameters:
             kwargs["op"] = op
         if _accepts(entry, len(args), tuple(kwargs)):
             args, kwargs = pytree.tree_map_only(torch.Tensor, functools.partial(as_expr, builder), (args, kwargs))
-            return entry.function(*args, **kwargs)
-    if op in within:
-        raise Unsupported(f"{op} has no lowering, and its decomposition uses it again", _WRITE_ONE)
+            return entry(*args, **kwargs)
+    require(op not in within, f"{op} has no lowering, and its decomposition uses it again", _WRITE_ONE)
     function = users or pytorch_decomposition(op)
     if function is None or len(within) > _DEEPEST_DECOMPOSITION:
         raise Unsupported(f"{op} has no lowering and no decomposition", _WRITE_ONE)
@@ -220,9 +219,9 @@ def _by_schema(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[
 
 
 @functools.cache
-def _accepts(entry: AtenRule, count: int, names: tuple[str, ...]) -> bool:
+def _accepts(entry: Callable[..., Any], count: int, names: tuple[str, ...]) -> bool:
     try:
-        entry.signature.bind(*range(count), **dict.fromkeys(names))
+        _signature(entry).bind(*range(count), **dict.fromkeys(names))
     except TypeError:
         return False
     return True

@@ -1,9 +1,6 @@
 """How each ATen operator is imported: by a rule that builds mid operators, or by a decomposition in PyTorch."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -15,17 +12,8 @@ Entry = TypeVar("Entry")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class AtenRule:
-    function: Callable[..., Any]
-
-    @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
-
-
 # A key is one overload, "aten.add.Tensor", or all of an operator's, "aten.add".
-RULES: Registry[str, AtenRule] = Registry("rule")
+RULES: Registry[str, Callable[..., Any]] = Registry("rule")
 DECOMPOSITIONS: Registry[str, Callable[..., Any]] = Registry("decomposition")  # the user's, in PyTorch operators
 
 
@@ -36,12 +24,7 @@ def rule(names: str) -> Callable[[Function], Function]:
     It may also ask for `like`, the result's type, and `op`, the overload. It raises `Unsupported` to decline.
     """
 
-    def register(function: Function) -> Function:
-        keys = (name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names.split())
-        RULES.add(keys, AtenRule(function))
-        return function
-
-    return register
+    return RULES.entry(*(name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names.split()))
 
 
 def register_decomposition(

@@ -1,7 +1,5 @@
 """Building mid graphs, and rebuilding them in passes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -10,7 +10,7 @@ from tosac.ir.liveness import expiring
 from tosac.ir.primitives import traits
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
 
-Watcher = Callable[[Value, Tensor], Tensor | None]
+Watcher = Callable[[Value, Tensor], None]
 
 
 def as_mid(tensor: Tensor, dtype: DType) -> Tensor:
@@ -56,12 +56,12 @@ class Evaluator:
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor], watch: Watcher = lambda *_: None) -> list[Tensor]:
-        """`watch` sees each tensor as it is made, and may return one to take its place."""
+        """`watch` sees each tensor as it is made."""
         tensors = dict(self._constants)
 
         def store(value: Value, tensor: Tensor) -> None:
-            replacement = watch(value, tensor)
-            tensors[value] = tensor if replacement is None else replacement
+            tensors[value] = tensor
+            watch(value, tensor)
 
         for value, tensor in zip(self._graph.inputs, inputs, strict=True):
             store(value, as_mid(tensor, value.dtype))

@@ -9,38 +9,29 @@ from tosac.ir import compose
 from tosac.ir.expr import Expr, binary, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import around, resized
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, Graph, Shape
 from tosac_schemas.registry import Registry
+from tosac_schemas.shapes import around, resized
 
-Expansion = Callable[..., Expr]
-EXPANSIONS: Registry[str, Expansion] = Registry("expansion")
+EXPANSIONS: Registry[str, Callable[..., Expr]] = Registry("expansion")
 
 _MOST_SLICES = 1024
 _LONG = 1 << 15  # an axis beyond this can overflow an accumulator or a register
 
 
-def _expands(kind: Kind) -> Callable[[Expansion], Expansion]:
-    def register(expansion: Expansion) -> Expansion:
-        EXPANSIONS.add([kind], expansion)
-        return expansion
-
-    return register
-
-
-@_expands(Kind.SOFTMAX)
+@EXPANSIONS.entry(Kind.SOFTMAX)
 def _softmax(x: Expr) -> Expr:
     weights = (x - x.reduce(Kind.AMAX, [-1])).op(Kind.EXP)
     return weights / weights.reduce(Kind.SUM, [-1])
 
 
-@_expands(Kind.ATTEND)
+@EXPANSIONS.entry(Kind.ATTEND)
 def _attend(scores: Expr, values: Expr) -> Expr:
     return scores.op(Kind.SOFTMAX).op(Kind.MATMUL, values)
 
 
-@_expands(Kind.NORMALIZE)
+@EXPANSIONS.entry(Kind.NORMALIZE)
 def _normalize(x: Expr, center: bool, eps: float) -> Expr:
     wide = x.in_float32()
     if center:
@@ -48,36 +39,36 @@ def _normalize(x: Expr, center: bool, eps: float) -> Expr:
     return (wide * ((wide * wide).reduce(Kind.MEAN, [-1]) + eps).op(Kind.RSQRT)).cast(x.dtype)
 
 
-@_expands(Kind.GELU)
+@EXPANSIONS.entry(Kind.GELU)
 def _gelu(x: Expr, approximate: str) -> Expr:
     if approximate == "tanh":
         return x * ((x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi))).op(Kind.SIGMOID)
     return x * ((x * math.sqrt(0.5)).op(Kind.ERF) * 0.5 + 0.5)
 
 
-@_expands(Kind.HARDSWISH)
+@EXPANSIONS.entry(Kind.HARDSWISH)
 def _hardswish(x: Expr) -> Expr:
     return x * (x * (1 / 6) + 0.5).clamp(0, 1)
 
 
-@_expands(Kind.LEAKY_RELU)
+@EXPANSIONS.entry(Kind.LEAKY_RELU)
 def _leaky_relu(x: Expr, slope: float) -> Expr:
     return x.clamp(low=0) + x.clamp(high=0) * slope
 
 
-@_expands(Kind.AFFINE)
+@EXPANSIONS.entry(Kind.AFFINE)
 def _affine(x: Expr, scale: Expr, shift: Expr) -> Expr:
     scaled = x if (scale.data == 1).all() else x * scale
     shifted = scaled + shift if shift.data.any() else scaled
     return shifted.broadcast(np.broadcast_shapes(x.shape, scale.shape, shift.shape))
 
 
-@_expands(Kind.DIV)
+@EXPANSIONS.entry(Kind.DIV)
 def _div(a: Expr, b: Expr) -> Expr:
     return (a.in_float32() * b.in_float32().op(Kind.RECIPROCAL)).cast(a.dtype)
 
 
-@_expands(Kind.MAP)
+@EXPANSIONS.entry(Kind.MAP)
 def _map(x: Expr, body: Graph) -> Expr:
     values = {body.inputs[0]: x}
     for op in body.ops:
@@ -86,7 +77,7 @@ def _map(x: Expr, body: Graph) -> Expr:
     return values[body.outputs[0]]
 
 
-@_expands(Kind.SELECT)
+@EXPANSIONS.entry(Kind.SELECT)
 def _select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     require(condition.is_constant and chosen.dtype.is_float, "the condition is only known at run time")
     shape = np.broadcast_shapes(condition.shape, chosen.shape, otherwise.shape)
@@ -97,7 +88,7 @@ def _select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     return (first + second).broadcast(shape)
 
 
-@_expands(Kind.CONV)
+@EXPANSIONS.entry(Kind.CONV)
 def _conv(x: Expr, weight: Expr, bias: Expr, stride: Shape, pad: Shape, dilation: Shape, groups: int) -> Expr:
     """A long stride moves into the channels. Failing that, a tall or large kernel is cut in two."""
     layer = Layer(weight.data, bias.data, stride, pad, dilation, groups)
@@ -124,19 +115,19 @@ def _halves(x: Expr, axis: int) -> tuple[Expr, Expr]:
     return x.narrow(axis, 0, size // 2), x.narrow(axis, size // 2, size - size // 2)
 
 
-@_expands(Kind.LINEAR)
+@EXPANSIONS.entry(Kind.LINEAR)
 def _linear(x: Expr, weight: Expr, bias: Expr) -> Expr:
     (head, tail), weights = _halves(x, -1), _halves(weight, 1)
     return head.op(Kind.LINEAR, weights[0], bias) + tail.op(Kind.LINEAR, weights[1], bias * 0)
 
 
-@_expands(Kind.MATMUL)
+@EXPANSIONS.entry(Kind.MATMUL)
 def _matmul(a: Expr, b: Expr) -> Expr:
     first, second = (left.op(Kind.MATMUL, right) for left, right in zip(_halves(a, 2), _halves(b, 1), strict=True))
     return first + second
 
 
-@_expands(Kind.MEAN)
+@EXPANSIONS.entry(Kind.MEAN)
 def _mean(x: Expr, axes: Shape) -> Expr:
     if len(axes) > 1:
         return x.reduce(Kind.MEAN, axes[:1]).reduce(Kind.MEAN, axes[1:])
@@ -144,20 +135,20 @@ def _mean(x: Expr, axes: Shape) -> Expr:
     return first + second
 
 
-@_expands(Kind.SUM)
+@EXPANSIONS.entry(Kind.SUM)
 def _sum(x: Expr, axes: Shape) -> Expr:
     require(x.dtype.is_float, "a sum of integers has no simpler form")
     return _mean(x, axes) * math.prod(x.shape[axis] for axis in axes)
 
 
-@_expands(Kind.ARGMAX)
+@EXPANSIONS.entry(Kind.ARGMAX)
 def _argmax(x: Expr, axes: Shape) -> Expr:
     rows = x.reshape(*around(x.shape, axes[0])).move(1, 2).reshape(-1, x.shape[axes[0]])
     halves = [half.op(Kind.ARGMAX, axes=(1,)) for half in _halves(rows, 0)]
     return concat(halves, 0).reshape(*resized(x.shape, axes[0], 1))
 
 
-@_expands(Kind.PAD)
+@EXPANSIONS.entry(Kind.PAD)
 def _pad(x: Expr, pads: tuple[tuple[int, int], ...], value: float) -> Expr:
     for axis, amounts in enumerate(pads):
         before, after = (x.constant(np.full(resized(x.shape, axis, amount), value)) for amount in amounts)
@@ -165,19 +156,19 @@ def _pad(x: Expr, pads: tuple[tuple[int, int], ...], value: float) -> Expr:
     return x
 
 
-@_expands(Kind.TILE)
+@EXPANSIONS.entry(Kind.TILE)
 def _tile(x: Expr, multiples: Shape) -> Expr:
     for axis, count in enumerate(multiples):
         x = concat([x] * count, axis)
     return x
 
 
-@_expands(Kind.REVERSE)
+@EXPANSIONS.entry(Kind.REVERSE)
 def _reverse(x: Expr, axis: int) -> Expr:
     return concat(x.split(axis, x.shape[axis])[::-1], axis)
 
 
-@_expands(Kind.GATHER)
+@EXPANSIONS.entry(Kind.GATHER)
 def _gather(x: Expr, indices: Expr) -> Expr:
     require(indices.is_constant, "the indices are only known at run time")
     flat = indices.data.reshape(x.shape[0], -1) + np.arange(x.shape[0])[:, None] * x.shape[1]
@@ -207,7 +198,7 @@ def max_over_windows(x: Expr, kernel: Shape, stride: Shape, pad: Shape, dilation
     return x
 
 
-_expands(Kind.MAX_POOL)(max_over_windows)
+EXPANSIONS.entry(Kind.MAX_POOL)(max_over_windows)
 
 
 def cells_in_windows(size: int, kernel: int, stride: int, before: int, after: int) -> Array:
@@ -215,7 +206,7 @@ def cells_in_windows(size: int, kernel: int, stride: int, before: int, after: in
     return np.asarray(np.minimum(starts + kernel, size) - np.maximum(starts, 0))
 
 
-@_expands(Kind.AVG_POOL)
+@EXPANSIONS.entry(Kind.AVG_POOL)
 def _avg_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Expr:
     area = math.prod(kernel)
     cells = np.outer(*(cells_in_windows(x.shape[1 + i], kernel[i], stride[i], *pad[2 * i : 2 * i + 2]) for i in (0, 1)))
@@ -223,7 +214,7 @@ def _avg_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Expr:
     return averages if (cells == area).all() else averages * x.constant(area / cells[None, :, :, None])
 
 
-@_expands(Kind.RESIZE)
+@EXPANSIONS.entry(Kind.RESIZE)
 def _resize(x: Expr, size: Shape, mode: str, align_corners: bool) -> Expr:
     factors = [count // have for count, have in zip(size, x.shape[1:3], strict=True)]
     if mode == "bilinear" and not align_corners and size == (factors[0] * x.shape[1], factors[1] * x.shape[2]):

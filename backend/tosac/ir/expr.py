@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import resized
 from tosac.ir.shuffle import Shuffle
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Value
+from tosac_schemas.shapes import resized
 
 if TYPE_CHECKING:
     from tosac.ir.builder import Builder

@@ -12,9 +12,9 @@ import numpy as np
 
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import window_counts
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, DType, Op, Quant, Shape, TensorType, Value
+from tosac_schemas.shapes import window_counts
 
 
 @dataclass(frozen=True)

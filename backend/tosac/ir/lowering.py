@@ -27,12 +27,8 @@ class Rules(Registry[tuple[str, bool], Rule]):
     def lowers(self, *kinds: str, quantized: bool | None = None, unsigned: bool = False) -> Callable[[Rule], Rule]:
         """Register a rule for operators on quantized tensors, for those on plain ones or, by default, for both."""
 
-        def register(rule: Rule) -> Rule:
-            self.add(itertools.product(kinds, (False, True) if quantized is None else (quantized,)), rule)
-            self.take_unsigned.update(kinds if unsigned else ())
-            return rule
-
-        return register
+        self.take_unsigned.update(kinds if unsigned else ())
+        return self.entry(*itertools.product(kinds, (False, True) if quantized is None else (quantized,)))
 
 
 class DialectBuilder(abc.ABC):

@@ -16,8 +16,8 @@ from torch.nn import functional as F
 
 from tosac.ir import boxes, meanings
 from tosac.ir.grids import Range, range_of
-from tosac.ir.shapes import resized, window_counts
 from tosac_schemas.graph import DType, Graph, Op, Quant, Shape, TensorType
+from tosac_schemas.shapes import resized, window_counts
 
 Attrs = Mapping[str, Any]
 Kind = enum.StrEnum(

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tosac.ir.shapes import around
 from tosac_schemas.graph import Shape
+from tosac_schemas.shapes import around
 
 Digit = tuple[int, int]  # the size of a run of a result's index, and its stride in the source
 

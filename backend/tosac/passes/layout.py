@@ -20,10 +20,10 @@ import numpy as np
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind, traits
-from tosac.ir.shapes import permuted
 from tosac.ir.shuffle import Shuffle, inverse_of
 from tosac.passes.groups import Groups
 from tosac_schemas.graph import Graph, Op, Shape, Value
+from tosac_schemas.shapes import permuted
 
 _MOST_ORDERS = 8  # tried for one region, which keeps the pass linear
 

@@ -59,9 +59,7 @@ def _stages_by_tags(graph: Graph, tags: Mapping[str, str]) -> dict[Op, int]:
         stages = {group: 2 * index + isinstance(group, str) for index, group in enumerate(order.static_order())}
     except graphlib.CycleError as error:
         tag = next(group for group in error.args[1] if isinstance(group, str))
-        raise TosacError(
-            f"A path leaves the nodes tagged {tag} and comes back. Give the later ones another tag."
-        ) from None
+        raise TosacError(f"A path leaves the nodes tagged {tag} and comes back. Tag the later ones apart.") from None
     return {op: stages[group] for op, group in groups.items()}
 
 

@@ -119,11 +119,8 @@ class Loss:
             if value not in counterparts or not counterparts[value].type.quant:
                 continue
             type, tensor = counterparts[value].type, exact[value]
-            if (
-                op
-                and is_copy(op)
-                and {_grid(counterparts.get(v, v)) for v in varying(op)} <= {(type.dtype, type.quant)}
-            ):
+            own_grid = {(type.dtype, type.quant)}
+            if op and is_copy(op) and {_grid(counterparts.get(v, v)) for v in varying(op)} <= own_grid:
                 continue
             twin, moved = makers.get(counterparts[value]), 0.0
             while twin and twin.kind == Kind.REQUANTIZE:

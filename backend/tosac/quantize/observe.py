@@ -137,8 +137,6 @@ def observe(
         try:
             outputs = evaluate([*sample, *states], watch)
         except IndexError as error:
-            raise TosacError(
-                f"Calibration sample {number} holds an index that the model cannot take: {error}"
-            ) from None
+            raise TosacError(f"Calibration sample {number} holds an index out of the model's range: {error}") from None
         states = outputs[len(outputs) - len(states) :]
     return statistics

@@ -54,17 +54,13 @@ class Executor:
             try:
                 return HostCall.from_json(step.call or {}, self._constants)
             except (LookupError, TypeError, ValueError, AttributeError) as error:
-                raise TosacError(
-                    f"A host operator in the bundle is damaged: {error!r}. Compile the model again."
-                ) from None
+                raise TosacError(f"A host operator is damaged: {error!r}. Compile the model again.") from None
         partition, run = self._manifest.partitions[step.partition], self._runner_for(step.partition)
 
         def action(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             arrays = run([encode(tensor, port) for tensor, port in zip(tensors, partition.inputs, strict=True)])
             if len(arrays) != len(partition.outputs):
-                raise TosacError(
-                    f"The file of partition {step.partition} does not fit the manifest. Compile the model again."
-                )
+                raise TosacError(f"Partition {step.partition} does not fit the manifest. Compile the model again.")
             return [decode(array, port) for array, port in zip(arrays, partition.outputs, strict=True)]
 
         return action

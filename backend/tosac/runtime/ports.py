@@ -18,9 +18,7 @@ def encode(tensor: torch.Tensor, port: Port) -> Array:
         with np.errstate(over="ignore"):
             array = np.clip(np.rint(array / port.scale) + port.zero_point, *port.dtype.limits)
     elif not port.dtype.holds(array):
-        raise TosacError(
-            f"{port.name} holds values from {array.min()} to {array.max()}, which do not fit {port.dtype}."
-        )
+        raise TosacError(f"{port.name} holds {array.min()} to {array.max()}, which do not fit {port.dtype}.")
     return np.array(np.transpose(array, port.dim_order), port.dtype.numpy, order="C")
 
 

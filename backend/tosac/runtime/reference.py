@@ -1,22 +1,14 @@
-"""Runs `.tosa` files on the TOSA reference model."""
+"""Runs `.tosa` files on the TOSA reference model. It logs from native code, so it lives in a child process."""
 
-import contextlib
-import ctypes
 import importlib
-import os
-import sys
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from tosac.runtime.child import ChildFailed, borrowed
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType, Graph
 from tosac_serializer.tosa import read_tosa
-
-_redirection = threading.Lock()  # file descriptors belong to the whole process
 
 
 def run_reference(data: bytes, arrays: Sequence[Array]) -> list[Array]:
@@ -27,15 +19,14 @@ def run_reference(data: bytes, arrays: Sequence[Array]) -> list[Array]:
     for value in (*graph.inputs, *graph.outputs):
         if value.dtype in (DType.INT4, DType.INT48):
             raise TosacError(f"the reference model cannot pass {value.name}, of type {value.type}, in or out")
-    model = _reference_model()
-    with tempfile.TemporaryFile() as log:
-        try:
-            with _native_output_to(log):
-                outputs, status = model.run(data, inputs)
-        except (ValueError, RuntimeError) as error:
-            raise TosacError(f"the TOSA reference model refused the graph: {error}{_complaints(log)}") from None
-        if status != model.GraphStatus.TOSA_VALID:
-            raise TosacError(f"the TOSA reference model reported {status.name}{_complaints(log)}")
+    try:
+        with borrowed("reference") as child:
+            (outputs, status), log = child.call(f"{__name__}:_run_here", data, inputs)
+    except ChildFailed as failure:
+        raise TosacError(f"the TOSA reference model {failure.crash or 'refused the graph'}: {failure}") from None
+    if status != "TOSA_VALID":
+        complaints = (line for line in log[:4096].splitlines() if line.strip() and "version" not in line.lower())
+        raise TosacError("\n  ".join([f"the TOSA reference model reported {status}", *complaints]))
     return [
         np.ascontiguousarray(output).view(value.dtype.numpy).reshape(value.shape)
         for value, output in zip(graph.outputs, outputs, strict=True)
@@ -53,37 +44,10 @@ def checked_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
     return checked
 
 
-def _reference_model() -> Any:
+def _run_here(data: bytes, inputs: list[Array]) -> tuple[list[Array], str]:
     try:
-        return importlib.import_module("tosa_tools.tosa_reference_model")
+        model = importlib.import_module("tosa_tools.tosa_reference_model")
     except ModuleNotFoundError:  # before tosa-tools 2026.11
-        return importlib.import_module("tosa_reference_model")
-
-
-@contextlib.contextmanager
-def _native_output_to(log: IO[bytes]) -> Iterator[None]:
-    with _redirection:
-        _flush()
-        saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-        try:
-            for descriptor in saved:
-                os.dup2(log.fileno(), descriptor)
-            yield
-        finally:
-            _flush()
-            for descriptor, copy in saved.items():
-                os.dup2(copy, descriptor)
-                os.close(copy)
-
-
-def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if os.name == "posix":
-        ctypes.CDLL(None).fflush(None)
-
-
-def _complaints(log: IO[bytes]) -> str:
-    log.seek(0)
-    lines = log.read(4096).decode(errors="replace").splitlines()
-    return "".join(f"\n  {line}" for line in lines if line.strip() and "version" not in line.lower())
+        model = importlib.import_module("tosa_reference_model")
+    outputs, status = model.run(data, inputs)
+    return outputs, status.name

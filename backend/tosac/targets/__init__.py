@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import pkgutil
 from typing import TYPE_CHECKING, cast
 
 from tosac.targets.settings import Settings
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, did_you_mean
 from tosac_schemas.registry import Registry
 
 if TYPE_CHECKING:
@@ -46,9 +45,8 @@ def target_class(name: str) -> type[Target]:
     if name in DESCRIPTIONS or name.startswith("tosa-"):
         path = next(path for prefix, path in _BY_PREFIX.items() if name.startswith(prefix))
         return cast("type[Target]", pkgutil.resolve_name(f"{__name__}.{path}"))
-    nearest = difflib.get_close_matches(name, DESCRIPTIONS, 1, 0.4)
-    hint = f"Did you mean {nearest[0]}? " if nearest else ""
-    raise TosacError(f"There is no target {name!r}. {hint}`tosac targets` lists them.")
+    hint = did_you_mean(name, DESCRIPTIONS, 0.4)
+    raise TosacError(f"There is no target {name!r}.{hint} `tosac targets` lists them.")
 
 
 def get_target(name: str, settings: Settings | None = None) -> Target:

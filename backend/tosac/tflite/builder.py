@@ -7,9 +7,9 @@ import numpy as np
 
 from tosac.ir.grids import to_integers
 from tosac.ir.lowering import DialectBuilder, Limits, first_of, lazy
-from tosac.ir.shapes import around, resized
 from tosac.tflite.kernels import MOST_JOINED, check_kernel, version_of
 from tosac_schemas.graph import DType, Op, Shape, TensorType, Value, constant
+from tosac_schemas.shapes import around, resized
 
 
 class TfliteBuilder(DialectBuilder):

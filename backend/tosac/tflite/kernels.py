@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tosac.ir.grids import scale_of
 from tosac.tflite.cmsis_nn import failing_form
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, Quant, Value
 
 _COLUMNS = (DType.FP32, DType.INT8, DType.INT16, DType.INT32, DType.BOOL)
@@ -100,12 +100,10 @@ def check_kernel(op: Op, micro: bool) -> None:
     if op.kind == "CAST" and (y.dtype not in _COLUMNS or (micro and y.dtype in (DType.FP32, DType.BOOL))):
         raise Unsupported(f"{runtime} has no CAST to {y.dtype}")
     rank, highest = max(x.rank, y.rank), _HIGHEST_RANK.get(op.kind, 4)
-    if rank > highest:
-        raise Unsupported(f"{op.kind} takes up to {highest} axes, not {rank}", "merge axes that are treated alike")
+    require(rank <= highest, f"{op.kind} takes up to {highest} axes, not {rank}", "merge axes that are treated alike")
     if micro and (form := failing_form(op)):
         raise Unsupported(f"TFLite Micro's CMSIS-NN kernels cannot do {form}")
-    if y.type.nbytes >= 2**31:
-        raise Unsupported(f"{y.type} is larger than 2 GiB")
+    require(y.type.nbytes < 2**31, f"{y.type} is larger than 2 GiB")
     for name, number in op.attrs.items():
         if number > _LARGEST_OPTION and name != "alpha":
             raise Unsupported(f"{op.kind} takes a {name} of up to {_LARGEST_OPTION}, not {number}")
@@ -114,8 +112,7 @@ def check_kernel(op: Op, micro: bool) -> None:
         raise Unsupported(f"{op.kind} cannot write {y.dtype} with {y.type.quant}")
     if op.kind in _ONE_GRID and any(v.dtype is y.dtype and v.type.quant != y.type.quant for v in op.inputs):
         raise Unsupported(f"{op.kind} needs one scale for its operands and its result")
-    if op.kind == "SOFTMAX" and not op.attrs.get("beta"):
-        raise Unsupported("SOFTMAX needs a beta")
+    require(op.kind != "SOFTMAX" or op.attrs.get("beta"), "SOFTMAX needs a beta")
 
 
 def version_of(op: Op) -> int:

@@ -9,11 +9,11 @@ from tosac.ir.compose import sample_positions
 from tosac.ir.grids import integer_bias, scale_of
 from tosac.ir.lowering import check_sum_fits, first_of, lazy
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import resized
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, Quant, Shape, TensorType, Value
+from tosac_schemas.shapes import resized
 from tosac_serializer.tflite_format import SAME, VALID
 
 _ALL = slice(None)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from tosac.ir.lowering import first_of
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import around, resized
 from tosac.ir.shuffle import Shuffle, swaps
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Op, Shape, Value
+from tosac_schemas.shapes import around, resized
 
 
 def _transpose(b: TfliteBuilder, x: Value, shape: Sequence[int], perm: Shape) -> Value:

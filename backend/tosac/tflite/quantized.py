@@ -93,8 +93,7 @@ def _negate(b: TfliteBuilder, op: Op, x: Value) -> Value:
 
 @lowers(Kind.AFFINE, quantized=True)
 def _affine(b: TfliteBuilder, op: Op, x: Value, scale: Value, shift: Value) -> Value:
-    if scale.type.quant or shift.type.quant:
-        raise Unsupported("TFLite cannot scale and shift by tensors in one step")
+    require(not scale.type.quant and not shift.type.quant, "TFLite cannot scale and shift by tensors in one step")
     factor, offset, result = scale.data.item(), shift.data.item(), op.output.type
     if not offset:
         return arithmetic(b, "MUL", result, x, exactly(factor, x))
@@ -181,8 +180,7 @@ def _compare(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     else:
         (x,), leads = tensors, operands[0] is tensors[0]
         steps = float(np.clip(operands[leads].data.item() / scale_of(x.type), -(2**17), 2**17))
-        if math.isnan(steps):
-            raise Unsupported("a comparison with NaN")
+        require(not math.isnan(steps), "a comparison with NaN")
         # Between two levels, x > 2.5 is x > 2 and x >= 2.5 is x >= 3. It is the other way round if the number leads.
         on_a_level = op.kind == Kind.EQ or abs(steps - round(steps)) < 1e-4
         level = round(steps) if on_a_level else math.floor(steps) + ((op.kind == Kind.GE) == leads)

@@ -6,12 +6,12 @@ import math
 from tosac.ir.grids import scale_of
 from tosac.ir.lowering import check_sum_fits
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import around
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import as_int32
 from tosac.tflite.quantized import convert
 from tosac_schemas.graph import DType, Op, TensorType, Value
+from tosac_schemas.shapes import around
 from tosac_serializer.tflite_format import TYPES, VALID
 
 _NAMES: dict[str, str] = {Kind.AMAX: "REDUCE_MAX", Kind.AMIN: "REDUCE_MIN", Kind.SUM: "SUM", Kind.MEAN: "MEAN"}

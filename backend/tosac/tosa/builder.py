@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tosac.ir.lowering import DialectBuilder, Limits, lazy
-from tosac.ir.shapes import resized
 from tosac_schemas.graph import Array, DType, TensorType, Value, constant
+from tosac_schemas.shapes import resized
 from tosac_schemas.specification import TosaSpecification
 from tosac_schemas.tosa import make_op
 

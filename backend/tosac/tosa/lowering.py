@@ -18,9 +18,8 @@ def _rule_for(op: Op) -> Rule:
     if tabulated and op.kind not in (Kind.CLAMP, Kind.REQUANTIZE, Kind.CAST, Kind.DEQUANTIZE) and scalar_function(op):
         return _RULES[TABLE, True]
     if own is None:
-        raise Unsupported(
-            f"TOSA has no {op.attrs.get('name', op.kind)} of {'quantized ' * quantized}{op.inputs[0].dtype} tensors"
-        )
+        name = op.attrs.get("name", op.kind)
+        raise Unsupported(f"TOSA has no {name} of {'quantized ' * quantized}{op.inputs[0].dtype} tensors")
     return own
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from tosac.ir.grids import scale_of, zero_of
 from tosac.ir.lowering import check_sum_fits, first_of
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import around
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle, to_int32
 from tosac.tosa.layers import POINTWISE, accumulator_of, as_image
 from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, DType, Op, Shape, Value
+from tosac_schemas.shapes import around
 
 _NAMES: dict[str, str] = {Kind.AMAX: "MAX", Kind.AMIN: "MIN", Kind.PROD: "PRODUCT", Kind.MEAN: "SUM"}
 _LONGEST_ROW = 1 << 15

@@ -145,6 +145,4 @@ class _Inspection:
                 yield Fault("", "", f"{finding}, still in float.")
             elif not in_layers and observed.noise > explained and observed.db < 30:
                 finding = f"{name} reaches {observed.db:.1f} dB where quantization explains {predicted.db:.1f} dB"
-                yield Fault(
-                    "", "", f"{finding}. Each layer is right, so the fault is in a layout, a rewrite or a port."
-                )
+                yield Fault("", "", f"{finding}. Each layer is right, so a layout, a rewrite or a port is at fault.")

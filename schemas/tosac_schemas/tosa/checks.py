@@ -102,7 +102,3 @@ def broadcast(first: Shape, second: Shape) -> Shape:
     if any(a != b and a != 1 and b != 1 for a, b in zip(first, second, strict=True)):
         raise TosaValueError(f"the shapes {list(first)} and {list(second)} do not broadcast")
     return tuple(map(max, first, second))
-
-
-def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tosac_schemas.errors import TosaValueError
 from tosac_schemas.graph import DType, Shape, TensorType, Value
+from tosac_schemas.shapes import resized
 from tosac_schemas.tosa import checks
 from tosac_schemas.tosa.checks import ALL_SPECS, MOVABLE, Types
 from tosac_schemas.tosa.library import register_fake_tosa_op
@@ -29,11 +30,11 @@ def concat(inputs: Sequence[Value], axis: int) -> TensorType:
     first = inputs[0]
     checks.check_type(first.dtype, _CONCATENATED)
     checks.check_axis(first, axis)
-    across = checks.replaced(first.shape, axis)
+    across = resized(first.shape, axis)
     for other in inputs[1:]:
-        if other.dtype is not first.dtype or other.rank != first.rank or checks.replaced(other.shape, axis) != across:
+        if other.dtype is not first.dtype or other.rank != first.rank or resized(other.shape, axis) != across:
             raise TosaValueError(f"{first.type} and {other.type} may differ only along axis {axis}")
-    return TensorType(checks.replaced(first.shape, axis, sum(value.shape[axis] for value in inputs)), first.dtype)
+    return TensorType(resized(first.shape, axis, sum(value.shape[axis] for value in inputs)), first.dtype)
 
 
 @register_fake_tosa_op("PAD(Tensor input1, Tensor pad_const, int[] padding) -> Tensor", ALL_SPECS)

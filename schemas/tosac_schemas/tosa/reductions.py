@@ -4,6 +4,7 @@ from functools import partial
 
 from tosac_schemas.errors import TosaValueError
 from tosac_schemas.graph import DType, TensorType, Value
+from tosac_schemas.shapes import resized
 from tosac_schemas.tosa import checks
 from tosac_schemas.tosa.checks import ALL_SPECS, BOOLS, FLOATS, INTEGERS, NAN_MODE, Types
 from tosac_schemas.tosa.library import register_fake_tosa_op
@@ -31,7 +32,7 @@ def reduce(types: Types, input: Value, axis: int, nan_mode: str = "PROPAGATE") -
     checks.check_type(input.dtype, types)
     checks.check_axis(input, axis)
     checks.check_nan_mode(nan_mode)
-    return TensorType(checks.replaced(input.shape, axis, 1), input.dtype)
+    return TensorType(resized(input.shape, axis, 1), input.dtype)
 
 
 for _names, _more, _types in _REDUCTIONS:
@@ -43,7 +44,7 @@ for _names, _more, _types in _REDUCTIONS:
 @register_fake_tosa_op(f"ARGMAX(Tensor input, int axis, {NAN_MODE}) -> Tensor", ALL_SPECS)
 def argmax(input: Value, axis: int, nan_mode: str) -> TensorType:
     reduce(checks.ACTIVATIONS, input, axis, nan_mode)
-    return TensorType(checks.replaced(input.shape, axis), DType.INT32)
+    return TensorType(resized(input.shape, axis), DType.INT32)
 
 
 @register_fake_tosa_op(

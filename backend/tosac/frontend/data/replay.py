@@ -9,12 +9,14 @@ import torch
 
 from tosac.ir.model import Sample
 
+_MOST_BYTES = 1 << 30  # a second pass sees only the samples that fit
+
 
 class _Recording:
     """The first pass writes each sample to a file, as all of them together may not fit in memory."""
 
     def __init__(self, samples: Iterable[Sample], folder: str) -> None:
-        self._fresh, self._folder, self._count = iter(samples), folder, 0
+        self._fresh, self._folder, self._count, self._bytes = iter(samples), folder, 0, 0
 
     def __iter__(self) -> Iterator[Sample]:
         for number in itertools.count():
@@ -24,8 +26,9 @@ class _Recording:
             elif (sample := next(self._fresh, None)) is None:
                 return
             else:
-                torch.save(tuple(tensor.clone() for tensor in sample), file)  # a view would save its whole batch
-                self._count += 1
+                if self._bytes < _MOST_BYTES:
+                    torch.save(tuple(tensor.clone() for tensor in sample), file)  # a view would save its whole batch
+                    self._count, self._bytes = self._count + 1, self._bytes + sum(tensor.nbytes for tensor in sample)
                 yield sample
 
 

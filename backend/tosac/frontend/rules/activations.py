@@ -9,7 +9,7 @@ from tosac.frontend.rules.arithmetic import expm1
 from tosac.ir.compose import log_softmax
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 from tosac_schemas.graph import TensorType
 
 
@@ -87,8 +87,7 @@ def _glu(x: Expr, dim: int) -> Expr:
 
 @rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def _dropout(x: Expr, probability: float, train: bool) -> Expr:
-    if train and probability:
-        raise Unsupported("it draws random numbers", "call model.eval()")
+    require(not (train and probability), "it draws random numbers", "call model.eval()")
     return x
 
 

@@ -11,7 +11,7 @@ from tosac.ir import compose
 from tosac.ir.compose import matmul
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported, require
+from tosac_schemas.errors import require
 from tosac_schemas.graph import DType, TensorType
 
 rule("matmul mm bmm mv dot")(lambda a, b: matmul(a, b))
@@ -99,8 +99,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Expr:
-    if dropout:
-        raise Unsupported("its dropout draws random numbers", "pass dropout_p=0 in eval mode")
+    require(not dropout, "its dropout draws random numbers", "pass dropout_p=0 in eval mode")
     if enable_gqa:
         heads = query.shape[-3]
         key, value = (compose.take(x, -3, np.arange(heads) // (heads // x.shape[-3])) for x in (key, value))

@@ -10,7 +10,7 @@ from tosac.frontend.registry import rule
 from tosac.frontend.rules.products import linear
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import require
 
 # From the projected input, the projected hidden state and the state, the next state. The hidden state is first.
 Cell = Callable[[Expr, Expr, Sequence[Expr]], list[Expr]]
@@ -88,8 +88,7 @@ def _recurrent(
     *,
     op: OpOverload,
 ) -> list[Expr]:
-    if train and dropout:
-        raise Unsupported("its dropout draws random numbers", "call model.eval()")
+    require(not (train and dropout), "its dropout draws random numbers", "call model.eval()")
     x.builder.origin = replace(x.builder.origin, unrolled=True)
     x = x.move(1, 0) if batch_first else x
     directions = 1 + bidirectional

@@ -12,8 +12,8 @@ from tosac.frontend.registry import rule
 from tosac.ir.compose import take
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import resized
 from tosac_schemas.graph import TensorType
+from tosac_schemas.shapes import resized
 
 
 def _with_copies(names: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.errors import StreamError, expect, expect_known
 from tosac.runtime.npu.feature_maps import FeatureMap, Port
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.output import write_result
@@ -27,8 +27,7 @@ def continued(machine: Machine, partial: Array, combine: Callable[[Array, Array]
         return partial
     if start == _FROM_IFM2:
         return combine(partial, FeatureMap(machine, Port.IFM2).read(partial.shape))
-    if start != _KEPT:
-        raise not_modelled(f"the accumulator source {start}")
+    expect_known(start == _KEPT, f"the accumulator source {start}")
     if machine.accumulators is None or machine.accumulators.shape != partial.shape:
         raise StreamError("it continues from accumulators that no operation left")
     return combine(partial, machine.accumulators)
@@ -54,8 +53,7 @@ def _channel_records(machine: Machine, channels: int) -> tuple[Array, Array, Arr
     streams = 1 if machine.npu.is_u85 else min(machine.npu.cores, channels)
     for core, base in enumerate((Register.SCALE_BASE, Register.SCALE1_BASE)[:streams]):
         area, share = machine.buffer(Register.SCALE_REGION, base), records[core::streams]
-        if area.shape[0] < share.size:
-            raise StreamError(f"it has {area.shape[0]} bytes of scales for {len(share)} channels")
+        expect(area.shape[0] >= share.size, f"it has {area.shape[0]} bytes of scales for {len(share)} channels")
         share[...] = machine.memory.read(area._replace(shape=(share.size,))).reshape(share.shape)
 
     def number(first: int, end: int) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.errors import StreamError, expect_known
 from tosac.runtime.npu.feature_maps import require_modest
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.memory import INTERNAL, Area
@@ -21,8 +21,7 @@ def is_indexed(machine: Machine) -> bool:
 def transfer(machine: Machine) -> None:
     registers = machine.registers
     extra_axes = registers.field(Register.DMA_SOURCE_REGION, 9, 2)
-    if extra_axes > (2 if machine.npu.is_u85 else 0):
-        raise not_modelled(f"a DMA of {extra_axes + 1} dimensions")
+    expect_known(extra_axes <= (2 if machine.npu.is_u85 else 0), f"a DMA of {extra_axes + 1} dimensions")
     rows = registers[Register.DMA_SIZE0] if extra_axes else 1
     planes = registers[Register.DMA_SIZE1] if extra_axes == 2 else 1
     shape = (planes, rows, machine.address(Register.DMA_LENGTH))

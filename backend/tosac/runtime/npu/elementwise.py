@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.errors import StreamError, expect, not_modelled
 from tosac.runtime.npu.feature_maps import FeatureMap, Port
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.output import write_result
@@ -42,8 +42,7 @@ class _Mode(IntEnum):
 
 
 def _divide(a: Array, b: Array) -> Array:
-    if not b.all():
-        raise StreamError("it divides by zero")
+    expect(b.all(), "it divides by zero")
     return np.asarray(np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b)))
 
 

@@ -14,5 +14,15 @@ class StreamError(TosacError):
         return f"The command stream cannot run: {self.reason}."
 
 
+def expect(holds: object, reason: str) -> None:
+    if not holds:
+        raise StreamError(reason)
+
+
 def not_modelled(what: str) -> StreamError:
     return StreamError(f"it uses {what}, which the functional model does not know")
+
+
+def expect_known(holds: object, what: str) -> None:
+    if not holds:
+        raise not_modelled(what)

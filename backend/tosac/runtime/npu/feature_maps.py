@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.errors import StreamError, expect_known
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.memory import Area
 from tosac.runtime.npu.registers import Register, signed
@@ -103,8 +103,7 @@ class FeatureMap:
 
     def _tiles(self, shape: Shape) -> Iterator[tuple[slice, slice, int]]:
         """Up to four rectangles with an address each, which is how a rolling buffer wraps around."""
-        if self.storage is not Storage.FOUR_TILES:
-            raise not_modelled(f"the storage kind {self.storage.value} for a tensor")
+        expect_known(self.storage is Storage.FOUR_TILES, f"the storage kind {self.storage.value} for a tensor")
         registers, (height, width, _) = self._machine.registers, shape
         left_width = min(registers[self._layout.tile_width] + 1, width)
         for side, columns in enumerate((slice(0, left_width), slice(left_width, width))):

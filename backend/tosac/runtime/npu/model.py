@@ -9,7 +9,7 @@ import numpy as np
 from tosac.runtime.npu.convolution import convolve, convolve_depthwise
 from tosac.runtime.npu.dma import is_indexed, transfer
 from tosac.runtime.npu.elementwise import elementwise
-from tosac.runtime.npu.errors import StreamError
+from tosac.runtime.npu.errors import StreamError, expect
 from tosac.runtime.npu.feature_maps import require_modest
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, INTERNAL, Area, Memory
@@ -93,8 +93,7 @@ class FunctionalModel:
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         with _within_this_computers_memory():
             given, wanted = [array.nbytes for array in inputs], [_area(port).shape[0] for port in self._raw.inputs]
-            if given != wanted:
-                raise StreamError(f"its inputs have {wanted} bytes, not {given}")
+            expect(given == wanted, f"its inputs have {wanted} bytes, not {given}")
             memory = self._program.fresh_memory()
             for port, array in zip(self._raw.inputs, inputs, strict=True):
                 memory.write(_area(port), np.frombuffer(array.tobytes(), np.uint8))
@@ -103,8 +102,7 @@ class FunctionalModel:
 
 
 def _area(port: VelaPort) -> Area:
-    if port.element_size not in (1, 2, 4, 8):
-        raise StreamError(f"a port has elements of {port.element_size} bytes")
+    expect(port.element_size in (1, 2, 4, 8), f"a port has elements of {port.element_size} bytes")
     return Area(port.region, port.offset, (math.prod(port.shape) * port.element_size,))
 
 

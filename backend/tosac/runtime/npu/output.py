@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.errors import StreamError, expect_known, not_modelled
 from tosac.runtime.npu.feature_maps import FeatureMap, Port
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.memory import INTERNAL, Area
@@ -68,8 +68,7 @@ def _u85_activation(machine: Machine, output: FeatureMap) -> _Activation:
     if not function:
         sixteen_bits = np.dtype("i2" if output.is_signed else "u2")
         return _Activation(None if unclamped else output.dtype if output.bits < 32 else sixteen_bits)
-    if function not in _U85_TABLES:
-        raise not_modelled(f"the activation function {function}")
+    expect_known(function in _U85_TABLES, f"the activation function {function}")
     index_type, entry_type = map(np.dtype, _U85_TABLES[function])
     table_bytes = 256 * entry_type.itemsize if index_type.itemsize == 1 else 4 * _SEGMENTS
     return _Activation(index_type, slot * table_bytes, not unclamped)
@@ -89,6 +88,5 @@ def _look_up(machine: Machine, index: Array, index_type: np.dtype[Any], output: 
 
 def _reordered(machine: Machine, values: Array) -> Array:
     reverse, transpose = (machine.registers.field(Register.OFM_PRECISION, *bits) for bits in ((9, 2), (11, 3)))
-    if transpose not in _U85_TRANSPOSES:
-        raise not_modelled(f"the transpose {transpose}")
+    expect_known(transpose in _U85_TRANSPOSES, f"the transpose {transpose}")
     return (np.flip(values, reverse - 1) if reverse else values).transpose(_U85_TRANSPOSES[transpose])

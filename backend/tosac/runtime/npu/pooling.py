@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from tosac.runtime.npu.accumulators import continued, finish, has_global_scale
-from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.errors import expect, expect_known, not_modelled
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.windows import Windows
 from tosac_schemas.graph import Array
@@ -28,8 +28,7 @@ class _Mode(IntEnum):
 
 def pool(machine: Machine, mode: int) -> None:
     is_u85, windows, depth = machine.npu.is_u85, Windows(machine), machine.output_shape[2]
-    if mode > (_Mode.ARGMAX_Y if is_u85 else _Mode.REDUCE_SUM):
-        raise not_modelled(f"the pooling mode {mode}")
+    expect_known(mode <= (_Mode.ARGMAX_Y if is_u85 else _Mode.REDUCE_SUM), f"the pooling mode {mode}")
     scaled = is_u85 or has_global_scale(machine)
     match mode:
         case _Mode.MAX:
@@ -51,8 +50,7 @@ def pool(machine: Machine, mode: int) -> None:
 
 
 def _divided(sums: Array, counts: Array) -> Array:
-    if not counts.all():
-        raise StreamError("it averages a window that holds only padding")
+    expect(counts.all(), "it averages a window that holds only padding")
     return np.asarray(np.sign(sums) * ((2 * np.abs(sums) + counts) // (2 * counts)))
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tosac.runtime.npu.errors import not_modelled
+from tosac.runtime.npu.errors import expect_known
 from tosac.runtime.npu.feature_maps import FeatureMap, Port
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.output import write_result
@@ -18,8 +18,7 @@ _AXES = (
 
 
 def resize(machine: Machine, mode: int) -> None:
-    if mode > _NEAREST:
-        raise not_modelled(f"the resize mode {mode}")
+    expect_known(mode <= _NEAREST, f"the resize mode {mode}")
     registers, samples = machine.registers, []
     for count, (unit_m1, step, offset, size_m1) in zip(machine.output_shape, _AXES, strict=False):
         unit = registers.field(unit_m1, 0, 11) + 1

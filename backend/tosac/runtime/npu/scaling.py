@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tosac.runtime.npu.errors import not_modelled
+from tosac.runtime.npu.errors import expect_known
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.registers import Register
 from tosac_schemas.graph import Array
@@ -70,6 +70,5 @@ def scale_in(machine: Machine, register: Register) -> Scale:
 
 
 def _rounding(roundings: dict[int, Rounding], code: int) -> Rounding:
-    if code not in roundings:
-        raise not_modelled(f"the rounding mode {code}")
+    expect_known(code in roundings, f"the rounding mode {code}")
     return roundings[code]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.errors import StreamError, expect, not_modelled
 from tosac.runtime.npu.registers import U55_REGISTERS, U85_REGISTERS, WIDE
 
 _PRODUCTS = ("ethos-u55", "ethos-u65", "ethos-u85")
@@ -67,8 +67,7 @@ def read_container(data: bytes) -> tuple[Npu, bytes]:
     if data.startswith(b"COP2") and len(data) >= _COP2_HEADER.size:
         entry_bytes, metadata_bytes, config = _COP2_HEADER.unpack_from(data)
         return Npu.from_config(config), data[_COP2_ENTRY + 4 + metadata_bytes : _COP2_ENTRY + entry_bytes]
-    if not data.startswith(b"COP1"):
-        raise StreamError("it lacks its header")
+    expect(data.startswith(b"COP1"), "it lacks its header")
     npu, position = None, 4
     while position + 4 <= len(data):
         action, length_high, length_low = struct.unpack_from("<BBH", data, position)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tosac.runtime.npu.errors import StreamError, not_modelled
+from tosac.runtime.npu.errors import StreamError, expect, expect_known
 from tosac.runtime.npu.feature_maps import FeatureMap, Port, require_modest
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.registers import Register
@@ -38,8 +38,7 @@ class WeightOrder(NamedTuple):
     @classmethod
     def of(cls, machine: Machine, depthwise: bool) -> "WeightOrder":
         npu, field = machine.npu, machine.registers.field
-        if field(Register.KERNEL_STRIDE, 5):
-            raise not_modelled("sub-kernels of 4 by 4")
+        expect_known(not field(Register.KERNEL_STRIDE, 5), "sub-kernels of 4 by 4")
         order = cls(
             npu,
             Kernel.of(machine),
@@ -54,8 +53,7 @@ class WeightOrder(NamedTuple):
             return order._replace(micro_block=4 if npu.macs == 32 else 8)
         shape = field(Register.ACC_FORMAT, 8, 3)
         micro_block = npu.macs // 8 // _U85_MICRO_BLOCK_AREAS[shape] if shape < len(_U85_MICRO_BLOCK_AREAS) else 0
-        if micro_block < _U85_OUTPUTS_PER_TURN * npu.cores:
-            raise not_modelled(f"the micro-block {shape}")
+        expect_known(micro_block >= _U85_OUTPUTS_PER_TURN * npu.cores, f"the micro-block {shape}")
         sparse, fast = (bool(field(Register.WEIGHT_FORMAT, bit)) for bit in (4, 0))
         return order._replace(micro_block=micro_block, sparse=sparse, fast=fast)
 
@@ -81,13 +79,11 @@ class _Reader:
     def take(self, *shape: int) -> Array:
         start = self._position
         self._position += functools.reduce(int.__mul__, shape)
-        if self._position > self._streams.shape[1]:
-            raise StreamError("it has fewer weights than its kernel needs")
+        expect(self._position <= self._streams.shape[1], "it has fewer weights than its kernel needs")
         return self._streams[:, start : self._position].reshape(-1, *shape)
 
     def require_end(self) -> None:
-        if self._position < self._streams.shape[1]:
-            raise StreamError("it has more weights than its kernel needs")
+        expect(self._position >= self._streams.shape[1], "it has more weights than its kernel needs")
 
 
 def _groups(count: int, size: int) -> int:

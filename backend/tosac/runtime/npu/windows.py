@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tosac.runtime.npu.errors import not_modelled
+from tosac.runtime.npu.errors import expect_known
 from tosac.runtime.npu.feature_maps import FeatureMap, Port, require_modest
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.registers import Register
@@ -55,8 +55,7 @@ class Windows:
         input = FeatureMap(self._machine, Port.IFM)
         if upscale == _SAME_SIZE:
             return self._slide(input.read((height, width, depth), dtype), fill)
-        if upscale not in (_REPEAT, _INSERT_ZEROS):
-            raise not_modelled(f"the upscaling {upscale}")
+        expect_known(upscale in (_REPEAT, _INSERT_ZEROS), f"the upscaling {upscale}")
         image = input.read(((height + 1) // 2, (width + 1) // 2, depth), dtype).repeat(2, 0).repeat(2, 1)
         if upscale == _INSERT_ZEROS:
             image[1::2] = image[:, 1::2] = 0

@@ -49,11 +49,7 @@ def register_kernel(
             raise RegistryError(f"{kind}: give every argument a permutation of its axes, or none, not {listed}")
         key = KernelKey(kind, dtypes, orders or None)
 
-    def register(kernel: SomeKernel) -> SomeKernel:
-        _KERNELS.add([key], kernel)
-        return kernel
-
-    return register
+    return _KERNELS.entry(key)
 
 
 def _as_dtype(name: str) -> DType:

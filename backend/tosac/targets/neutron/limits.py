@@ -61,8 +61,7 @@ class NeutronPart:
             for size, count in zip(x.shape[1:3], y.shape[1:3], strict=True):
                 if size == ends or (count - ends) / (size - ends) not in self.resize_factors:
                     raise Unsupported(f"Neutron resizes by one of {self.resize_factors}, not from {size} to {count}")
-        if x.dtype is not DType.INT8 or y.dtype is not DType.INT8:
-            raise Unsupported(f"Neutron has no {op.kind} from {x.dtype} to {y.dtype}")
+        require(x.dtype is y.dtype is DType.INT8, f"Neutron has no {op.kind} from {x.dtype} to {y.dtype}")
 
     def _check_window(self, op: Op) -> None:
         for name, number in op.attrs.items():
@@ -71,8 +70,7 @@ class NeutronPart:
             raise Unsupported("Neutron has no average that leaves out the padding", "set count_include_pad=True")
         if op.kind.endswith("CONV_2D"):
             _, height, width, depth = op.inputs[1].shape
-            if op.kind == "CONV_2D" and depth != op.inputs[0].shape[3]:
-                raise Unsupported("Neutron has no grouped CONV_2D")
+            require(op.kind != "CONV_2D" or depth == op.inputs[0].shape[3], "Neutron has no grouped CONV_2D")
             _at_most(max(height, width), self.longest_window, "the kernel's length")
             channels = math.ceil(op.inputs[0].shape[3] / self.macs) * self.macs
             _at_most(height * width * channels, self.largest_filter, "the kernel's area times the input channels")

@@ -12,11 +12,11 @@ from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
-from tosac.ir.shapes import window_counts
 from tosac.passes.choices import Candidate, choose
 from tosac.targets.ethos_u.rewrites.cost import Npu
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, Graph, Op, Shape
+from tosac_schemas.shapes import window_counts
 
 _WORTHWHILE = 0.9  # the model is rough, so a smaller gain is not trusted
 _LONGEST_STRIDE = 3

@@ -12,8 +12,9 @@ def around(shape: Sequence[int], first: int, last: int | None = None) -> tuple[i
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
 
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """With no size, the axis is dropped."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def permuted(shape: Shape, order: Shape) -> Shape:
