@@ -72,7 +72,7 @@ def to_backend(program: ExportedProgram, partitioner: Partitioner) -> Compiled:
     _set_tags(original.program, before)
     usual, _ = partitioner._place(tagged, model)
     untagged = dict.fromkeys(usual.keys() - tags.keys(), _UNTAGGED)
-    chosen = None if tags == usual else tags
+    chosen = None if tags.items() <= usual.items() else tags  # Untagging a node may cut its partition in two.
     (build,) = compile_model(model, [partitioner._target], None, partitioner._options, untagged, chosen)
     for cause in (cause for cause in build.bundle.manifest.host_ops if cause.node in (chosen or ())):
         warn(f"{cause.node} is tagged, but stays on the host: {cause.reason}.")

@@ -41,7 +41,8 @@ def test_vela_takes_what_is_delegated(name, target):
 def test_int16_is_finer(name):
     model, samples = prepared(name)
     compiled = build(model, samples, U85, activations="int16", npu_compiler=True)
-    assert decibels(model, compiled, samples[:3]) > 34
+    in_int8 = decibels(model, build(model, samples, U85), samples[:3])
+    assert decibels(model, compiled, samples[:3]) >= min(max(in_int8 + 6, 34), 70)
 
 
 @pytest.mark.parametrize(

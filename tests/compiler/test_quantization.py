@@ -26,10 +26,11 @@ def test_a_norm_is_not_folded_into_a_layer_that_something_else_reads():
 
 
 def test_weights_have_a_scale_for_each_channel():
-    model = settled(Seq(Linear(16, 8), Linear(8, 8)))
-    model[0].weight[0] *= 1e-3
-    model[0].weight[1] = 0
-    samples = draw((4, 16))
+    """One scale for all, set by a huge weight on a silent input, would round every other weight to zero."""
+    model = settled(Linear(16, 8))
+    model.weight[:2] = 0
+    model.weight[0, 0] = 1000
+    samples = [(x.index_fill(1, torch.tensor(0), 0),) for (x,) in draw((4, 16))]
     assert decibels(model, build(model, samples, INTEGER), samples) > 32
 
 

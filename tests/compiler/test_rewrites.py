@@ -59,8 +59,7 @@ CASES = {
         0.92,
     ),
     "wide_pool": (nn.MaxPool2d(5, 1, 2), (1, 32, 16, 16), U55, 0.5),
-    "attention_u85": (Net(attention, *(nn.Linear(64, 64) for _ in range(3))), (1, 64, 64), U85, 1.0),
-    "attention_u55": (Net(attention, *(nn.Linear(64, 64) for _ in range(3))), (1, 64, 64), U55, 1.05),
+    "attention_u85": (Net(attention, *(nn.Linear(64, 64) for _ in range(3))), (1, 64, 64), U85, 0.97),
 }
 
 
@@ -79,6 +78,13 @@ def test_a_rewrite_is_exact_and_pays(name, monkeypatch):
     model, shape, target, share = CASES[name]
     rewritten, plain = with_and_without(settled(model), draw(shape, count=2), target, monkeypatch, npu_compiler=True)
     assert rewritten.report.cycles <= share * plain.report.cycles
+
+
+def test_halving_attention_is_exact_and_saves_sram(monkeypatch):
+    model, shape, *_ = CASES["attention_u85"]
+    rewritten, plain = with_and_without(settled(model), draw(shape, count=2), U55, monkeypatch, npu_compiler=True)
+    assert rewritten.report.sram_bytes <= 0.75 * plain.report.sram_bytes
+    assert rewritten.report.cycles <= 1.05 * plain.report.cycles
 
 
 @pytest.mark.parametrize("seed", range(200, 230))
