@@ -27,7 +27,7 @@ def test_a_norm_is_not_folded_into_a_layer_that_something_else_reads():
 
 def test_weights_have_a_scale_for_each_channel():
     """One scale for all, set by a huge weight on a silent input, would round every other weight to zero."""
-    model = settled(Linear(16, 8))
+    model = settled(Linear(16, 8, bias=False))
     model.weight[:2] = 0
     model.weight[0, 0] = 1000
     samples = [(x.index_fill(1, torch.tensor(0), 0),) for (x,) in draw((4, 16))]

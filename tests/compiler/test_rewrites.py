@@ -27,7 +27,7 @@ def up_and_join(down, up, merge, x):
 
 
 def attention(q, k, v, x):
-    heads = (layer(x).view(1, 64, 4, 16).transpose(1, 2) for layer in (q, k, v))
+    heads = (layer(x).view(1, x.shape[1], 4, -1).transpose(1, 2) for layer in (q, k, v))
     return F.scaled_dot_product_attention(*heads)
 
 
@@ -59,7 +59,7 @@ CASES = {
         0.92,
     ),
     "wide_pool": (nn.MaxPool2d(5, 1, 2), (1, 32, 16, 16), U55, 0.5),
-    "attention_u85": (Net(attention, *(nn.Linear(64, 64) for _ in range(3))), (1, 64, 64), U85, 0.97),
+    "attention_u85": (Net(attention, *(nn.Linear(64, 128) for _ in range(3))), (1, 32, 64), U85, 0.88),
 }
 
 
@@ -81,7 +81,7 @@ def test_a_rewrite_is_exact_and_pays(name, monkeypatch):
 
 
 def test_halving_attention_is_exact_and_saves_sram(monkeypatch):
-    model, shape, *_ = CASES["attention_u85"]
+    model, shape = Net(attention, *(nn.Linear(64, 64) for _ in range(3))), (1, 64, 64)
     rewritten, plain = with_and_without(settled(model), draw(shape, count=2), U55, monkeypatch, npu_compiler=True)
     assert rewritten.report.sram_bytes <= 0.75 * plain.report.sram_bytes
     assert rewritten.report.cycles <= 1.05 * plain.report.cycles
