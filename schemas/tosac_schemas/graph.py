@@ -221,9 +221,9 @@ class Graph:
         def show(values: Iterable[Value]) -> str:
             return ", ".join(f"%{numbers[v]}" if v in numbers else f"const {v.type}" for v in values)
 
-        lines = [f"{show([value])}: {value.type} = input {value.name}" for value in self.inputs]
+        lines = [f"{show([v])}: {v.type}{v.type.quant or ''} = input {v.name}" for v in self.inputs]
         for op in self.ops:
             attrs = "".join(f", {key}={value}" for key, value in op.attrs.items() if not isinstance(value, Graph))
-            types = ", ".join(str(value.type) for value in op.outputs)
+            types = ", ".join(f"{value.type}{value.type.quant or ''}" for value in op.outputs)
             lines.append(f"{show(op.outputs)}: {types} = {op.kind}({show(op.inputs)}{attrs})")
         return "\n".join([*lines, f"return {show(self.outputs)}"])

@@ -219,3 +219,28 @@ def test_overrides(options, widths, tmp_path):
 def test_a_precision_that_is_not_there_is_an_error(target, options, message):
     with pytest.raises(tosac.TosacError, match=message):
         build(settled(Seq(Linear(4, 4))), draw((1, 4)), target, **options)
+
+
+def test_int4_weights_clip_their_rare_extremes():
+    model = settled(Linear(512, 8))
+    model.weight.copy_(draw((8, 512))[0][0] ** 3 / 9 + draw((8, 512), seed=1)[0][0])
+    steps = model.weight.abs().amax(1, True) / 7
+    error = (model.weight / steps).round() * steps - model.weight
+    unclipped_db = 10 * torch.log10(model.weight.square().sum() / error.square().sum())
+    samples = draw((64, 512))
+    assert decibels(model, build(model, samples, U85, weights="int4"), samples) > unclipped_db + 0.7
+
+
+def test_a_recurrent_layers_steps_pool_their_ranges():
+    model = settled(Net(lambda lstm, x: lstm(x)[0], nn.LSTM(4, 8)))
+    compiled = build(model, draw((40, 1, 4), count=2), INTEGER, calibration_method="minmax")
+    assert decibels(model, compiled, draw((40, 1, 4), seed=1)) > 27
+
+
+def test_attention_keeps_a_long_tail_of_small_shares():
+    def scores():
+        return torch.randn(1, 8, 400).mul(0.2).index_fill(2, torch.tensor(0), 7)
+
+    model, samples = settled(lambda s, v: s.softmax(-1) @ v), draw(scores, lambda: torch.rand(1, 400, 4) + 1)
+    samples = [(s, v.index_fill(1, torch.tensor(0), 0)) for s, v in samples]
+    assert decibels(model, build(model, samples, INTEGER), samples) > 25

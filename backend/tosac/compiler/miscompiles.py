@@ -1,4 +1,4 @@
-"""The check of Vela's work that every compile makes, and the search for the layer that it got wrong."""
+"""The check of Vela's work, and the search for the layer that it got wrong."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from tosac.ir.model import Sample
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, Runner
 from tosac.runtime.simulator import simulate_once
-from tosac.runtime.streams import Streams, Trial, trials
+from tosac.runtime.streams import Probe, Streams, probes
 from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Origin
@@ -30,19 +30,19 @@ def find_miscompile(
     """`budget` is the one that the partitions were built with."""
     if not bundle.manifest.has_command_streams:
         return None
-    real = _real_trials(bundle, parts, sample)
+    real = _real_probes(bundle, parts, sample)
     for index, (part, partition) in enumerate(zip(parts, bundle.manifest.partitions, strict=True)):
         streams, graph = Streams(bundle.files_of(index), partition.estimate), part.laid_out.graph
         simulate = functools.partial(simulate_once, part.lowered.graph)
-        for trial in trials([value.type for value in graph.inputs], simulate, real.get(index)):
-            if symptom := streams.compare(trial).symptom:
-                return Miscompile(_first_wrong_layer(graph, target, budget, trial[0]), symptom)
+        for probe in probes([value.type for value in graph.inputs], simulate, real.get(index)):
+            if symptom := streams.compare(probe).symptom:
+                return Miscompile(_first_wrong_layer(graph, target, budget, probe[0]), symptom)
     return None
 
 
-def _real_trials(bundle: Bundle, parts: Sequence[Part], sample: Sample | None) -> dict[int, Trial]:
+def _real_probes(bundle: Bundle, parts: Sequence[Part], sample: Sample | None) -> dict[int, Probe]:
     """What each partition gets and gives when the model runs on the sample."""
-    found: dict[int, Trial] = {}
+    found: dict[int, Probe] = {}
 
     def recording(index: int) -> Runner:
         def run(arrays: Sequence[Array]) -> list[Array]:

@@ -16,7 +16,7 @@ from tosac_schemas.graph import Array, DType, TensorType
 from tosac_schemas.manifest import Estimate, Partition
 from tosac_serializer.ethos_u import VelaRaw, read_payload, read_vela_tflite
 
-Trial = tuple[Sequence[Array], Sequence[Array]]  # inputs, and the outputs that they must give
+Probe = tuple[Sequence[Array], Sequence[Array]]  # inputs, and the outputs that they must give
 
 
 def stored_streams(files_by_kind: Mapping[str, bytes], estimate: Estimate | None) -> list[VelaRaw]:
@@ -51,8 +51,8 @@ class Streams:
         self._files, self._estimate = files, estimate
         self._models: list[FunctionalModel] = []
 
-    def compare(self, trial: Trial) -> Comparison:
-        inputs, expected = trial
+    def compare(self, probe: Probe) -> Comparison:
+        inputs, expected = probe
         try:
             streams = () if self._models else stored_streams(self._files, self._estimate)
             self._models += [FunctionalModel(raw) for raw in streams]
@@ -70,7 +70,7 @@ class Streams:
         return Comparison(None, expected)
 
 
-def trials(types: Sequence[TensorType], simulate: Runner, real: Trial | None) -> Iterator[Trial]:
+def probes(types: Sequence[TensorType], simulate: Runner, real: Probe | None) -> Iterator[Probe]:
     """The real sample, or a likeness of one, and then one that covers each input's whole range."""
     rng = np.random.default_rng(0)
     likely = real[0] if real else [_likely(type, rng) for type in types]

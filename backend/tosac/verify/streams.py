@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Runner
-from tosac.runtime.streams import Streams, Trial, trials
+from tosac.runtime.streams import Probe, Streams, probes
 from tosac.targets.base import runners
 from tosac.verify.verification import Fault
 from tosac_schemas.graph import Array, Quant, TensorType
@@ -25,9 +25,9 @@ class StreamAudit:
 
         def run(arrays: Sequence[Array]) -> list[Array]:
             nonlocal is_first
-            real: Trial = arrays, reference(arrays)
+            real: Probe = arrays, reference(arrays)
             simulate = runners(self._bundle, "default")(index) if is_first else None
-            chosen = trials(list(map(_type_of, partition.inputs)), simulate, real) if simulate else [real]
+            chosen = probes(list(map(_type_of, partition.inputs)), simulate, real) if simulate else [real]
             comparisons, is_first = list(map(streams.compare, chosen)), False
             for symptom in filter(None, (each.symptom for each in comparisons)):
                 self._symptoms.setdefault(index, symptom)

@@ -158,7 +158,7 @@ def fold_pixels(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr
         image, wide = layer.side_by_side(count).folded(x, (1, fold))
         return block.apply(wide, image).reshape(x.shape[0], *counts, outputs)
 
-    for count, fold in _folds(block, layer, x, counts[1]):
+    for count, fold in dict.fromkeys(_folds(block, layer, x, counts[1])):
         kernel = height, math.ceil((-layer.pad[2] % fold + width + (count - 1) * layer.stride[1]) / fold)
         cycles = npu.convolving(pixels // count, outputs * count, kernel, inputs * fold, layer.weight.size * count)
         # A reshaped tensor loses the NPU's own blocked format, which slows its other side.
