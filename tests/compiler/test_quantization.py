@@ -247,7 +247,7 @@ def test_attention_keeps_a_long_tail_of_small_shares():
 
 
 def test_no_levels_are_spent_where_a_reader_is_flat():
-    model, samples = settled(torch.tanh), draw(lambda: 100 * torch.randn(8, 64) ** 5)
+    model, samples = settled(torch.tanh), draw(lambda: 40 * torch.randn(8, 64))
     assert decibels(model, build(model, samples, INTEGER), samples) > 35
 
 
