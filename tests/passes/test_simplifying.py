@@ -99,7 +99,7 @@ def test_a_pass_leaves_these_operators(name):
 
 def test_a_batch_norm_folds_before_a_table_can_take_it():
     graph = graph_of(lambda x: (conv(x) * 3 + 1).op(Kind.TANH), IMAGE)
-    assert after(lambda each: simplify(each, True, lambda _: True), graph) == "conv tanh"
+    assert after(lambda each: simplify(each, True, lambda _: True, lambda _: True), graph) == "conv tanh"
 
 
 @pytest.mark.parametrize(("seed", "stored"), [(0, 1), (1, 2)])

@@ -133,3 +133,9 @@ def test_training_with_batch_norms_folds_only_what_is_sound():
     compiled = tosac.compile(converted, (x,), target=U55, npu_compiler=False)
     assert (compiled.report.host_ops, compiled.report.partitions[0].operators["CONV2D"]) == ((), 2)
     assert sqnr(model.eval()(x), compiled(x)) > 25
+
+
+def test_an_lstm_cell():
+    model = Wired(lambda cell, x, h, c: cell(x, (h, c)), nn.LSTMCell(4, 4))
+    samples = draw((8, 4), (8, 4), (8, 4))
+    assert sqnr(model(*samples[0]), quantize(model, samples).module()(*samples[0])) > 25

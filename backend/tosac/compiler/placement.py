@@ -12,6 +12,7 @@ from tosac.ir.evaluate import is_scalar
 from tosac.ir.model import Model, Node, Rejections
 from tosac.ir.primitives import Kind, traits
 from tosac.passes.constants import share_weights
+from tosac.passes.guards import exact_for_the_host
 from tosac.passes.inline import inline_nodes
 from tosac.passes.layout import Ports, choose_layouts
 from tosac.passes.legalize import legalize
@@ -25,6 +26,8 @@ from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import Graph, Op, Value
 from tosac_schemas.manifest import HostOp
+
+_OVERRIDDEN = Unsupported('an override keeps it in "float"', "remove the override")
 
 
 class Numbers(enum.Enum):
@@ -67,9 +70,13 @@ class Placer:
 
     def place(self, model: Model, on_host: Rejections | None = None) -> Placement:
         """The nodes in `on_host` stay there, whatever the targets say."""
-        rejections = {**model.rejections, **(on_host or {})}
+        overridden = dict.fromkeys(self.precisions.in_float - model.constant_nodes, _OVERRIDDEN)
+        rejections = {**overridden, **model.rejections, **(on_host or {})}
         while True:
             graph = after_pass("inline_nodes", inline_nodes(model, rejections))
+            if self.numbers is Numbers.CALIBRATED and (needed := exact_for_the_host(graph)):
+                rejections |= dict.fromkeys(needed)
+                continue
             graph, found = self._legalize(after_pass("choose_layouts", choose_layouts(graph, self.ports).graph))
             if not found and self.numbers is not Numbers.FLOAT:
                 found = _computing_positions(graph)
@@ -88,10 +95,13 @@ class Placer:
         def worth_a_table(chain: Graph) -> bool:
             return all(target.has_tables for target in self.targets) or any(map(self.trial, chain.ops))
 
+        def takes(op: Op) -> bool:
+            return self.trial(op) is None
+
         quantized = self.numbers is not Numbers.FLOAT
-        graph, expanded, rejections = legalize(simplify(graph, quantized, worth_a_table), self.trial)
+        graph, expanded, rejections = legalize(simplify(graph, quantized, worth_a_table, takes), self.trial)
         if expanded and quantized and not rejections:  # an expansion brings chains and constants of its own
-            graph, _, rejections = legalize(simplify(graph, quantized, worth_a_table), self.trial)
+            graph, _, rejections = legalize(simplify(graph, quantized, worth_a_table, takes), self.trial)
         return graph, rejections
 
 

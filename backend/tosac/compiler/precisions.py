@@ -12,11 +12,13 @@ from tosac_schemas.graph import DType
 
 
 def _changes(setting: str | Mapping[str, str]) -> dict[str, DType]:
+    if setting == "float":
+        return {}
     if isinstance(setting, str):
         setting = {"weights" if setting == "int4" else "activations": setting}
     if not isinstance(setting, Mapping) or not setting.keys() <= {"activations", "weights"}:
         raise TosacError(
-            f'An override is "int16", "int8", "int4" or a dict of activations and weights, not {setting!r}.'
+            f'An override is "float", "int16", "int8", "int4" or a dict of activations and weights, not {setting!r}.'
         )
     for name, value in setting.items():
         check_choice(name, value)
@@ -27,11 +29,12 @@ def resolve_precisions(model: Model, options: Options, targets: Sequence[Target]
     """An override names a module by its path, its class or its class's name. The innermost one wins."""
     default = Precision(DType(options.activations), DType(options.weights))
     overrides = {
-        f"{key.__module__}.{key.__qualname__}" if isinstance(key, type) else key: _changes(setting)
+        f"{key.__module__}.{key.__qualname__}" if isinstance(key, type) else key: setting
         for key, setting in options.overrides.items()
     }
+    changes = {name: _changes(setting) for name, setting in overrides.items()}
     by_node: dict[str, Precision] = {}
-    known = set[str]()
+    known, is_float = set[str](), dict[str, bool]()
     for key, node in model.nodes.items() if overrides else ():
         for path, kind in node.modules:
             # A container that is only iterated, such as a ModuleList, is in no stack, but it is in the path.
@@ -39,9 +42,12 @@ def resolve_precisions(model: Model, options: Options, targets: Sequence[Target]
             names = [*parents, kind, kind.rpartition(".")[2], path]
             known.update(names)
             for name in filter(overrides.__contains__, names):
-                by_node[key] = replace(by_node.get(key, default), **overrides[name])
+                by_node[key] = replace(by_node.get(key, default), **changes[name])
+                is_float[key] = overrides[name] == "float"
     for name in overrides.keys() - known:
         raise TosacError(f"The override {name!r} matches no module.{did_you_mean(name, known)}")
+    in_float = frozenset(filter(is_float.__getitem__, is_float))
+    by_node = {key: precision for key, precision in by_node.items() if key not in in_float}
     for precision in {default, *by_node.values()} - {Precision()}:
         if precision == Precision(DType.INT16, DType.INT4):
             raise TosacError("No target has int4 weights with int16 activations. Choose one of the two for each layer.")
@@ -51,4 +57,4 @@ def resolve_precisions(model: Model, options: Options, targets: Sequence[Target]
                     f"{target.name} has no {precision.activations} activations with {precision.weights} weights. "
                     "Choose another precision, or a target that has this one, such as tosa-1.0+int+int16+int4."
                 )
-    return Precisions(default, by_node)
+    return Precisions(default, by_node, in_float)

@@ -1,6 +1,7 @@
-"""Operators that can return a view of an operand although their schemas do not say so.
+"""Aliases that export does not see, so that a write through one would be lost.
 
-PyTorch takes their results for copies when it removes in-place writes, and a write through one would be lost.
+Some operators can return a view of an operand although their schemas do not say so, and a buffer can be reached
+through a plain object.
 """
 
 import copy
@@ -9,7 +10,10 @@ import re
 from typing import Any
 
 import torch
+from torch import nn
 from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
@@ -76,3 +80,18 @@ def _inline(views: GraphModule, node: Node) -> None:
         holder.target, holder.args, holder.kwargs = torch.ops.aten.alias.default, (results[index],), {}
     if items:
         graph.erase_node(node)
+
+
+def read_buffers_by_name(program: ExportedProgram, model: nn.Module) -> None:
+    """Export takes a buffer for a constant if it is reached through a plain object, such as a key-value cache."""
+    specs = program.graph_signature.input_specs
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    named = {spec.target: nodes[spec.arg.name] for spec in specs if spec.kind == InputKind.BUFFER}
+    buffers = {id(buffer): named[name] for name, buffer in model.named_buffers() if name in named}
+    lifted = (spec for spec in specs if spec.kind == InputKind.CONSTANT_TENSOR)
+    twins = {nodes[spec.arg.name]: buffers.get(id(program.constants.get(str(spec.target)))) for spec in lifted}
+    for constant, buffer in twins.items():
+        if buffer is not None:
+            constant.replace_all_uses_with(buffer)
+    if any(twins.values()):
+        program.graph_module.recompile()

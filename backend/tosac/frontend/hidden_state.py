@@ -41,7 +41,10 @@ class _Probe:
     def state(self) -> list[str]:
         if (used := copy_of(self._module)) is None:
             return []
+        held = dict(used.named_buffers())
         self._call(used, seed=1)
+        for name, buffer in self._module.named_buffers():  # What a plain object shares with a buffer is not hidden.
+            held[name].data = buffer.data.clone()
         before, after = _attributes(self._module), _attributes(used)
         written = {name: value for name, value in after.items() if name not in before or not _same(before[name], value)}
         if not written:

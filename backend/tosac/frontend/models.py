@@ -17,6 +17,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from tosac.frontend.aliases import read_buffers_by_name
 from tosac.frontend.checks import check_module, check_program
 from tosac.frontend.hidden_state import check_for_hidden_state
 from tosac.frontend.interface import signature_of
@@ -100,6 +101,7 @@ def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
             program = torch.export.export(model, args, kwargs, strict=False)
         except Exception as error:
             raise _export_failure(error, pytree.tree_leaves((args, kwargs))) from error
+    read_buffers_by_name(program, model)
     # Running a program with state updates its buffers, which so far are the user's own.
     for table in (program.state_dict, program.constants):
         for name, value in table.items():

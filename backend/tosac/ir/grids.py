@@ -82,3 +82,8 @@ def integer_bias(x: TensorType, weight: TensorType, bias: Array) -> Array:
     """A layer's bias in steps of its accumulator, as int64."""
     assert weight.quant
     return np.asarray(np.rint(bias / (scale_of(x) * np.asarray(weight.quant.scale))), np.int64)
+
+
+def most_steps(type: TensorType) -> int:
+    """The farthest that a stored value lies from the zero point."""
+    return max(abs(limit - zero_of(type)) for limit in type.dtype.limits)

@@ -46,6 +46,14 @@ def normalize(x: Tensor, center: bool, eps: float, gains: Shape | None = None) -
     return (F.layer_norm if center else F.rms_norm)(x, [x.shape[-1]], eps=eps)
 
 
+def magnitude(*parts: Tensor, eps: float, gain: float) -> Tensor:
+    return gain * torch.sqrt(sum((part * part for part in parts), torch.tensor(eps)))
+
+
+def length(x: Tensor, eps: float, gain: float) -> Tensor:
+    return gain * torch.sqrt((x * x).sum(-1, True) + eps)
+
+
 def _nchw(x: Tensor, pad: Shape = (0, 0, 0, 0), value: float = 0.0) -> Tensor:
     x = x.permute(0, 3, 1, 2)
     return F.pad(x, (*pad[2:], *pad[:2]), value=value) if any(pad) else x

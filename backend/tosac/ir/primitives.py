@@ -26,7 +26,7 @@ Kind = enum.StrEnum(
     "ADD SUB MUL DIV INT_DIV POW MAXIMUM MINIMUM AFFINE MAP FUNCTION CAST REQUANTIZE QUANTIZE DEQUANTIZE "
     "BITWISE_AND BITWISE_OR BITWISE_XOR LOGICAL_AND LOGICAL_OR LOGICAL_XOR LOGICAL_NOT EQ GT GE SELECT "
     "VIEW SLICE PAD TILE CONCAT REVERSE GATHER SUM MEAN ANY ALL AMAX AMIN PROD ARGMAX "
-    "SOFTMAX NORMALIZE LINEAR MATMUL ATTEND CONV MAX_POOL AVG_POOL RESIZE HOST",
+    "SOFTMAX NORMALIZE MAGNITUDE LENGTH LINEAR MATMUL ATTEND CONV MAX_POOL AVG_POOL RESIZE HOST",
 )
 
 
@@ -169,6 +169,7 @@ _pointwise(Kind.MAXIMUM, torch.maximum, Role.COPIES)
 _pointwise(Kind.MINIMUM, torch.minimum, Role.COPIES)
 _pointwise(Kind.CLAMP, lambda x, low, high: x.clamp(low, high), Role.COPIES, passes_factors=_is_a_relu)  # of floats
 _pointwise(Kind.SELECT, torch.where, Role.COPIES, data_operand=1)
+_pointwise(Kind.MAGNITUDE, meanings.magnitude, approximated=True)
 # Floats are truncated, and nothing is cast to bool.
 _pointwise(Kind.CAST, meanings.cast, bounds=lambda op: Range(0, 1) if op.inputs[0].dtype is DType.BOOL else None)
 _pointwise(Kind.AFFINE, lambda x, scale, shift: torch.addcmul(shift, x, scale))  # both are constants
@@ -253,6 +254,7 @@ def _span_of_a_norm(op: Op) -> Range:
 
 _row_function(Kind.SOFTMAX, lambda x: x.softmax(-1), takes_softmax=True, bounds=lambda _: Range(0, 1))
 _row_function(Kind.NORMALIZE, meanings.normalize, bounds=_span_of_a_norm)
+_define(Kind.LENGTH, lambda x, **_: (*x[:-1], 1), meanings.length, by_rows=True, approximated=True)
 _define(Kind.LINEAR, lambda x, weight, _: (*x[:-1], weight[0]), F.linear, reads=boxes.of_linear, has_weights=True)
 _product(Kind.MATMUL, torch.bmm)
 # The attribute `long_tail` tells a lowering that many tiny probabilities add up to something.

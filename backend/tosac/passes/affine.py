@@ -12,6 +12,7 @@ from tosac.ir.primitives import Kind, keeps_channels, traits
 from tosac_schemas.graph import Array, Op
 
 MASK_BELOW = -900.0  # an attention mask's "minus infinity" is at least this low
+_HARMLESS_SPREAD = 16  # A result's weights share one scale, so far smaller ones round to nothing.
 
 
 @as_pass
@@ -95,7 +96,7 @@ def fold_into_producers(new: Rebuilder, op: Op) -> Expr | None:
 
 @as_pass
 def fold_into_readers(new: Rebuilder, op: Op) -> Expr | None:
-    """affine -> conv  becomes  conv, unless padding would have to be shifted too."""
+    """affine -> conv  becomes  conv, unless padding would have to be shifted too, or the weights would suffer."""
     source = new.makers.get(op.inputs[0]) if traits(op).has_weights else None
     if source and keeps_channels(source):
         source = new.makers.get(source.inputs[0])
@@ -106,10 +107,20 @@ def fold_into_readers(new: Rebuilder, op: Op) -> Expr | None:
         return None
     scale, shift = (term.reshape(layer.groups, 1, 1, -1) for term in terms)
     weight = layer.weight.reshape(layer.groups, len(layer.weight) // layer.groups, -1, layer.weight.shape[3])
+    is_normalized = traits(new.makers.get(source.inputs[0])).by_rows  # so its channels are alike, whatever the scales
+    if not is_normalized and _spread(weight * scale) > max(_HARMLESS_SPREAD, 4 * _spread(weight)):
+        return None
     bias = layer.bias + (weight @ shift.swapaxes(2, 3)).sum((2, 3)).ravel()
     layer = replace(layer, weight=(weight * scale).reshape(layer.weight.shape), bias=bias)
     new.origin = op.origin.absorbing(source.origin)
     return layer.apply(new[source.inputs[0]].reshape(*op.inputs[0].shape), kind=op.kind)
+
+
+def _spread(weight: Array) -> float:
+    """How many times the largest input channel's weights exceed the smallest one's, in the worst group."""
+    sizes = abs(weight).max((1, 2))
+    least = np.where(sizes > 0, sizes, np.inf).min(1)
+    return float((sizes.max(1) / least).max())
 
 
 @as_pass

@@ -5,14 +5,19 @@ from collections.abc import Callable
 
 from tosac.passes import affine
 from tosac.passes.chains import merge_chains
+from tosac.passes.magnitudes import find_magnitudes
 from tosac.passes.norms import find_norms
 from tosac.passes.peepholes import apply_peepholes, merge_attention, share_duplicates, wide_pools_as_layers
 from tosac.passes.running import Pass, run_passes
 from tosac.passes.slices import hoist_slices
-from tosac_schemas.graph import Graph
+from tosac_schemas.graph import Graph, Op
 
 
-def simplify(graph: Graph, quantized: bool, worth_a_table: Callable[[Graph], bool]) -> Graph:
+def simplify(
+    graph: Graph, quantized: bool, worth_a_table: Callable[[Graph], bool], takes: Callable[[Op], bool]
+) -> Graph:
+    """`takes` tells whether the targets have an operator."""
+
     def in_integers(each: Pass) -> Pass | None:
         return each if quantized else None
 
@@ -21,6 +26,7 @@ def simplify(graph: Graph, quantized: bool, worth_a_table: Callable[[Graph], boo
         share_duplicates,  # before any pass that counts a tensor's readers
         apply_peepholes,
         in_integers(find_norms),  # while their arithmetic is as the model wrote it
+        in_integers(functools.partial(find_magnitudes, takes=takes)),  # those that are not part of a norm
         affine.merge_affines,
         affine.fold_into_producers,  # before a chain can swallow a batch norm
         in_integers(functools.partial(merge_chains, worth_merging=worth_a_table)),

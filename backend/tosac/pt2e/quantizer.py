@@ -32,7 +32,7 @@ _SHARES, _MASKABLE = "tosac_shares_a_grid", "tosac_may_hold_mask"
 class Quantizer(torchao.Quantizer):  # type: ignore[misc]
     """For `prepare_pt2e` and `prepare_qat_pt2e`. With several targets, the result compiles for each of them.
 
-    The options are those of `tosac.compile`. An override may also be "float", which leaves a module unquantized.
+    The options are those of `tosac.compile`.
     """
 
     def __init__(
@@ -49,15 +49,13 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
         if not self._targets or not all(each.activation_types for each in self._targets):
             raise TosacError(f"A quantizer needs a target that computes in integers, not {target!r}.")
         self._rules = functools.reduce(operator.or_, (each.rules for each in self._targets))
-        self._in_float = [key for key, setting in (overrides or {}).items() if setting == "float"]
-        others = {key: setting for key, setting in (overrides or {}).items() if setting != "float"}
         given = {"activations": activations, "weights": weights, "calibration_method": calibration_method}
-        self._options = Options.parse({**given, "overrides": others})
+        self._options = Options.parse({**given, "overrides": overrides or {}})
         self._training = False
         guard_torchao()
 
     def _survey(self, model: GraphModule) -> Survey:
-        return Survey(model, self._targets, self._options, self._in_float)
+        return Survey(model, self._targets, self._options)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         self._training = not is_post_training(model)

@@ -8,7 +8,6 @@ from torch.fx import GraphModule, Node
 
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer
-from tosac.compiler.precisions import resolve_precisions
 from tosac.frontend.importer import import_program
 from tosac.ir.primitives import Kind, Role, traits
 from tosac.passes.inline import inline_nodes
@@ -35,14 +34,11 @@ def _by_node(graph: Graph) -> defaultdict[str, list[Op]]:
 
 
 class Survey:
-    def __init__(
-        self, model: GraphModule, targets: Sequence[Target], options: Options, in_float: Sequence[str | type]
-    ) -> None:
+    def __init__(self, model: GraphModule, targets: Sequence[Target], options: Options) -> None:
         program = lift(model)
         imported = import_program(program, nested=False)
-        skipped = resolve_precisions(imported, Options(overrides=dict.fromkeys(in_float, "int8")), ()).by_node
         self.placer = Placer.of(imported, targets, options, calibrated=True)
-        planned = self.placer.place(imported, dict.fromkeys(skipped))
+        planned = self.placer.place(imported)
         as_written = inline_nodes(imported, planned.rejections)
         self._written, self._planned = _by_node(as_written), _by_node(planned.graph)
         self._order = {node.name: index for index, node in enumerate(model.graph.nodes)}
@@ -56,7 +52,7 @@ class Survey:
     def is_delegated(self, node: Node) -> bool:
         if node.op != "call_function" or node.name not in self._lifted or self.is_constant(node):
             return False
-        if node.target is operator.getitem and not self.is_delegated(node.all_input_nodes[0]):
+        if node.target is operator.getitem and not any(map(self.is_delegated, node.all_input_nodes)):
             return False
         return node.name not in self._on_host
 

@@ -14,6 +14,7 @@ from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Op, Value
 
 _KEPT_VALUES = 1 << 19
+_MASK_GAP = 10
 
 
 class Statistics:
@@ -58,10 +59,9 @@ class Statistics:
         ordinary = rows.isfinite()
         if self.may_hold_mask:
             self.is_masked |= bool((rows == -torch.inf).any())
-            sunk = ordinary & (rows < self.mask_below)
-            others = rows[ordinary & ~sunk].abs()
-            if sunk.any() and (-rows[sunk].max() > 10 * others.max() if len(others) else rows.max() == rows.min()):
-                ordinary, self.is_masked = ordinary & ~sunk, True
+            floor = _below_a_gap(rows[ordinary], self.mask_below)
+            if floor is not None:
+                ordinary, self.is_masked = ordinary & (rows >= floor), True
         return rows.where(ordinary, rows[ordinary].median() if ordinary.any() else 0)
 
     @property
@@ -89,6 +89,17 @@ class Statistics:
         self._rows = self._rows and [self.rows * factors]
 
 
+def _below_a_gap(values: Tensor, floor: float) -> float | None:
+    """A level, `floor` or lower, such that the values under it dwarf all the others."""
+    while len(sunk := values[values < floor]):
+        others = values[values >= floor].abs()
+        reach = _MASK_GAP * float(others.max() if len(others) else -sunk.max())
+        if -sunk.max() > reach or values.max() == values.min():
+            return floor
+        floor = -reach * 1.001
+    return None
+
+
 def _peaks(rows: Tensor) -> Array:
     return np.array([-rows.amin(0).numpy(), rows.amax(0).numpy()], np.float64)
 
@@ -109,6 +120,7 @@ def observe(
     """The samples are a sequence: each run starts from the states that the last one left."""
     readers, maskable = graph.readers(), may_hold_masks(graph)
     joined = {value for op in graph.ops if only_copies(op) and len(op.inputs) > 1 for value in op.inputs}
+    joined |= {op.inputs[0] for op in graph.ops if op.kind == Kind.CLAMP and len(readers[op.inputs[0]]) > 1}
     producers = graph.producers()
     masked = holding_masks(graph, maskable)
 

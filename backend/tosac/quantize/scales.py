@@ -17,6 +17,7 @@ from tosac.ir.builder import Builder
 from tosac.ir.grids import Range, grid_for, quantize_constant, range_of, scale_of
 from tosac.ir.primitives import Kind, grid_of, only_copies, traits
 from tosac.passes.groups import Groups
+from tosac.quantize.markers import grid_with_marker, markers_of
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
 from tosac.quantize.observe import Statistics
 from tosac.quantize.ranges import METHODS, where_it_matters
@@ -26,6 +27,7 @@ from tosac_schemas.graph import Array, DType, Graph, Op, Quant, TensorType, Valu
 
 Grid = tuple[DType, Quant]
 _LONG_TAIL = 0.03  # losing more than this of the probability is worth a second matrix product
+_NARROWING = 16
 _UNLIKE = 3  # a tensor with readers of its own is not coarsened further than this to share a grid
 
 
@@ -76,7 +78,11 @@ class Quantizer:
         for entering, leaving in self.evidence.tied:
             if self.groups.find(leaving) not in self.fixed and not leaving.is_constant:
                 self.groups.join(leaving, entering)
-        self.grids = self._choose_grids(self._choose_widths())
+        on_device = {self.groups.find(value) for op in self.ops for value in (*op.inputs, op.output)}
+        grids = self._choose_grids(self._choose_widths())
+        self.grids = {
+            group: grid for group, grid in grids.items() if group in on_device or len(self.ops) == len(self.graph.ops)
+        }
         inputs = [self._renewed(value, self._grid(value)) for value in self.graph.inputs]
         for op in self.graph.ops:
             self.builder.origin = op.origin
@@ -103,9 +109,17 @@ class Quantizer:
             if 0 < min(spans) < max(spans) / 16 and op.kind == Kind.CONCAT:
                 self.crowded.append((op, max(spans) / min(spans)))
             for value, span in zip(sources, spans, strict=False):
-                coarsened = len(self.readers[value]) > 1 and span * _UNLIKE < max(spans)
+                is_unlike = span * _UNLIKE < max(spans) or self._narrows(op, width)
+                coarsened = len(self.readers[value]) > 1 and is_unlike
                 if stays or (self.groups.find(value) not in self.fixed and not coarsened):
                     self.groups.join(op.output, value)
+
+    def _narrows(self, op: Op, width: DType) -> bool:
+        """Whether a clamp keeps so little of its operand's range that it needs a grid of its own."""
+        if op.kind != Kind.CLAMP or len(self.readers[op.inputs[0]]) == 1:
+            return False
+        whole = self._range(op.inputs[0], width)
+        return 0 < Range(*np.clip(whole, op.attrs["low"], op.attrs["high"])).span * _NARROWING < whole.span
 
     def _choose_widths(self) -> set[Value]:
         """The groups that an operator with 16-bit activations makes or reads."""
@@ -145,7 +159,7 @@ class Quantizer:
     def _choose_grids(self, wide: set[Value]) -> dict[Value, Grid]:
         needs: defaultdict[Value, list[Range]] = defaultdict(list)
         asked: defaultdict[Value, set[Grid]] = defaultdict(set)
-        symmetric, fractional = set[Value](), set[Value]()
+        symmetric, fractional, markers = set[Value](), set[Value](), dict[Value, float]()
         for value in reversed([*self.graph.inputs, *self.graph.producers()]):
             readers = self.readers[value]
             if not value.dtype.is_float:
@@ -162,6 +176,7 @@ class Quantizer:
                         covered = where_it_matters(op, covered, max((r.span for r in later), default=math.inf), width)
                     needs[group].append(covered)
                     fractional.update(() if self._is_whole(value) else (group,))
+                markers.update((group, marker) for marker in (markers_of(op) if op else ()))
                 if op and op.kind in self.rules.symmetric_inputs:
                     symmetric.add(group)
         for op in self.ops:  # calibration sees only a few rows of an embedding
@@ -176,7 +191,10 @@ class Quantizer:
             width = DType.INT16 if group in wide or any(d is DType.INT16 for d, _ in asked[group]) else DType.INT8
             covered = Range(min(each.low for each in ranges), max(each.high for each in ranges))
             is_whole = group not in fractional and not asked[group]
-            grids[group] = width, grid_for(covered, width, group in symmetric, is_whole)
+            if group in markers and not is_whole:
+                grids[group] = width, grid_with_marker(covered, markers[group], width, group in symmetric)
+            else:
+                grids[group] = width, grid_for(covered, width, group in symmetric, is_whole)
         return grids
 
     def _grid(self, value: Value) -> Grid | None:

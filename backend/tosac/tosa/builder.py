@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tosac.ir.lowering import DialectBuilder, Limits, lazy
+from tosac.tosa.rescaling import LARGEST_GAIN, first_stage, fixed_point, is_safe
 from tosac_schemas.graph import Array, DType, TensorType, Value, constant
 from tosac_schemas.shapes import resized
 from tosac_schemas.specification import TosaSpecification
@@ -101,23 +102,37 @@ class TosaBuilder(DialectBuilder):
         return self.emit(kind, x, other, *([self.scalar(shift, DType.INT8)] if kind == "MUL" else []))
 
     def rescale(self, x: Value, scale: float | Array, dtype: DType, input_zero: int = 0, output_zero: int = 0) -> Value:
-        """(x - input_zero) * scale + output_zero, saturated. An array has a scale for each channel."""
+        """(x - input_zero) * scale + output_zero. An array has a scale for each channel.
+
+        The caller must know that the product stays under 2^29. Otherwise it needs `saturate`.
+        """
         wide = x.dtype is not DType.INT48
         count = int(np.size(scale))
-
-        def fixed_point() -> tuple[Array, Array]:
-            bits = 31 if wide else 15
-            shift = np.clip(bits - np.frexp(np.asarray(scale) * (1 + 2.0**-bits))[1], 2, 62)
-            return np.minimum(np.rint(np.ldexp(np.asarray(scale, np.float64), shift)), 2**bits - 1), shift
-
         return self.emit(
             "RESCALE",
             x,
-            self.lazy([count], DType.INT32 if wide else DType.INT16, lambda: fixed_point()[0]),
-            self.lazy([count], DType.INT8, lambda: fixed_point()[1]),
+            self.lazy([count], DType.INT32 if wide else DType.INT16, lambda: fixed_point(scale, x.dtype)[0]),
+            self.lazy([count], DType.INT8, lambda: fixed_point(scale, x.dtype)[1]),
             self.scalar(input_zero, x.dtype),
             self.scalar(output_zero, dtype),
             out_dtype=dtype,
             scale32=wide,
             per_channel=count > 1,
         )
+
+    def saturate(
+        self, x: Value, greatest: float | Array, scale: float | Array, dtype: DType, zeros: tuple[int, int] = (0, 0)
+    ) -> Value:
+        """As `rescale` to 8 or 16 bits, in as many stages as keep any operand up to `greatest` from overflowing."""
+        if is_safe(scale, x.dtype, greatest).all():
+            return self.rescale(x, scale, dtype, *zeros)
+        first = first_stage(scale, x.dtype, greatest)
+        if np.size(scale) == 1:
+            first = first.min()
+        rest = np.minimum(scale / first, 2.0**16)  # one step then saturates any result
+        if x.dtype is not DType.INT16 or np.any(first != 1):
+            x = self.rescale(x, first, DType.INT16, zeros[0])
+        if np.any(rest > LARGEST_GAIN):
+            gain = np.where(rest > LARGEST_GAIN, 8.0, 1.0)
+            x, rest = self.rescale(x, gain, DType.INT16), rest / gain
+        return self.rescale(x, rest, dtype, 0, zeros[1])

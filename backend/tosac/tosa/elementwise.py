@@ -1,20 +1,24 @@
 """Element-wise operators and casts."""
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.grids import scale_of, to_integers, to_reals, zero_of
+from tosac.ir.grids import most_steps, scale_of, to_integers, to_reals, zero_of
 from tosac.ir.lowering import TABLE
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
+from tosac.tosa.rescaling import is_safe
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value
 
 _NAMES: dict[str, str] = {Kind.EQ: "EQUAL", Kind.GT: "GREATER", Kind.GE: "GREATER_EQUAL", Kind.INT_DIV: "INTDIV"}
+_ENTRIES, _NEAR_ZERO = np.arange(-32768, 32769, 128), np.arange(-256, 257)
+_TOLERATED_STEPS = 128  # of int16: half a step of int8
 
 
 def _name(op: Op) -> str:
@@ -115,9 +119,13 @@ def convert(b: TosaBuilder, x: Value, source: TensorType, result: TensorType, fa
     scale = factor * scale_of(source) / scale_of(result)
     if x.dtype is result.dtype and zero_of(source) == zero_of(result) and abs(scale - 1) < 2.0**-x.dtype.bits / 4:
         return x
-    if scale * 2**x.dtype.bits > 2**29 and x.dtype is DType.INT8:  # RESCALE would overflow before it saturates
+    if x.dtype is DType.INT8 and scale * 256 > 2**29:  # one table does what would take several stages
         return tabulate(b, x, source, result, lambda reals: reals * factor)
-    return b.rescale(x, scale, result.dtype, zero_of(source), zero_of(result))
+    greatest = 256 if x.dtype is DType.INT8 else 2 ** (x.dtype.bits - 1)
+    if x.dtype is DType.INT32 and not is_safe(scale, x.dtype, greatest):
+        greatest = math.ceil(2**result.dtype.bits / scale) + 1
+        x = b.binary("MINIMUM", b.binary("MAXIMUM", x, -greatest), greatest - 1)
+    return b.saturate(x, greatest, scale, result.dtype, (zero_of(source), zero_of(result)))
 
 
 def to_int32(b: TosaBuilder, x: Value, type: TensorType, multiplier: float = 1) -> Value:
@@ -125,9 +133,9 @@ def to_int32(b: TosaBuilder, x: Value, type: TensorType, multiplier: float = 1) 
     return b.rescale(x, multiplier, DType.INT32, zero_of(type))
 
 
-def settle(b: TosaBuilder, x: Value, scale: float | Array, result: TensorType) -> Value:
-    """From an accumulator whose steps are `scale`."""
-    return b.rescale(x, scale / scale_of(result), result.dtype, 0, zero_of(result))
+def settle(b: TosaBuilder, x: Value, greatest: float | Array, scale: float | Array, result: TensorType) -> Value:
+    """From an accumulator whose steps are `scale`, and which holds no more than `greatest` of them on any input."""
+    return b.saturate(x, greatest, scale / scale_of(result), result.dtype, (0, zero_of(result)))
 
 
 @lowers(Kind.REQUANTIZE, quantized=True)
@@ -167,19 +175,35 @@ def tabulate(
         levels = np.arange(-128, 128)
         table = to_integers(function(to_reals(levels, source)), result)
         return x if np.array_equal(table, levels) else b.emit("TABLE", x, b.lazy([256], DType.INT8, lambda: table))
-    if x.dtype is DType.INT8:  # every int8 value then falls on an entry
+    has_every_level = x.dtype is DType.INT8
+    if has_every_level:  # each then falls on an entry
         x = b.rescale(x, 128, DType.INT16, zero_of(source))
         source = TensorType(x.shape, DType.INT16, Quant(scale_of(source) / 128))
     fine = result if result.dtype is DType.INT16 else TensorType(x.shape, DType.INT16, Quant(scale_of(result) / 128))
 
-    def entries() -> Array:
-        table = to_integers(function(to_reals(np.arange(-32768, 32769, 128), source)), fine).astype(np.int32)
-        for index in np.flatnonzero(abs(np.diff(table)) > 32767):  # neighbours must differ by an int16
-            table[index : index + 2] = table[index : index + 2].clip(-16383, 16383)
-        return np.asarray(table)
+    def at(levels: Array) -> Array:
+        return to_integers(function(to_reals(levels, source)), fine).astype(np.int32)
 
-    looked_up = b.emit("TABLE", x, b.lazy([513], DType.INT16, entries))
-    return convert(b, b.rescale(looked_up, 2.0**-7, DType.INT16), fine, result)
+    def look_up(indices: Value, table: Array) -> Value:
+        return b.rescale(b.emit("TABLE", indices, b.lazy([513], DType.INT16, table.copy)), 2.0**-7, DType.INT16)
+
+    coarse = _without_leaps(at(_ENTRIES))
+    y = look_up(x, coarse)
+    # A root or a logarithm bends most between the entries next to zero, where a quiet signal lies whole. A second
+    # table has an entry for each level there, and holds what the first one misses.
+    missed = at(_NEAR_ZERO) - np.rint(np.interp(_NEAR_ZERO, _ENTRIES, coarse)).astype(np.int32)
+    if not has_every_level and abs(missed).max() > _TOLERATED_STEPS:
+        missed[[0, -2, -1]] = 0  # every level outside reads these
+        correction = look_up(b.rescale(x, 128, DType.INT16), _without_leaps(missed.clip(*DType.INT16.limits)))
+        y = b.rescale(b.emit("ADD", b.rescale(y, 1, DType.INT32), b.rescale(correction, 1, DType.INT32)), 1, y.dtype)
+    return convert(b, y, fine, result)
+
+
+def _without_leaps(table: Array) -> Array:
+    """Neighbours must differ by an int16."""
+    for index in np.flatnonzero(abs(np.diff(table)) > 32767):
+        table[index : index + 2] = table[index : index + 2].clip(-16383, 16383)
+    return table
 
 
 @lowers(TABLE, quantized=True)
@@ -192,8 +216,8 @@ def _table(b: TosaBuilder, op: Op, *operands: Value) -> Value:
     return tabulate(b, x, source, op.output.type, function)
 
 
-def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Value, float]:
-    """Both in int32 steps of one size, and that size.
+def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Value, float, Sequence[float]]:
+    """Both in int32 steps of one size, that size, and what each was multiplied by.
 
     An Ethos-U55 scales only the finer operand of a sum, and shifts the other left by a fixed count. Vela also fuses
     other pairs of unequal multipliers, and then loses the larger one.
@@ -201,7 +225,7 @@ def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Val
     first, second = (value.type for value in op.inputs)
     fine, coarse = sorted((scale_of(first), scale_of(second)))
     if math.isclose(fine, coarse, rel_tol=2.0**-24):
-        return to_int32(b, x, first), to_int32(b, y, second), coarse
+        return to_int32(b, x, first), to_int32(b, y, second), coarse, (1, 1)
     fixed_gain = 2**19 if x.dtype is y.dtype is DType.INT8 else 2**14
     # Beside a mask's huge steps the other operand would be lost. Shrunk, they still outweigh it.
     longest_step = max(scale_of(op.output.type) / 2, fine / 8) if op.output.type.quant else fine
@@ -210,20 +234,23 @@ def _on_one_grid(b: TosaBuilder, op: Op, x: Value, y: Value) -> tuple[Value, Val
     def gain(type: TensorType) -> float:
         return fixed_gain if scale_of(type) == coarse else fine / step
 
-    return to_int32(b, x, first, gain(first)), to_int32(b, y, second, gain(second)), step
+    gains = gain(first), gain(second)
+    return to_int32(b, x, first, gains[0]), to_int32(b, y, second, gains[1]), step, gains
 
 
 @lowers(Kind.ADD, Kind.SUB, Kind.MAXIMUM, Kind.MINIMUM, quantized=True)
 def _add(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
-    x, y, step = _on_one_grid(b, op, x, y)
-    return settle(b, b.emit(_name(op), x, y), step, op.output.type)
+    x, y, step, gains = _on_one_grid(b, op, x, y)
+    greatest = sum(map(operator.mul, gains, (most_steps(value.type) for value in op.inputs)))
+    return settle(b, b.emit(_name(op), x, y), greatest, step, op.output.type)
 
 
 @lowers(Kind.MUL, quantized=True)
 def _mul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     first, second = (value.type for value in op.inputs)
     product = b.binary("MUL", to_int32(b, x, first), to_int32(b, y, second))
-    return settle(b, product, scale_of(first) * scale_of(second), op.output.type)
+    greatest = most_steps(first) * most_steps(second) + 1
+    return settle(b, product, greatest, scale_of(first) * scale_of(second), op.output.type)
 
 
 @lowers(Kind.EQ, Kind.GT, Kind.GE, quantized=True)

@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from tosac.ir.compose import sample_positions
-from tosac.ir.grids import integer_bias, scale_of, zero_of
+from tosac.ir.grids import integer_bias, most_steps, scale_of, zero_of
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle
 from tosac.tosa.lowering import lowers
+from tosac.tosa.rescaling import is_safe
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Op, Shape, Value
 
@@ -94,7 +95,13 @@ def _layer(
     bias = b.lazy(bias.shape, accumulator, biases)
     sums = b.emit(kind, x, weight, bias, *zeros, acc_type=accumulator, **geometry)
     scales = weights.quant.scale if weights.quant.axis is None else np.asarray(weights.quant.scale)[channels]
-    return settle(b, sums, scale_of(source) * np.asarray(scales), op.output.type)
+    steps = scale_of(source) * np.asarray(scales)
+    offsets, terms = abs(op.inputs[2].data[channels]) / steps + 1, math.prod(weights.shape[1:])
+    greatest = most_steps(source) * terms * 128 + offsets
+    if not is_safe(steps / scale_of(op.output.type), accumulator, greatest).all():  # only then are the weights read
+        rows = op.inputs[1].data.reshape(weights.shape[0], -1)[channels]
+        greatest = most_steps(source) * abs(rows.astype(np.int16)).sum(1, np.float64) + offsets
+    return settle(b, sums, greatest, steps, op.output.type)
 
 
 @lowers(Kind.MATMUL)
@@ -103,7 +110,8 @@ def _matmul(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
     _check_terms(x, x.shape[2], 32768)
     product = b.emit("MATMUL", x, y, b.scalar(zero_of(first), x.dtype), b.scalar(zero_of(second), y.dtype))
     if op.output.type.quant:
-        return settle(b, product, scale_of(first) * scale_of(second), op.output.type)
+        greatest = x.shape[2] * most_steps(first) * most_steps(second) + 1
+        return settle(b, product, greatest, scale_of(first) * scale_of(second), op.output.type)
     return b.cast(product, op.output.dtype)
 
 

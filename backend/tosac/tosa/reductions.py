@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tosac.ir.grids import scale_of, zero_of
+from tosac.ir.grids import most_steps, scale_of, zero_of
 from tosac.ir.lowering import check_sum_fits, first_of
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
@@ -110,4 +110,4 @@ def _sum(b: TosaBuilder, op: Op, x: Value) -> Value:
 
     sums = first_of(by_convolution, lambda: _each_axis(b, "REDUCE_SUM", to_int32(b, x, source), axes))
     step = scale_of(source) / (count if op.kind == Kind.MEAN else 1)
-    return b.reshape(settle(b, sums, step, op.output.type), op.output.shape)
+    return b.reshape(settle(b, sums, count * most_steps(source) + 1, step, op.output.type), op.output.shape)

@@ -1,18 +1,19 @@
-"""Division, softmax, attention and normalization in integers.
+"""Division, softmax, attention, normalization and magnitudes in integers.
 
 Each divides a row by a number of its own. That number is scaled to the top of 32 bits before its table is read, as
 floating point would, so no inner tensor needs a calibrated range and no row loses precision.
 """
 
+import functools
 import math
 
 import numpy as np
 
-from tosac.ir.grids import scale_of, zero_of
+from tosac.ir.grids import most_steps, scale_of, zero_of
 from tosac.ir.lowering import check_sum_fits, first_of
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
-from tosac.tosa.elementwise import tabulate, to_int32
+from tosac.tosa.elementwise import settle, tabulate, to_int32
 from tosac.tosa.lowering import lowers
 from tosac.tosa.reductions import row_sums
 from tosac_schemas.errors import Unsupported, require
@@ -22,6 +23,12 @@ _INT32 = DType.INT32
 _FEW_TERMS = 16
 _LONGEST_SHIFT = 31  # of a product: beyond it an Ethos-U may round twice, where TOSA rounds once
 _GREATEST_EXPONENTIAL = 32767
+_OUT_OF_PROPORTION = "the scale of its result is out of all proportion to its operand's"
+
+
+def _check_reach(greatest: float, result: TensorType) -> None:
+    """`greatest` is the largest real result on any input. It is a 32-bit product before it saturates."""
+    require(greatest / scale_of(result) < 2**27, _OUT_OF_PROPORTION)
 
 
 def _divide(
@@ -36,7 +43,7 @@ def _divide(
     top = 2**13 if power == 1 else 2**15
     fraction, bits = math.frexp(factor / scale_of(result) / least**power)
     whole_shift = round(math.log2(top)) - bits
-    require(0 <= whole_shift <= 62, "the scale of its result is out of all proportion to its operand's")
+    require(0 <= whole_shift <= 62, _OUT_OF_PROPORTION)
     # What a product cannot shift is saved, at no cost, by leaving the mantissa that far below the top.
     saved = min(max(whole_shift - _LONGEST_SHIFT, 0), max(31 - greatest.bit_length(), 0)) if power == 1 else 0
     product_shift = min(whole_shift - saved, _LONGEST_SHIFT)
@@ -95,7 +102,7 @@ def _below_peak(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Tens
     difference = b.emit("SUB", to_int32(b, x, type), to_int32(b, _row_maxima(b, x), type))
     grid = Quant(scale_of(type), 127) if x.dtype is DType.INT8 else Quant(min(2 * scale_of(type), 12 / 32768))
     below = TensorType(x.shape, x.dtype, grid)
-    return b.rescale(difference, scale_of(type) / scale_of(below), x.dtype, 0, grid.zero_point), below
+    return settle(b, difference, 2**x.dtype.bits, scale_of(type), below), below
 
 
 def _exponentials(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, TensorType]:
@@ -117,6 +124,7 @@ def _two_digits(b: TosaBuilder, x: Value, type: TensorType) -> tuple[Value, Valu
 @lowers(Kind.SOFTMAX, quantized=True)
 def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, result = op.inputs[0].type, op.output.type
+    _check_reach(1, result)
 
     def by_division() -> Value:
         """Loading tables is most of a short softmax's time. Where integers divide, one table is enough."""
@@ -142,6 +150,7 @@ def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
 def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
     source, factor = op.inputs[0].type, scale_of(op.inputs[1].type)
     greatest = scores.shape[-1] * _GREATEST_EXPONENTIAL
+    _check_reach(factor * most_steps(op.inputs[1].type), op.output.type)
 
     def weighted(weights: Value, zero: int) -> Value:
         zeros = b.scalar(zero, weights.dtype), b.scalar(zero_of(op.inputs[1].type), values.dtype)
@@ -183,6 +192,7 @@ def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, count = op.inputs[0].type, x.shape[-1]
     gains = np.array(op.attrs.get("gains", (1,)))
     check_sum_fits(count * int(gains.max()), source)
+    _check_reach(math.sqrt(count), op.output.type)
     # The product is the fastest way to 32 bits. In int8 it also makes room for the fraction of the mean.
     boost = 127 // int(gains.max()) if x.dtype is DType.INT8 else 1
     multipliers = b.lazy((*[1] * (x.rank - 1), len(gains)), x.dtype, lambda: gains * boost)
@@ -197,3 +207,32 @@ def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     squares = _sum_of_squares(b, deviations, shift)
     totals = b.binary("ADD", squares, max(round(eps / 2**shift), 1))
     return _divide(b, deviations, totals, 0.5, math.sqrt(count / 2**shift), op.output.type)
+
+
+def _root(b: TosaBuilder, op: Op, squares: Value, unit: float) -> Value:
+    """Of a sum of squares under 2^30, in steps of `unit`, as that sum over its own root."""
+    eps = round(op.attrs["eps"] / unit)
+    require(eps < 2**29, "its epsilon dwarfs its operands")
+    totals = b.binary("ADD", squares, eps) if eps else squares
+    factor = op.attrs["gain"] * math.sqrt(unit)
+    _check_reach(factor * 2**15.5, op.output.type)
+    return _divide(b, totals, b.binary("MAXIMUM", totals, 1), 0.5, factor, op.output.type)
+
+
+@lowers(Kind.MAGNITUDE, quantized=True)
+def _magnitude(b: TosaBuilder, op: Op, *parts: Value) -> Value:
+    types = [value.type for value in op.inputs]
+    step = math.hypot(*(scale_of(type) * most_steps(type) for type in types)) / 2**14.9
+    wide = [to_int32(b, x, type, scale_of(type) / step) for x, type in zip(parts, types, strict=True)]
+    squares = functools.reduce(functools.partial(b.emit, "ADD"), (b.binary("MUL", x, x) for x in wide))
+    return _root(b, op, squares, step**2)
+
+
+@lowers(Kind.LENGTH, quantized=True)
+def _length(b: TosaBuilder, op: Op, x: Value) -> Value:
+    source = op.inputs[0].type
+    check_sum_fits(x.shape[-1], source)
+    boost = 64 if x.dtype is DType.INT8 else 1
+    shift = max(math.ceil(math.log2(x.shape[-1] * (boost * most_steps(source)) ** 2 / 2**30)), 2)
+    squares = _sum_of_squares(b, to_int32(b, x, source, boost), shift)
+    return _root(b, op, squares, 2**shift * (scale_of(source) / boost) ** 2)

@@ -1,0 +1,47 @@
+"""Small operators that must join a host operator, because it cannot bear their rounding."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from tosac.ir.evaluate import is_scalar, scalar_function
+from tosac.ir.primitives import Kind, only_copies, traits
+from tosac_schemas.graph import Graph, Op, Value
+
+_HAS_A_POLE = re.compile(r"aten\.(div|true_divide|floor_divide|remainder|fmod|reciprocal|rsqrt|log|xlogy|pow|addcdiv)")
+_COMPARES = re.compile(r"aten\.(eq|ne|ge|le|gt|lt|isclose)\.")
+_LARGEST_EPSILON = 0.05
+
+
+def exact_for_the_host(graph: Graph) -> set[str]:
+    """The source nodes of an epsilon before a division, and of a maximum that is compared with its own operand."""
+    calls = [op for op in graph.ops if op.kind == Kind.HOST]
+    makers, paths = graph.producers() if calls else {}, list[list[Op]]()
+    for call in calls:
+        name = call.attrs["call"].name
+        for value in call.inputs:
+            if _HAS_A_POLE.match(name):
+                path, _ = _path_back(value, makers, lambda op: only_copies(op) or scalar_function(op) is not None)
+                paths += [path[: index + 1] for index, op in enumerate(path) if _adds_an_epsilon(op)][:1]
+            if _COMPARES.match(name):
+                path, source = _path_back(value, makers, only_copies)
+                others = (_path_back(other, makers, only_copies)[1] for other in call.inputs if other is not value)
+                # A result of the NPU is on one grid with its copies, but the host's own tensor is on none.
+                paths += [path] if traits(makers.get(source)).on_host and source in others else []
+    return {op.origin.node for path in paths for op in path} - {call.origin.node for call in calls}
+
+
+def _path_back(value: Value, makers: Mapping[Value, Op], passes: Callable[[Op], bool]) -> tuple[list[Op], Value]:
+    """Through operators of one tensor, the last first, and the tensor that they start from."""
+    path: list[Op] = []
+    while (op := makers.get(value)) and not traits(op).on_host and passes(op):
+        value, *others = {each for each in op.inputs if not each.is_constant}
+        if others:
+            return path, op.output
+        path.append(op)
+    return path, value
+
+
+def _adds_an_epsilon(op: Op) -> bool:
+    if op.kind in (Kind.ADD, Kind.MAXIMUM) and op.output.dtype.is_float:
+        return any(0 < value.data.item() <= _LARGEST_EPSILON for value in op.inputs if is_scalar(value))
+    return op.kind == Kind.CLAMP and bool(0 < op.attrs["low"] <= _LARGEST_EPSILON)
