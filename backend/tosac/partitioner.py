@@ -22,7 +22,7 @@ from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.manifest import HostOp
 
 _TAG = "delegation_tag"
-_ONLY_IN_COMPILE = ("calibration_method", "equalize", "min_sqnr_db", "pixel_input", "progress")
+_ONLY_IN_COMPILE = ("calibration_method", "equalize", "metric", "min_metric", "min_sqnr_db", "pixel_input", "progress")
 _UNTAGGED = Unsupported("the partitioner did not tag it", "tag it")
 
 

@@ -9,8 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest. Only a bundle with a scale for each channel of a port has it.
 MANIFEST = "manifest.json"
+_Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class _Entry(BaseModel):
@@ -23,10 +24,18 @@ class Port(_Entry):
     name: str
     shape: tuple[NonNegativeInt, ...]
     dtype: DType
-    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+    scale: _Scale | None
     zero_point: int | None
     dim_order: tuple[int, ...]
     state: str | None = None  # the output with this mark is the next call's input with this mark
+    # In place of `scale` and `zero_point`, one of each for every index along this axis of the stored shape.
+    scales: tuple[_Scale, ...] | None = None
+    zero_points: tuple[Annotated[int, Field(gt=-(1 << 31), lt=1 << 31)], ...] | None = None
+    axis: NonNegativeInt | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scale is not None or self.scales is not None
 
     @property
     def nbytes(self) -> int:
@@ -40,6 +49,11 @@ class Port(_Entry):
             raise ValueError("dtype, scale and zero_point do not fit together")
         if self.zero_point is not None and not (self.dtype.is_integer and abs(self.zero_point) < 1 << 16):
             raise ValueError(f"{self.dtype} cannot have the zero point {self.zero_point}")
+        if (self.scales, self.zero_points, self.axis) != (None, None, None):
+            count = dict(enumerate(self.shape)).get(-1 if self.axis is None else self.axis)
+            has_each = len(self.scales or ()) == len(self.zero_points or ()) == count
+            if not has_each or self.scale is not None or not self.dtype.is_integer:
+                raise ValueError("scales, zero_points and axis do not fit the port")
         return self
 
 
@@ -138,7 +152,7 @@ class Checksum(_Entry):
 
 
 class Manifest(_Entry):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     target: str
     partitions: tuple[Partition, ...]
     host_ops: tuple[HostOp, ...]
@@ -147,7 +161,7 @@ class Manifest(_Entry):
     files: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    sqnr_db: dict[str, float] = {}  # of each output against the float model, on the first calibration samples
+    sqnr_db: dict[str, float] = {}  # of each output against the float model, on some calibration samples
     versions: dict[str, str] = {}  # of tosac, torch and, if it ran, vela. The first bundles have none.
     checksums: dict[str, Checksum] = {}
 

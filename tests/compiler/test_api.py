@@ -127,7 +127,7 @@ def test_the_first_format_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"files": ["../outside", "partition0.tosa", "partition0.ethosu.bin"]}, "not among|outside"),
         ({"partitions": []}, "damaged"),
     ],

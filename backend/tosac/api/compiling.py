@@ -100,8 +100,9 @@ def _compile(
     for target in targets:
         if calibration is not None and not target.activation_types:
             raise TosacError(f"{target.name} computes in float. Leave out calibration=, or choose an integer target.")
-    if options.min_sqnr_db is not None and calibration is None:
-        raise TosacError("min_sqnr_db chooses precisions by measuring, so it needs calibration= (--calibration).")
+    if options.has_a_goal and calibration is None:
+        goal = "min_sqnr_db" if options.metric is None else "metric"
+        raise TosacError(f"{goal} chooses precisions by measuring, so it needs calibration= (--calibration).")
     original = Original.of(model, export_model(model, args, kwargs), options.pixel_input, options.mean, options.std)
     imported = import_program(original.program)
     if calibration is None:
@@ -148,7 +149,8 @@ def warn(concern: str) -> None:
 
 
 def _check_needs_no_calibration(model: Model, targets: Sequence[Target], options: Options) -> None:
-    names_a_precision = (options.activations, options.weights) != ("int8", "int8") or options.overrides
+    in_integers = any(setting != "float" for setting in options.overrides.values())
+    names_a_precision = (options.activations, options.weights) != ("int8", "int8") or in_integers
     for target in targets:
         if model.has_floats and not model.is_quantized and (names_a_precision or not target.computes_floats):
             raise TosacError(

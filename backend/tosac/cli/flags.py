@@ -10,8 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from tosac.cli.terminal import UsageError, as_usage
+from tosac.compiler.metrics import METRICS
 from tosac.compiler.options import CHOICES, Options
 from tosac.targets.settings import VelaOptions
+from tosac_schemas.errors import TosacError
 
 
 def _flag(panel: str, name: str, metavar: str, help: str) -> Any:
@@ -42,7 +44,9 @@ class Flags:
     calibration_method: Annotated[
         str, _precision("--calibration-method", "calibration_method", "How ranges are chosen.")
     ] = Options.calibration_method
-    min_sqnr_db: Annotated[float | None, _precision("--min-sqnr-db", "DB", "Widen layers to reach this.")] = None
+    metric: Annotated[Text, _precision("--metric", "NAME", f"{', '.join(METRICS)}, or module:function.")] = None
+    min_metric: Annotated[float | None, _precision("--min-metric", "SCORE", "Add precision to reach this.")] = None
+    min_sqnr_db: Annotated[float | None, _precision("--min-sqnr-db", "DB", "Add precision to reach this.")] = None
     no_equalize: Annotated[bool, _precision("--no-equalize", "", "Leave the channels' ranges as they are.")] = False
     no_check: Annotated[bool, _precision("--no-check", "", "Skip the checks of the result.")] = False
 
@@ -72,6 +76,7 @@ class Flags:
             "tie": _pairs("--tie", self.tie),
             "overrides": _pairs("--override", self.overrides),
             "formats": words(self.formats),
+            "metric": _metric(self.metric),
             "equalize": not self.no_equalize,
             "check": not self.no_check,
             "fallback": "error" if self.no_fallback else "host",
@@ -109,6 +114,20 @@ def numbers(flag: str, text: str | None) -> list[float] | None:
         return None if text is None else [float(part) for part in text.split(",")]
     except ValueError:
         raise UsageError(f"{flag} takes numbers between commas, such as 0.485,0.456,0.406, not {text!r}.") from None
+
+
+def _metric(text: str | None) -> object:
+    location, _, name = (text or "").rpartition(":")
+    if not location:
+        return text
+    from tosac.frontend.named_objects import find_object
+
+    try:
+        return find_object(location, name, "scores the results")
+    except TosacError:
+        raise
+    except Exception as error:
+        raise TosacError(f"The metric {text} cannot be imported: {type(error).__name__}: {error}") from error
 
 
 def _pairs(flag: str, given: Sequence[str] | None) -> dict[str, str]:

@@ -2,24 +2,28 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Numbers, Placer, forbid
+from tosac.compiler.sampling import Sampler
 from tosac.compiler.streaming import Tie, as_sequence, find_ties
-from tosac.ir.model import Model, Rejections, Sample
+from tosac.ir.evaluate import Evaluator
+from tosac.ir.model import Model, Rejections, Sample, in_order
+from tosac.passes.channel_ports import ChannelPorts, with_conversions, without_conversions
 from tosac.passes.running import after_pass
+from tosac.quantize.channels import PortRanges
 from tosac.quantize.equalize import equalize
 from tosac.quantize.intervals import bounds
 from tosac.quantize.observe import observe
 from tosac.quantize.rules import Precision, Precisions
 from tosac.quantize.scales import Evidence, Quantized, Quantizer
-from tosac.quantize.weights import round_weights
-from tosac_schemas.graph import DType, Graph, Op
+from tosac.quantize.weights import Rounding, nearest, round_weights
+from tosac_schemas.graph import DType, Graph, Op, Value
 from tosac_schemas.manifest import HostOp
-
-_KEPT_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,20 @@ class Analysis:
     host_ops: tuple[HostOp, ...]
     ties: Sequence[Tie]
     evidence: Evidence
-    samples: Sequence[Sample]  # the first few, to check the result on
+    samples: Sequence[Sample]  # a few, to check the result on
+    search_samples: Sequence[Sample]
+    port_ranges: Mapping[Value, PortRanges]
     options: Options
 
     @property
     def sample(self) -> Sample | None:
         return self.samples[0] if self.samples else self.model.example
 
-    def quantize(self, precisions: Precisions | None = None) -> Quantized:
+    def float_results(self, samples: Iterable[Sample]) -> list[list[Tensor]]:
+        results = in_order(Evaluator(self.graph), self.model.states, samples)
+        return [[y.to(dtype) for y, dtype in zip(each, self.model.output_dtypes, strict=False)] for each in results]
+
+    def quantize(self, precisions: Precisions | None = None, rounding: Rounding = nearest) -> Quantized:
         graph, placer = self.graph, self.placer
         if placer.numbers is Numbers.FLOAT:
             return Quantized(graph, {}, ())
@@ -48,31 +58,40 @@ class Analysis:
 
         precisions = precisions or placer.precisions
         scaled = Quantizer(graph, self.evidence, rules, precisions, self.options.calibration_method, takes_int16).run()
-        graph = round_weights(scaled.graph, rules, precisions, self.model.weight_scales, scaled.input_means)
+        graph = round_weights(scaled.graph, rules, precisions, self.model.weight_scales, scaled.input_means, rounding)
         return replace(scaled, graph=after_pass("quantize", graph))
 
 
 def analyze(
-    model: Model, placer: Placer, samples: Iterable[Sample] | None, options: Options, on_host: Rejections
+    model: Model,
+    placer: Placer,
+    samples: Iterable[Sample] | None,
+    options: Options,
+    on_host: Rejections,
+    units: ChannelPorts | None = None,
 ) -> Analysis:
-    graph, _, host_ops = placer.place(model, on_host)
+    graph, _, host_ops = placer.place(model, on_host, units)
     if options.fallback == "error":
         forbid(host_ops)
-    ties, kept = find_ties(model, options.tie), list[Sample]()
+    graph = with_conversions(graph, units) if units else graph
+    ties = find_ties(model, options.tie)
     tied = [(graph.inputs[tie.input], graph.outputs[tie.output]) for tie in ties]
-    evidence = Evidence(tied=tied)
-    if samples is not None:
-        sequence = as_sequence(model, graph, ties, _keeping(samples, kept))
-        evidence = replace(evidence, statistics=observe(*sequence, options.calibration_method == "percentile"))
-        if options.equalize and not model.weight_scales:
-            graph = after_pass("equalize", equalize(graph, evidence.statistics))
-    elif placer.numbers is Numbers.PREQUANTIZED:
-        evidence = replace(evidence, bounds=bounds(graph))
-    return Analysis(model, placer, graph, host_ops, ties, evidence, kept, options)
+    evidence = Evidence(tied=tied, units=without_conversions(graph)[1].keys())
+    if samples is None:
+        evidence = replace(evidence, bounds=bounds(graph)) if placer.numbers is Numbers.PREQUANTIZED else evidence
+        return Analysis(model, placer, graph, host_ops, ties, evidence, (), (), {}, options)
+    ports = {*graph.inputs, *graph.outputs}.difference(*tied)
+    ranges = {value: PortRanges() for value in ports if value.dtype.is_float}
 
+    def watch(value: Value, tensor: Tensor) -> None:
+        if value in ranges:
+            ranges[value].add(tensor)
 
-def _keeping(samples: Iterable[Sample], kept: list[Sample]) -> Iterator[Sample]:
-    for sample in samples:
-        if len(kept) < _KEPT_SAMPLES:
-            kept.append(sample)
-        yield sample
+    few = Sampler(model, graph, for_a_search=False)
+    many = Sampler(model, graph, for_a_search=True)
+    passing = few.passing(many.passing(samples) if options.has_a_goal else samples)
+    statistics = observe(*as_sequence(model, graph, ties, passing), options.calibration_method == "percentile", watch)
+    if options.equalize and not model.weight_scales:
+        graph = after_pass("equalize", equalize(graph, statistics))
+    evidence = replace(evidence, statistics=statistics)
+    return Analysis(model, placer, graph, host_ops, ties, evidence, few.samples, many.samples, ranges, options)

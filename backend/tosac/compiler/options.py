@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from tosac.compiler.metrics import METRICS, Metric
 from tosac.targets.settings import Settings, VelaOptions
 from tosac_schemas.errors import TosacError, did_you_mean
 
@@ -44,12 +45,18 @@ class Options:
     tie: Mapping[str, str] = field(default_factory=dict)
     check: bool = True
     min_sqnr_db: float | None = None
+    metric: Metric | str | None = None
+    min_metric: float | None = None
     pte_ports: str = "int8"
     progress: Callable[[int, int | None], None] | None = None
 
     @property
     def settings(self) -> Settings:
         return Settings(self.npu_compiler, self.formats, self.vela, saves_sram=bool(self.sram_budget))
+
+    @property
+    def has_a_goal(self) -> bool:
+        return self.min_sqnr_db is not None or self.metric is not None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -72,6 +79,7 @@ class Options:
                 raise TosacError(f"{name}= takes a {'dict' if kind is Mapping else 'string'}, not {values[name]!r}.")
         options = cls(**values)
         check_decibels(options.min_sqnr_db)
+        _check_metric(options.metric, options.min_metric)
         if not options.npu_compiler and (options.sram_budget or options.flash_budget):
             raise TosacError("A budget cannot be checked without the NPU's compiler. Leave out one of the two options.")
         return options
@@ -82,9 +90,26 @@ def check_choice(name: str, value: object) -> None:
         raise TosacError(f"{name} cannot be {value!r}. Use one of: {', '.join(CHOICES[name])}.")
 
 
+def _is_a_number(figure: object) -> bool:
+    return isinstance(figure, int | float) and type(figure) is not bool and math.isfinite(figure)
+
+
+def _check_metric(metric: object, least: object) -> None:
+    if (metric is None) != (least is None):
+        raise TosacError("metric= (--metric) and min_metric= (--min-metric) go together. Give both, or neither.")
+    if metric is None:
+        return
+    if not callable(metric) and not (isinstance(metric, str) and metric in METRICS):
+        raise TosacError(
+            f"metric cannot be {metric!r}. Use one of {', '.join(METRICS)}, or a function of two lists: "
+            "the float model's results and the compiled model's."
+        )
+    if not _is_a_number(least):
+        raise TosacError(f"min_metric takes a number, such as 0.98, not {least!r}.")
+
+
 def check_decibels(figure: object) -> None:
-    is_a_number = isinstance(figure, int | float) and type(figure) is not bool and math.isfinite(figure)
-    if figure is not None and not is_a_number:
+    if figure is not None and not _is_a_number(figure):
         raise TosacError(f"min_sqnr_db takes a number of decibels, such as 20, not {figure!r}.")
 
 

@@ -1,7 +1,7 @@
 """From lowered steps to a bundle: the files, and the manifest that wires them together."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,9 @@ from tosac.compiler import memory
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
+from tosac.ir.grids import scale_of, zero_of
 from tosac.ir.structure import output_names, unique
+from tosac.passes.channel_ports import Channels, without_conversions
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.targets.base import Built, Target
@@ -34,7 +36,7 @@ class Build(NamedTuple):
 
 def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part], target: Target) -> Bundle:
     """Raises `TosacError` if the model is over a budget."""
-    graph, options = quantized.graph, analysis.options
+    (graph, units), options = without_conversions(quantized.graph), analysis.options
     parts = [step for step in steps if isinstance(step, Part)]
     state, host = memory.state_bytes(graph, analysis.ties), memory.host_bytes(graph, steps)
     budget = memory.arena_budget(analysis, graph, steps)
@@ -44,7 +46,7 @@ def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part]
     builts: list[Built] = []
     notes: list[str] = []
     for index, part in enumerate(parts):
-        inputs, outputs = _ports(analysis, graph, part, is_whole=len(steps) == 1)
+        inputs, outputs = _ports(analysis, graph, units, part, is_whole=len(steps) == 1)
         lowered = part.lowered.graph
         for value, port in zip((*lowered.inputs, *lowered.outputs), (*inputs, *outputs), strict=True):
             value.name = port.name
@@ -59,7 +61,14 @@ def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part]
     host_data = sum(tensor.numel() * tensor.element_size() for key, tensor in tensors.items() if key not in initial)
     needed = memory.total([built.footprint for built in builts], state, host, host_data)
     memory.check_budgets(needed, target, options)
+    by_channel = dict.fromkeys(p.name for each in partitions for p in (*each.inputs, *each.outputs) if p.scales)
+    notes += [
+        f"One scale would lose the result, so {name} has a scale for each channel. tosac_quantize and "
+        "tosac_dequantize apply them; other firmware must read them from the manifest."
+        for name in by_channel
+    ]
     manifest = Manifest(
+        format_version=2 if by_channel else 1,
         target=target.name,
         partitions=tuple(partitions),
         host_ops=analysis.host_ops,
@@ -122,7 +131,9 @@ def _preprocessing(options: Options) -> dict[str, Any]:
     return {**listed, "pixel_input": options.pixel_input}
 
 
-def _ports(analysis: Analysis, graph: Graph, part: Part, is_whole: bool) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+def _ports(
+    analysis: Analysis, graph: Graph, units: Mapping[Value, Channels], part: Part, is_whole: bool
+) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     """A port that is also one of the model's own takes its name."""
     model, buffers = analysis.model, [state.name for state in analysis.model.states]
     inputs = [*(tensor.name for tensor in analysis.model.signature.tensors), *buffers]
@@ -138,11 +149,17 @@ def _ports(analysis: Analysis, graph: Graph, part: Part, is_whole: bool) -> tupl
     labels += leaving if is_whole else map(label, part.graph.outputs)
     mid, input_orders, output_orders = part.laid_out
     columns = (*mid.inputs, *mid.outputs), (*input_orders, *output_orders), unique(name for name, _ in labels)
-    ports = tuple(map(_port, *columns, (state for _, state in labels)))
+    channels = map(units.get, (*part.graph.inputs, *part.graph.outputs))
+    ports = tuple(map(_port, *columns, (state for _, state in labels), channels))
     return ports[: len(mid.inputs)], ports[len(mid.inputs) :]
 
 
-def _port(value: Value, order: Shape, name: str, state: str | None) -> Port:
+def _port(value: Value, order: Shape, name: str, state: str | None, channels: Channels | None) -> Port:
     quant = value.type.quant
     grid: dict[str, Any] = {"scale": quant and quant.scale, "zero_point": quant and quant.zero_point}
+    if channels:
+        scales = (scale_of(value.type) * channels.reach).astype(np.float32)
+        zero_points = zero_of(value.type) - np.rint(channels.centre / scales).astype(int)
+        grid = dict.fromkeys(grid) | {"scales": scales.tolist(), "zero_points": zero_points.tolist()}
+        grid["axis"] = order.index(channels.axis)
     return Port(name=name, shape=value.shape, dtype=value.dtype, dim_order=order, state=state, **grid)

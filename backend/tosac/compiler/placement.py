@@ -11,6 +11,7 @@ from tosac.compiler.precisions import resolve_precisions
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.model import Model, Node, Rejections
 from tosac.ir.primitives import Kind, traits
+from tosac.passes.channel_ports import ChannelPorts, with_unit_ports
 from tosac.passes.constants import share_weights
 from tosac.passes.guards import exact_for_the_host
 from tosac.passes.inline import inline_nodes
@@ -68,8 +69,8 @@ class Placer:
             self._trials[key] = next(filter(None, (target.trial(op, precision) for target in self.targets)), None)
         return self._trials[key]
 
-    def place(self, model: Model, on_host: Rejections | None = None) -> Placement:
-        """The nodes in `on_host` stay there, whatever the targets say."""
+    def place(self, model: Model, on_host: Rejections | None = None, units: ChannelPorts | None = None) -> Placement:
+        """The nodes in `on_host` stay there, whatever the targets say. The ports in `units` become unit tensors."""
         overridden = dict.fromkeys(self.precisions.in_float - model.constant_nodes, _OVERRIDDEN)
         rejections = {**overridden, **model.rejections, **(on_host or {})}
         while True:
@@ -77,6 +78,7 @@ class Placer:
             if self.numbers is Numbers.CALIBRATED and (needed := exact_for_the_host(graph)):
                 rejections |= dict.fromkeys(needed)
                 continue
+            graph = after_pass("with_unit_ports", with_unit_ports(graph, units)) if units else graph
             graph, found = self._legalize(after_pass("choose_layouts", choose_layouts(graph, self.ports).graph))
             if not found and self.numbers is not Numbers.FLOAT:
                 found = _computing_positions(graph)

@@ -19,6 +19,7 @@ from tosac.ir.host import HostCall
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import run_steps
+from tosac.runtime.ports import grid_in_pytorch_order
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import Partition, Port, Step
 
@@ -94,7 +95,10 @@ class _Whole(nn.Module):
 
 
 def _encode(x: Tensor, port: Port) -> Tensor:
-    if port.scale is None:
+    if port.scales:  # ExecuTorch's own operator for this wants zero points within the type
+        scale, zero_point = map(torch.from_numpy, grid_in_pytorch_order(port))
+        x = ((x.float() / scale).round() + zero_point).clamp(*port.dtype.limits).to(_dtype(port))
+    elif port.scale is None:
         x = x.to(_dtype(port))
     else:
         x = _quantized.quantize_per_tensor(x.float(), port.scale, port.zero_point, *port.dtype.limits, _dtype(port))
@@ -104,6 +108,9 @@ def _encode(x: Tensor, port: Port) -> Tensor:
 def _decode(x: Tensor, port: Port) -> Tensor:
     if list(port.dim_order) != sorted(port.dim_order):
         x = x.permute(np.argsort(port.dim_order).tolist()).contiguous()
+    if port.scales:
+        scale, zero_point = map(torch.from_numpy, grid_in_pytorch_order(port))
+        return (x.float() - zero_point) * scale
     if port.scale is None:
         return x
     return _quantized.dequantize_per_tensor(x, port.scale, port.zero_point, *port.dtype.limits, x.dtype)  # type: ignore[no-any-return]

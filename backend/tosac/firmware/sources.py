@@ -2,6 +2,7 @@
 
 import importlib.resources
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -82,7 +83,7 @@ def _test_input(port: Port, tensor: Tensor | None) -> Array:
     if tensor is not None:
         return encode(tensor, port)
     generator = np.random.default_rng(0)
-    if port.state or (port.scale is None and port.dtype not in (DType.FP32, DType.UINT8)):
+    if port.state or (not port.is_quantized and port.dtype not in (DType.FP32, DType.UINT8)):
         return np.full(port.shape, port.zero_point or 0, port.dtype.numpy)
     low, high = (0, 1) if port.dtype.is_float else port.dtype.limits
     return np.asarray(generator.uniform(low, high, port.shape), port.dtype.numpy)
@@ -91,6 +92,8 @@ def _test_input(port: Port, tensor: Tensor | None) -> Array:
 def _header(unit: _Unit) -> Iterator[str]:
     name, upper = unit.name, unit.name.upper()
     yield f'#ifndef {upper}_DATA_H\n#define {upper}_DATA_H\n\n#include "{_SHARED_HEADER}"\n'
+    if any(port.scales for ports in unit.sides.values() for port in ports):
+        yield f'#ifndef TOSAC_HAS_CHANNELS\n#error "This model needs the {_SHARED_HEADER} that came with it."\n#endif\n'
     yield '#ifdef __cplusplus\nextern "C" {\n#endif\n'
     yield from unit.glue.defines
     for blob, data in unit.glue.blobs.items():
@@ -121,8 +124,10 @@ def _data(unit: _Unit) -> Iterator[str]:
     yield f"#define {placement}\n#endif"
     for side, ports in unit.sides.items():
         offsets = unit.glue.offsets.get(side, [-1] * len(ports))
+        labels = [f"{side}{index}" for index in range(len(ports))]
+        yield from (_channels(port, label) for port, label in zip(ports, labels, strict=True) if port.scales)
         yield f"\nconst tosac_port {name}_{side}s[] = {{"
-        yield from map(_port, ports, offsets) if ports else ["    {0}"]
+        yield from map(_port, ports, labels, offsets) if ports else ["    {0}"]
         yield "};"
     yield "\nstatic int has_run;"
     for first, _ in unit.states:
@@ -138,12 +143,24 @@ def _data(unit: _Unit) -> Iterator[str]:
         yield spelling.array(f"const uint8_t {name}_{blob}[] {placement}", data)
 
 
-def _port(port: Port, offset: int) -> str:
+def _channels(port: Port, label: str) -> str:
+    scales = ", ".join(f"{scale:.9e}f" for scale in port.scales or ())
+    zero_points = ", ".join(map(str, port.zero_points or ()))
+    return (
+        f"\nstatic const float {label}_scales[] = {{{textwrap.fill(scales, 100)}}};\n"
+        f"static const int32_t {label}_zero_points[] = {{{textwrap.fill(zero_points, 100)}}};\n"
+        f"static const struct {{\n    tosac_channels channels;\n    char name[sizeof {spelling.string(port.name)}];\n"
+        f"}} {label} = {{{{{port.axis}, {label}_scales, {label}_zero_points}}, {spelling.string(port.name)}}};"
+    )
+
+
+def _port(port: Port, label: str, offset: int) -> str:
+    name, scale = (f"{label}.name", 0.0) if port.scales else (spelling.string(port.name), port.scale or 1.0)
     shape, order = ("{" + ", ".join(map(str, sizes or (0,))) + "}" for sizes in (port.shape, port.dim_order))
     return (
-        f"    {{.name = {spelling.string(port.name)}, .dtype = TOSAC_{port.dtype.upper()},\n"
+        f"    {{.name = {name}, .dtype = TOSAC_{port.dtype.upper()},\n"
         f"     .rank = {len(port.shape)}, .shape = {shape}, .dim_order = {order},\n"
-        f"     .scale = {port.scale or 1.0:.9e}f, .zero_point = {port.zero_point or 0},\n"
+        f"     .scale = {scale:.9e}f, .zero_point = {port.zero_point or 0},\n"
         f"     .count = {math.prod(port.shape)}, .bytes = {port.nbytes}, .offset = {offset},"
         f" .is_state = {int(bool(port.state))}}},"
     )

@@ -23,13 +23,49 @@ typedef struct {
     size_t rank;
     size_t shape[TOSAC_MAX_RANK]; /* as stored */
     size_t dim_order[TOSAC_MAX_RANK];
-    float scale; /* 1 if the tensor is not quantized */
+    float scale; /* 1 if the tensor is not quantized, and 0 if each channel has its own: see tosac_port_channels */
     int32_t zero_point;
     size_t count; /* of elements */
     size_t bytes;
     ptrdiff_t offset; /* in the Ethos-U arena, or -1 where an interpreter places the tensor */
     int is_state;
 } tosac_port;
+
+#define TOSAC_HAS_CHANNELS 1
+
+/* A scale and a zero point for each index along one axis of the stored shape. */
+typedef struct {
+    size_t axis;
+    const float *scales;
+    const int32_t *zero_points;
+} tosac_channels;
+
+/* NULL if the port has one scale. The channels lie just before the name, so that tosac_port keeps its layout and
+ * models from any version of tosac link together. */
+static inline const tosac_channels *tosac_port_channels(const tosac_port *port)
+{
+    return port->scale == 0.0f ? (const tosac_channels *)(const void *)(port->name - sizeof(tosac_channels)) : NULL;
+}
+
+typedef struct {
+    float scale;
+    float zero_point;
+} tosac_grid;
+
+/* Of the element that is stored at `index`. */
+static inline tosac_grid tosac_grid_at(const tosac_port *port, size_t index)
+{
+    const tosac_channels *channels = tosac_port_channels(port);
+    tosac_grid grid = {port->scale, (float)port->zero_point};
+    if (channels) {
+        for (size_t axis = port->rank - 1; axis > channels->axis; axis--) {
+            index /= port->shape[axis];
+        }
+        grid.scale = channels->scales[index % port->shape[channels->axis]];
+        grid.zero_point = (float)channels->zero_points[index % port->shape[channels->axis]];
+    }
+    return grid;
+}
 
 /* Where PyTorch's contiguous tensor has the element that is stored at `index`. */
 static inline size_t tosac_pytorch_index(const tosac_port *port, size_t index)
@@ -61,7 +97,8 @@ static inline void tosac_quantize(const tosac_port *port, const float *reals, vo
 {
     for (size_t index = 0; index < port->count; index++) {
         const float real = reals[tosac_pytorch_index(port, index)];
-        const float level = rintf(real / port->scale) + (float)port->zero_point;
+        const tosac_grid grid = tosac_grid_at(port, index);
+        const float level = rintf(real / grid.scale) + grid.zero_point;
         switch (port->dtype) {
         case TOSAC_BOOL: ((uint8_t *)data)[index] = real != 0.0f; break;
         case TOSAC_INT8: ((int8_t *)data)[index] = (int8_t)fminf(fmaxf(level, -128.0f), 127.0f); break;
@@ -77,8 +114,8 @@ static inline void tosac_quantize(const tosac_port *port, const float *reals, vo
 static inline void tosac_dequantize(const tosac_port *port, const void *data, float *reals)
 {
     for (size_t index = 0; index < port->count; index++) {
-        const float level = tosac_stored(port, data, index) - (float)port->zero_point;
-        reals[tosac_pytorch_index(port, index)] = level * port->scale;
+        const tosac_grid grid = tosac_grid_at(port, index);
+        reals[tosac_pytorch_index(port, index)] = (tosac_stored(port, data, index) - grid.zero_point) * grid.scale;
     }
 }
 

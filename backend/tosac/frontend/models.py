@@ -1,15 +1,10 @@
 """From a module, a .pt2 file or a factory's name to a checked ExportedProgram."""
 
-import importlib
-import importlib.util
-import operator
-import sys
 import traceback
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,6 +17,7 @@ from tosac.frontend.checks import check_module, check_program
 from tosac.frontend.hidden_state import check_for_hidden_state
 from tosac.frontend.interface import signature_of
 from tosac.frontend.isolation import attributes_restored, quiet_tracing
+from tosac.frontend.named_objects import find_object
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
 from tosac_schemas.errors import TosacError
 
@@ -172,19 +168,8 @@ def _load_program(path: Path) -> ExportedProgram:
 
 
 def _call_factory(location: str, name: str) -> Any:
-    file = Path(location).expanduser() if location.endswith(".py") else None
-    if file and not file.is_file():
-        raise TosacError(f"There is no file {file}. Check the path before the colon.")
-    # These stay on the path, as they would under `python file.py`: forward() may import its neighbours later.
-    for folder in (Path.cwd(), *([file.resolve().parent] if file else [])):
-        if str(folder) not in sys.path:
-            sys.path.insert(0, str(folder))
     try:
-        importlib.invalidate_caches()
-        module = _import_file(file) if file else importlib.import_module(location)
-        if not hasattr(module, name.partition(".")[0]):
-            raise TosacError(f"{location} has no {name}. Name a function in it that returns the model.")
-        factory = operator.attrgetter(name)(module)
+        factory = find_object(location, name, "returns the model")
         return factory if isinstance(factory, nn.Module | ExportedProgram) or not callable(factory) else factory()
     except TosacError:
         raise
@@ -193,12 +178,3 @@ def _call_factory(location: str, name: str) -> Any:
             f"{location}:{name} failed{_place(error)}: {_summary(error)}. "
             "It must be importable from here, take no arguments and return the model."
         ) from error
-
-
-def _import_file(file: Path) -> ModuleType:
-    # A name of its own, so that a file called types.py or model.py displaces no module that is already loaded.
-    spec = importlib.util.spec_from_file_location(f"_tosac_factory_{file.stem}", file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -1,6 +1,6 @@
 """What an importer makes of the user's model. Nothing after it looks at the source again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,3 +52,15 @@ class Model:
     weight_scales: Mapping[str, Array]  # for a node that reads weights which are quantized already, their scales
     is_quantized: bool  # it has quantize or dequantize nodes
     has_floats: bool
+
+
+def in_order(
+    run: Callable[[Sequence[Tensor]], list[Tensor]], buffers: Sequence[Buffer], samples: Iterable[Sample]
+) -> Iterator[list[Tensor]]:
+    """The model's own outputs for each sample of a sequence. `run` takes and returns the buffers too."""
+    states = [buffer.initial for buffer in buffers]
+    for sample in samples:
+        results = run([*sample, *states])
+        count = len(results) - len(states)
+        states = results[count:]
+        yield results[:count]

@@ -26,7 +26,7 @@ def merge_affines(new: Rebuilder, op: Op) -> Expr | None:
         return None
     if op.kind in (Kind.MAXIMUM, Kind.MINIMUM) and is_scalar(bound := next(v for v in op.inputs if v.is_constant)):
         return x.clamp(**{"low" if op.kind == Kind.MAXIMUM else "high": bound.data.item()})
-    terms = _terms(op)
+    terms = linear_terms(op)
     if terms is None or not _is_tame(*terms):
         return None
     scale, shift = terms
@@ -47,7 +47,7 @@ def _is_tame(scale: Array, shift: Array) -> bool:
     return bool(np.isfinite(scale).all() and (abs(shift) < -10 * MASK_BELOW).all())
 
 
-def _terms(op: Op) -> tuple[Array, Array] | None:
+def linear_terms(op: Op) -> tuple[Array, Array] | None:
     """The scale and the shift, if `op` has one variable operand and is linear in it."""
     one, zero = np.ones((), np.float32), np.zeros((), np.float32)
     constants = [value.data for value in op.inputs if value.is_constant]

@@ -7,6 +7,7 @@ Squares need twice the bits of what they are made from. On a grid of their own, 
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from tosac.ir.builder import Rebuilder, as_pass
 from tosac.ir.evaluate import is_scalar
@@ -58,7 +59,7 @@ def _along(x: Expr, reduction: Op, eps: float) -> Expr | None:
     """Over the last axis, or over a short one, whose slices need no transpose."""
     axis, *other_axes = reduction.attrs["axes"]
     count = x.shape[axis] if reduction.kind == Kind.MEAN else 1
-    attrs = {"eps": eps * count, "gain": 1 / math.sqrt(count)}
+    attrs: dict[str, Any] = {"eps": eps * count, "gain": 1 / math.sqrt(count)}
     if other_axes:
         return None
     if axis == x.rank - 1:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tosac.ir.evaluate import Evaluator
+from tosac.ir.evaluate import Evaluator, Watcher
 from tosac.ir.primitives import Kind, only_copies, traits
 from tosac.passes.affine import MASK_BELOW
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks
@@ -115,7 +115,11 @@ def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | No
 
 
 def observe(
-    graph: Graph, samples: Iterable[Sequence[Tensor]], initial_states: Sequence[Tensor], keep_rows: bool
+    graph: Graph,
+    samples: Iterable[Sequence[Tensor]],
+    initial_states: Sequence[Tensor],
+    keep_rows: bool,
+    also: Watcher = lambda *_: None,
 ) -> dict[Value, Statistics]:
     """The samples are a sequence: each run starts from the states that the last one left."""
     readers, maskable = graph.readers(), may_hold_masks(graph)
@@ -139,6 +143,7 @@ def observe(
     scores = {op.inputs[0] for op in graph.ops if op.kind == Kind.ATTEND} & statistics.keys()
 
     def watch(value: Value, tensor: Tensor) -> None:
+        also(value, tensor)
         if value in statistics:
             statistics[value].add(tensor, value in averaged)
         if value in scores:

@@ -7,7 +7,7 @@ differ, a `requantize` goes between them.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -38,6 +38,7 @@ class Evidence:
     statistics: Mapping[Value, Statistics] = field(default_factory=dict)
     bounds: Mapping[Value, Range] = field(default_factory=dict)  # where there are no statistics
     tied: Sequence[tuple[Value, Value]] = ()  # a state's input and output
+    units: Collection[Value] = ()  # ports that span -1 to 1, whatever was seen
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,9 @@ class Quantizer:
         for op in self.ops:  # calibration sees only a few rows of an embedding
             if op.kind == Kind.GATHER and op.inputs[0].is_constant and self.evidence.statistics and _reals(op):
                 needs[self.groups.find(op.output)].append(self._range(op.inputs[0], DType.INT8))
-        grids = dict(self.fixed)
+        units = {self.groups.find(value) for value in self.evidence.units}
+        widths = {group: DType.INT16 if group in wide else DType.INT8 for group in units}
+        grids = {group: (width, Quant(2.0 ** (1 - width.bits))) for group, width in widths.items()} | self.fixed
         for group in (needs.keys() | asked.keys()) - grids.keys():
             if len(asked[group]) == 1 and not any(need.span for need in needs[group]):
                 grids[group] = asked[group].pop()

@@ -1,7 +1,7 @@
 """Rounding the layers' weights: symmetric, with a scale for each output channel."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,8 @@ from tosac.ir.primitives import traits
 from tosac.quantize.rules import Precisions, QuantRules
 from tosac_schemas.graph import Array, DType, Graph, Op, Quant, TensorType, Value, constant
 
+# From a weight, its rows in steps of their scales, and the greatest step, to whole steps.
+Rounding = Callable[[Value, torch.Tensor, int], torch.Tensor]
 _LARGEST_BIAS = {DType.INT8: 2.0**29, DType.INT16: 2.0**37}  # leaves the accumulator room; Ethos-U's bias has 40 bits
 
 
@@ -25,20 +27,31 @@ def tame_bias(op: Op, x: TensorType, result: TensorType) -> Value:
     return Value(bias.type, data=bias.data.clip(-reach, reach))
 
 
+def nearest(_: Value, steps: torch.Tensor, greatest: int) -> torch.Tensor:
+    return steps.round_().clamp_(-greatest, greatest)
+
+
 def round_weights(
-    graph: Graph, rules: QuantRules, precisions: Precisions, scales: Mapping[str, Array], means: Mapping[Value, Array]
+    graph: Graph,
+    rules: QuantRules,
+    precisions: Precisions,
+    scales: Mapping[str, Array],
+    means: Mapping[Value, Array],
+    rounding: Rounding,
 ) -> Graph:
     """`scales` are those that the program has chosen, by node. Every tensor but the constants keeps its identity."""
 
     def rounded(op: Op) -> Op:
         stored, per_tensor = scales.get(op.origin.node), op.kind in rules.per_tensor_weights
         mean = means.get(op.output) if stored is None else None
-        return _round_layer(op, precisions.of(op).weights, per_tensor, stored, mean)
+        return _round_layer(op, precisions.of(op).weights, per_tensor, stored, mean, rounding)
 
     return replace(graph, ops=tuple(rounded(op) if traits(op).has_weights else op for op in graph.ops))
 
 
-def _round_layer(op: Op, dtype: DType, per_tensor: bool, stored_scales: Array | None, input_mean: Array | None) -> Op:
+def _round_layer(
+    op: Op, dtype: DType, per_tensor: bool, stored_scales: Array | None, input_mean: Array | None, rounding: Rounding
+) -> Op:
     """The bias stays real. With `input_mean` it cancels the rounding's drift."""
     x, weight, bias = op.inputs
     rows, offsets = torch.from_numpy(weight.data).reshape(weight.shape[0], -1), bias.data.astype(np.float64)
@@ -51,8 +64,11 @@ def _round_layer(op: Op, dtype: DType, per_tensor: bool, stored_scales: Array | 
         scales = np.full_like(scales, scales.max()) if per_tensor else scales
     least = abs(offsets) / scale_of(x.type) / _LARGEST_BIAS[x.dtype]
     scales = np.maximum(scales, least.max() if per_tensor else least).astype(np.float32)
-    lowest = dtype.limits[0] if dtype is DType.INT8 and stored_scales is not None else -greatest
-    steps = (rows / torch.from_numpy(scales)[:, None]).round_().clamp_(lowest, greatest)
+    steps = rows / torch.from_numpy(scales)[:, None]
+    if stored_scales is None:
+        steps = rounding(weight, steps, greatest)
+    else:
+        steps = steps.round_().clamp_(dtype.limits[0] if dtype is DType.INT8 else -greatest, greatest)
     if input_mean is not None:
         groups, taps = op.attrs.get("groups", 1), math.prod(weight.shape[1:-1])
         mean = torch.from_numpy(input_mean).float().reshape(groups, -1, 1).repeat(1, taps, 1)

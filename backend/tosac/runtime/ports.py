@@ -8,15 +8,24 @@ from tosac_schemas.graph import Array, DType
 from tosac_schemas.manifest import Port
 
 
+def grid_in_pytorch_order(port: Port) -> tuple[Array, Array]:
+    """The scale and the zero point of a quantized port, shaped to broadcast. They are float32, as in C."""
+    if port.axis is None:
+        return np.array(port.scale, np.float32), np.array(port.zero_point, np.float32)
+    shape = [-1 if axis == port.dim_order[port.axis] else 1 for axis in range(len(port.shape))]
+    return np.array(port.scales, np.float32).reshape(shape), np.array(port.zero_points, np.float32).reshape(shape)
+
+
 def encode(tensor: torch.Tensor, port: Port) -> Array:
     array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
     if array.ndim != len(port.shape) or tuple(array.shape[axis] for axis in port.dim_order) != port.shape:
         raise TosacError(f"The port {port.name} holds {list(port.shape)}, which does not fit {list(array.shape)}.")
-    if port.scale is not None:
+    if port.is_quantized:
         if np.isnan(array).any():
             raise TosacError(f"{port.name} holds NaN, which {port.dtype} cannot express.")
+        scale, zero_point = grid_in_pytorch_order(port)
         with np.errstate(over="ignore"):
-            array = np.clip(np.rint(array / port.scale) + port.zero_point, *port.dtype.limits)
+            array = np.clip(np.rint(array / scale) + zero_point, *port.dtype.limits)
     elif not port.dtype.holds(array):
         raise TosacError(f"{port.name} holds {array.min()} to {array.max()}, which do not fit {port.dtype}.")
     return np.array(np.transpose(array, port.dim_order), port.dtype.numpy, order="C")
@@ -26,6 +35,7 @@ def decode(array: Array, port: Port) -> torch.Tensor:
     if array.size != np.prod(port.shape):
         raise TosacError(f"The port {port.name} holds {list(port.shape)}, but its file gives {list(array.shape)}.")
     array = array.reshape(port.shape).transpose(np.argsort(port.dim_order))
-    if port.scale is not None:
-        array = (array.astype(np.float32) - (port.zero_point or 0)) * port.scale
+    if port.is_quantized:
+        scale, zero_point = grid_in_pytorch_order(port)
+        array = (array.astype(np.float32) - zero_point) * scale
     return torch.from_numpy(np.array(array, np.float32 if port.dtype is DType.BF16 else None, order="C"))

@@ -17,6 +17,8 @@ def describe_host_op(op: HostOp) -> str:
 
 def describe_port(port: Port) -> str:
     grid = f", scale {port.scale:.6g}, zero point {port.zero_point}" if port.scale is not None else ""
+    if port.scales:
+        grid = f", a scale for each channel of axis {port.axis}, from {min(port.scales):.3g} to {max(port.scales):.3g}"
     order = f", dim order {list(port.dim_order)}" if list(port.dim_order) != sorted(port.dim_order) else ""
     return f"{port.name}: {port.dtype}{list(port.shape)}{grid}{order}{', state' * bool(port.state)}"
 

@@ -1,6 +1,5 @@
 """`Compiled.verify`: the emitted files on an outside runtime, against the user's module."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
@@ -8,13 +7,16 @@ from torch import Tensor
 from tosac.ir.model import Sample
 from tosac.ir.primitives import traits
 from tosac.ir.structure import output_names
+from tosac.quantize.fidelity import Fidelity
 from tosac.quantize.loss import Loss
 from tosac.quantize.noise import Noise
+from tosac.quantize.simulation import possible_noises
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, Runner
 from tosac.targets.base import runners
 from tosac.verify.blueprint import Blueprint, Reference
 from tosac.verify.faults import Audit
+from tosac.verify.ranked import aligned, ranked_outputs
 from tosac.verify.streams import StreamAudit
 from tosac.verify.verification import Fault, LayerResult, OutputResult, Verification
 from tosac_schemas.errors import TosacError
@@ -22,13 +24,14 @@ from tosac_schemas.graph import Array, DType
 from tosac_schemas.manifest import Manifest
 
 _SAMPLES_BY_LAYER = 4
+POOR_IN_INTEGERS_DB = 15.0
 
 
 def poor_db(manifest: Manifest) -> float:
     """Under this figure a result is probably useless."""
     ports = [port for partition in manifest.partitions for port in (*partition.inputs, *partition.outputs)]
-    if any(port.scale is not None for port in ports) or not any(port.dtype.is_float for port in ports):
-        return 15.0
+    if any(port.is_quantized for port in ports) or not any(port.dtype.is_float for port in ports):
+        return POOR_IN_INTEGERS_DB
     return 25.0 if any(port.dtype in (DType.FP16, DType.BF16) for port in ports) else 60.0
 
 
@@ -42,7 +45,7 @@ def verify(
     """Layer by layer too, if there is a `blueprint`."""
     manifest, program = bundle.manifest, bundle.manifest.program
     names = list(output_names(program.output_structure))
-    noises, agreements = [Noise() for _ in names], [list[bool]() for _ in names]
+    judged, ranked = [Fidelity() for _ in names], ranked_outputs(program)
     inspection = blueprint and _Inspection(bundle, blueprint, names)
 
     streams = StreamAudit(bundle)
@@ -56,16 +59,15 @@ def verify(
         actual = executor.run(sample)[: len(names)]
         if len(expected) != len(names):
             raise TosacError(f"The model has {len(expected)} outputs and the bundle {len(names)}. Is it the right one?")
-        for noise, agreement, wanted, got in zip(noises, agreements, expected, actual, strict=True):
-            noise.add(wanted, got)
-            if _is_scores(wanted) and wanted.shape == got.shape:
-                agreement += (wanted.argmax(1) == got.argmax(1)).ravel().tolist()
+        for fidelity, wanted, got in zip(judged, expected, aligned(expected, actual, ranked), strict=True):
+            fidelity.add(wanted, got)
         if inspection:
             inspection.add(sample, expected if original is inspection.blueprint.original else None, actual)
         count += 1
+    is_strict = min_sqnr_db is None and poor_db(manifest) == POOR_IN_INTEGERS_DB
     outputs = (
-        OutputResult(name, round(noise.db, 1), sum(agreement) / len(agreement) if agreement else None)
-        for name, noise, agreement in zip(names, noises, agreements, strict=True)
+        OutputResult(name, round(each.plain.db, 1), each.top1_agreement, *_hidden(each) if is_strict else ())
+        for name, each in zip(names, judged, strict=True)
     )
     return Verification(
         manifest.target,
@@ -85,8 +87,8 @@ def layer_results(blueprint: Blueprint, loss: Loss) -> tuple[LayerResult, ...]:
     )
 
 
-def _is_scores(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.ndim >= 2 and math.prod(tensor.shape[1:]) == tensor.shape[1] > 1
+def _hidden(output: Fidelity) -> tuple[float | None, str]:
+    return round(output.db, 1) if output.where else None, output.where.strip()
 
 
 def _with_results(original: Reference, samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[Tensor]]]:
@@ -104,8 +106,10 @@ class _Inspection:
     def __init__(self, bundle: Bundle, blueprint: Blueprint, names: Sequence[str]) -> None:
         self.blueprint, self.loss, self._names, self._count = blueprint, blueprint.loss(), names, 0
         self._audits = [Audit(bundle, index, emitted) for index, emitted in enumerate(blueprint.partitions)]
-        # For each output: the float graph against the program, and the simulated and real results against that graph.
-        self._noises = [(Noise(), Noise(), Noise()) for _ in names]
+        # For each output: the float graph against the program, and the real results against that graph.
+        self._noises = [(Noise(), Noise()) for _ in names]
+        self._ranked = ranked_outputs(bundle.manifest.program)
+        self._samples, self._floats = list[Sample](), list[list[Tensor]]()
 
     def audited(self, index: int, run: Runner) -> Runner:
         def run_and_audit(arrays: Sequence[Array]) -> list[Array]:
@@ -120,11 +124,12 @@ class _Inspection:
         self._count += 1
         if self._count > _SAMPLES_BY_LAYER:
             return
-        floats, simulated = self.loss.add(sample, range(len(self._names)))
-        for index, (imported, predicted, observed) in enumerate(self._noises):
+        floats, _ = self.loss.add(sample, range(len(self._names)))
+        self._samples.append(sample)
+        self._floats.append(floats)
+        for index, (imported, observed) in enumerate(self._noises):
             if actual[index].is_floating_point():
                 imported.add((expected or floats)[index], floats[index])
-                predicted.add(floats[index], simulated[index])
                 observed.add(floats[index], actual[index])
 
     def faults(self) -> Iterator[Fault]:
@@ -135,14 +140,24 @@ class _Inspection:
             yield Fault(node, name, f"{place} is only {db:.1f} dB from what its own operands should give.")
         has_halves = any(value.dtype in (DType.FP16, DType.BF16) for value in graph.producers())
         rounds = has_halves or any(traits(op).rounds for op in graph.ops)
-        types = (value.type for value in self.blueprint.quantized.graph.outputs)
-        for name, type, (imported, predicted, observed) in zip(self._names, types, self._noises, strict=False):
-            step = type.quant.scale if type.quant and isinstance(type.quant.scale, float) else 0.0
-            # Two correct runs round differently, and in a few values that can differ a lot.
-            explained = (4 + 400 / max(observed.count, 1)) * predicted.noise + observed.count * step**2
+        for index, (name, (imported, observed)) in enumerate(zip(self._names, self._noises, strict=True)):
             if imported.db < (10 if rounds else 50):
                 finding = f"{name} is only {imported.db:.1f} dB from PyTorch's once imported"
                 yield Fault("", "", f"{finding}, still in float.")
-            elif not in_layers and observed.noise > explained and observed.db < 30:
+            elif not in_layers and observed.db < 30 and (predicted := self._unexplained(index, observed)):
                 finding = f"{name} reaches {observed.db:.1f} dB where quantization explains {predicted.db:.1f} dB"
                 yield Fault("", "", f"{finding}. Each layer is right, so a layout, a rewrite or a port is at fault.")
+
+    def _unexplained(self, index: int, observed: Noise) -> Noise | None:
+        """The noise that was to be expected, if no correct rounding comes near what was seen."""
+        if index in self._ranked:
+            return None
+        graph, floats = self.blueprint.quantized.graph, [results[index] for results in self._floats]
+        quant, tried = graph.outputs[index].type.quant, list[Noise]()
+        step = quant.scale if quant and isinstance(quant.scale, float) else 0.0
+        for predicted in possible_noises(graph, self.blueprint.model.states, self._samples, index, floats):
+            # Two correct runs round differently, and in a few values that can differ a lot.
+            if observed.noise <= (4 + 400 / max(observed.count, 1)) * predicted.noise + observed.count * step**2:
+                return None
+            tried.append(predicted)
+        return tried[0]

@@ -14,8 +14,9 @@ import torch
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import scale_of
 from tosac.ir.primitives import Kind, traits
-from tosac.quantize.loss import clipped, is_copy, meaning, reals, rounded
+from tosac.quantize.harm import is_copy
 from tosac.quantize.noise import Noise
+from tosac.quantize.simulation import clipped, meaning, reals, rounded
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Runner
 from tosac.targets import target_class

@@ -1,42 +1,47 @@
-"""The check that every compile makes of itself: a few calls in order, against the user's own module."""
+"""The check that every compile makes of itself: calls from across the data, against the user's own module."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from tosac.compiler.measuring import measure
+from tosac.compiler.measuring import results_of_build
 from tosac.compiler.packaging import Build
-from tosac.ir.model import Sample
-from tosac.quantize.noise import Noise
+from tosac.ir.evaluate import Evaluator
+from tosac.ir.model import Sample, in_order
+from tosac.ir.structure import output_names
+from tosac.quantize.fidelity import Fidelity, fidelities
+from tosac.quantize.simulation import possible_noises
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.litert import RuntimeMissing, RuntimeRefusal
 from tosac.runtime.simulator import Unpredictable
 from tosac.verify.blueprint import Blueprint
-from tosac.verify.compare import poor_db
+from tosac.verify.compare import POOR_IN_INTEGERS_DB, poor_db
+from tosac.verify.ranked import aligned, ranked_outputs
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType
 
-_CALLS = 3
+_LEAST_CALLS = 3
+_LEAST_AGREEMENT = 0.93
+_CLEAR_DB = 25.0
+_UNEXPLAINED = "Quantization does not explain that. Run compiled.verify(data), or tosac verify, to find the fault."
+_REMEDY = (
+    "State what must hold with metric= and min_metric= (--metric, --min-metric), or min_sqnr_db=, and tosac finds "
+    "the precision. compiled.verify(data) shows every layer."
+)
 
 
 def self_check(build: Build, blueprint: Blueprint) -> Bundle:
     """The bundle, with the figures and any warnings in its manifest. Raises `TosacError` if a runtime refuses it."""
-    bundle, samples, least_db = build.bundle, build.analysis.samples, build.analysis.options.min_sqnr_db
-    manifest = bundle.manifest
-    figures, concerns, notes = dict[str, float](), list(_crowded(blueprint)), list[str]()
+    bundle, manifest = build.bundle, build.bundle.manifest
+    figures, concerns, notes = dict[str, float](), list[str](), list[str]()
+    concerns += () if build.analysis.options.metric else _crowded(blueprint)
     try:
         if blueprint.sample is not None and manifest.partitions:
-            calls = list(itertools.islice(itertools.cycle(samples or [blueprint.sample]), _CALLS))
             with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
-                noises = measure(build, calls, list(map(blueprint.original.start(), calls)))
-                figures = {name: round(noise.db, 1) for name, noise in noises.items()}
-                poor = min(poor_db(manifest), least_db if least_db is not None else torch.inf)
-                # An output that happens to be all zeros has no ratio to speak of.
-                if below := {name: db for name, db in figures.items() if db < poor and noises[name].signal}:
-                    worst = min(below, key=below.__getitem__)
-                    cause = _cause(blueprint, calls, list(figures).index(worst), below[worst], poor)
-                    concerns.append(f"{worst} is only {below[worst]:.1f} dB above its noise. {cause}")
+                figures, concern = _compared(build, blueprint, build.analysis.samples or [blueprint.sample])
+            concerns += filter(None, [concern])
     except Unpredictable as error:
         concerns.append(f"On the self-check's sample, {error}.")
     except RuntimeMissing as error:
@@ -50,20 +55,57 @@ def self_check(build: Build, blueprint: Blueprint) -> Bundle:
     return bundle.with_fields(sqnr_db=figures, warnings=(*manifest.warnings, *concerns)).with_notes(*notes)
 
 
-def _cause(blueprint: Blueprint, calls: Sequence[Sample], output: int, actual_db: float, poor: float) -> str:
-    loss, predicted = blueprint.loss(), Noise()
-    for sample in calls:
-        floats, simulated = loss.add(sample, [output])
-        predicted.add(floats[output], simulated[output])
+def _compared(build: Build, blueprint: Blueprint, samples: Sequence[Sample]) -> tuple[dict[str, float], str | None]:
+    """Each output's signal to noise, and a warning about the worst."""
+    options, program = build.analysis.options, build.bundle.manifest.program
+    calls = list(itertools.islice(itertools.cycle(samples), max(len(samples), _LEAST_CALLS)))
+    expected, ranked = list(map(blueprint.original.start(), calls)), ranked_outputs(program)
+    actual = (aligned(*pair, ranked) for pair in zip(expected, results_of_build(build, calls), strict=True))
+    names, judged = list(output_names(program.output_structure)), fidelities(expected, actual)
+    figures = {name: round(each.plain.db, 1) for name, each in zip(names, judged, strict=True)}
+    poor = min(poor_db(build.bundle.manifest), math.inf if options.min_sqnr_db is None else options.min_sqnr_db)
+    # An output that happens to be all zeros has no ratio to speak of.
+    failing = [index for index, each in enumerate(judged) if each.plain.signal and _loses_its_job(each, poor)]
+    if not failing:
+        return figures, None
+    index = min(failing, key=lambda each: judged[each].db)
+    worst = judged[index]
+    finding = f"{names[index]} is only {worst.db:.1f} dB above its noise{worst.where}"
+    same, count = worst.decisions
+    finding += f", and {count - same} of {count} decisions change." if _changes_decisions(worst) else "."
+    if worst.plain.db < poor and index not in ranked and not _is_explained(blueprint, calls, index, worst, poor):
+        return figures, f"{finding} {_UNEXPLAINED}"
+    if options.metric:  # which has the last word on noise
+        return figures, None
+    loss = blueprint.loss()
+    for sample in calls[:: max(len(calls) // _LEAST_CALLS, 1)] if not blueprint.model.states else calls:
+        loss.add(sample, [index])
     shares = loss.shares()
-    is_unexplained = floats[output].is_floating_point() and predicted.db > max(actual_db + 10, poor)
-    if is_unexplained or not any(shares.values()):
-        return "Quantization does not explain that. Run compiled.verify(data), or tosac verify, to find the fault."
+    if not any(shares.values()):
+        return figures, f"{finding} {_UNEXPLAINED if worst.plain.db < poor else _REMEDY}"
     node = max(shares, key=shares.__getitem__)
-    return (
-        f"The worst layer is {blueprint.layers()[node]}, with {shares[node]:.0%} of the noise. "
-        'Try min_sqnr_db= (--min-sqnr-db) or activations="int16"; compiled.verify(data) shows every layer.'
-    )
+    blame = f"The worst layer is {blueprint.layers()[node]}, with {shares[node]:.0%} of the noise."
+    return figures, f"{finding} {blame} {_REMEDY}"
+
+
+def _loses_its_job(output: Fidelity, poor: float) -> bool:
+    is_quantized = poor <= POOR_IN_INTEGERS_DB
+    return output.plain.db < poor or (is_quantized and (output.db < poor or _changes_decisions(output)))
+
+
+def _changes_decisions(output: Fidelity) -> bool:
+    """With little noise, only ties change. One change among a few samples may be chance."""
+    same, count = output.decisions
+    return count - same > 1 and same < _LEAST_AGREEMENT * count and output.db < _CLEAR_DB
+
+
+def _is_explained(blueprint: Blueprint, calls: Sequence[Sample], index: int, output: Fidelity, poor: float) -> bool:
+    graph, states = blueprint.quantized.graph, blueprint.model.states
+    floats = [results[index] for results in in_order(Evaluator(blueprint.graph), states, calls)]
+    if not floats[0].is_floating_point():
+        return True
+    noises = possible_noises(graph, states, calls, index, floats)
+    return any(noise.db <= max(output.plain.db + 10, poor) for noise in noises)
 
 
 def _crowded(blueprint: Blueprint) -> Iterator[str]:
@@ -75,5 +117,5 @@ def _crowded(blueprint: Blueprint) -> Iterator[str]:
         yield (
             f"{blueprint.layers()[op.origin.node]} joins tensors of very unlike range{others}. They share one "
             f"scale, and the smallest is {factor:.0f} times narrower than the largest, so it loses most of its "
-            "precision. Return them separately, or bring them to like ranges first."
+            "precision. Bring them to like ranges first, or state what must hold with metric= and min_metric=."
         )

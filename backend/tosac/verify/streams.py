@@ -44,4 +44,5 @@ class StreamAudit:
 
 
 def _type_of(port: Port) -> TensorType:
-    return TensorType(port.shape, port.dtype, Quant(port.scale, port.zero_point or 0) if port.scale else None)
+    quant = Quant(port.scale or 1.0, port.zero_point or 0) if port.is_quantized else None
+    return TensorType(port.shape, port.dtype, quant)

@@ -11,7 +11,13 @@ _SHOWN_LAYERS = 10
 class OutputResult:
     name: str
     sqnr_db: float
-    top1_agreement: float | None  # for an output of the shape [batch, classes]
+    top1_agreement: float | None  # for an output with one row of scores for each item of the batch
+    hidden_db: float | None = None  # a lower figure that `sqnr_db` hides, unless `min_sqnr_db` was given
+    hidden_where: str = ""
+
+    @property
+    def _least_db(self) -> float:
+        return self.sqnr_db if self.hidden_db is None else self.hidden_db
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return not self.faults and all(output.sqnr_db >= self.min_sqnr_db for output in self.outputs)
+        return not self.faults and all(output._least_db >= self.min_sqnr_db for output in self.outputs)
 
     def __bool__(self) -> bool:
         """So that `assert compiled.verify(data)` means what it says."""
@@ -61,7 +67,8 @@ class Verification:
         yield f"{self.target} against the PyTorch model, on {self.samples} sample{'s' * (self.samples != 1)}:"
         for output in self.outputs:
             top1 = "" if output.top1_agreement is None else f", top-1 agreement {output.top1_agreement:.1%}"
-            yield f"  {output.name}: {output.sqnr_db:.1f} dB{top1}"
+            hidden = "" if output.hidden_db is None else f" ({output.hidden_db:.1f} dB {output.hidden_where})"
+            yield f"  {output.name}: {output.sqnr_db:.1f} dB{hidden}{top1}"
         noisy = sorted((each for each in self.layers if each.noise_share >= 0.005), key=lambda each: -each.noise_share)
         if noisy:
             yield "Quantization loss, as a share of the outputs' noise and as signal to noise after the layer:"
@@ -73,7 +80,7 @@ class Verification:
             yield "A saved bundle does not hold its layers' float values. To see each layer, verify a fresh compile."
         elif not self.faults:
             yield "No compiler fault: each layer computes what it should, up to rounding."
-        below = [output.name for output in self.outputs if output.sqnr_db < self.min_sqnr_db]
+        below = [output.name for output in self.outputs if output._least_db < self.min_sqnr_db]
         if below:
             yield f"FAILED: {', '.join(below)} under {self.min_sqnr_db:g} dB."
         elif self.faults:

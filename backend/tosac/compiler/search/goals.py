@@ -1,0 +1,110 @@
+"""What must hold, and the margin that makes it likely to hold on other data."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tosac.compiler.metrics import METRICS, Metric
+from tosac.compiler.options import Options
+from tosac.ir.structure import Structure, assemble
+from tosac.quantize.fidelity import fidelities
+from tosac.quantize.noise import EXACT_DB
+from tosac_schemas.errors import TosacError
+
+Results = Sequence[Sequence[Tensor]]  # each sample's outputs
+_MARGIN_DB = 1.0  # the ranges were fitted to the samples, so other data fares a little worse
+
+
+@dataclass(frozen=True)
+class Goal(abc.ABC):
+    option: str
+    least: float
+
+    @abc.abstractmethod
+    def score(self, expected: Results, actual: Results) -> float: ...
+
+    @abc.abstractmethod
+    def cautious_score(self, expected: Results, actual: Results, caution: float) -> float:
+        """With the whole margin taken off if `caution` is 1."""
+
+    @abc.abstractmethod
+    def show(self, score: float) -> str: ...
+
+
+class _SignalToNoise(Goal):
+    def score(self, expected: Results, actual: Results) -> float:
+        return min((each.plain.db for each in fidelities(expected, actual)), default=EXACT_DB)
+
+    def cautious_score(self, expected: Results, actual: Results, caution: float) -> float:
+        return self.score(expected, actual) - caution * _MARGIN_DB
+
+    def show(self, score: float) -> str:
+        return f"{score:.1f} dB"
+
+
+@dataclass(frozen=True)
+class _ByMetric(Goal):
+    metric: Metric
+    structure: Structure
+
+    def score(self, expected: Results, actual: Results) -> float:
+        # Copies, as a metric may work in place.
+        lists = [[assemble(self.structure, [y.clone() for y in ys]) for ys in each] for each in (expected, actual)]
+        try:
+            with torch.no_grad():
+                score = float(self.metric(*lists))
+        except Exception as error:
+            raise TosacError(
+                f"The metric failed with {type(error).__name__}: {error}. It gets two lists, the float and the "
+                "compiled model's result for each sample, and must return one number."
+            ) from error
+        return -math.inf if math.isnan(score) else score
+
+    def cautious_score(self, expected: Results, actual: Results, caution: float) -> float:
+        """The mean score with the errors enlarged, and reversed. That counts the decisions that were nearly lost.
+
+        Fewer samples leave more to chance, so they get more margin.
+        """
+        if not any(y.is_floating_point() for y in expected[0]):
+            score = self.score(expected, actual)
+            return score - caution * (self.score(expected, expected) - score)
+        extra = caution * min(max(16 / math.sqrt(len(expected)), 0.5), 2)
+        gains = [sign * (1 + extra * share) for share in (0, 0.25, 0.5, 0.75, 1) for sign in (1, -1)]
+        scores = [self.score(expected, _amplified(expected, actual, gain)) for gain in gains]
+        valid = [score for score in scores if score > -math.inf]
+        return min(scores[0], sum(valid) / max(len(valid), 1))
+
+    def show(self, score: float) -> str:
+        return f"{score:.4g}"
+
+
+def _amplified(expected: Results, actual: Results, gain: float) -> Results:
+    def one(wanted: Tensor, got: Tensor) -> Tensor:
+        if gain == 1 or not wanted.is_floating_point() or wanted.shape != got.shape or not wanted.numel():
+            return got
+        both = torch.stack([wanted, got])
+        low, high = 0 if both.min() >= 0 else -math.inf, 1 if 0 <= both.min() <= both.max() <= 1 else math.inf
+        return (wanted + gain * (got - wanted).nan_to_num(0, 0, 0)).clamp(low, high)  # A probability stays one.
+
+    return [list(map(one, *pair)) for pair in zip(expected, actual, strict=True)]
+
+
+def goals_of(options: Options, structure: Structure, expected: Results) -> list[Goal]:
+    goals: list[Goal] = [] if options.min_sqnr_db is None else [_SignalToNoise("min_sqnr_db", options.min_sqnr_db)]
+    if options.metric is None or options.min_metric is None:
+        return goals
+    metric = METRICS[options.metric] if isinstance(options.metric, str) else options.metric
+    goal, perfect = _ByMetric("min_metric", options.min_metric, metric, structure), math.inf
+    with contextlib.suppress(TosacError):  # A ratio may well divide by an error of zero.
+        perfect = goal.score(expected, expected)
+    if -math.inf < perfect < goal.least:
+        raise TosacError(
+            f"min_metric={goal.least:g} is out of reach: the float model itself scores {goal.show(perfect)}. "
+            "A higher score must be better, so negate an error or a loss."
+        )
+    return [goal, *goals]

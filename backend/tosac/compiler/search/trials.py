@@ -1,0 +1,124 @@
+"""Trying one choice of precisions: the model is lowered as it would ship, and run on the samples."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tosac.compiler.analysis import Analysis
+from tosac.compiler.lowering import lower
+from tosac.compiler.measuring import results_of_build
+from tosac.compiler.packaging import Build, package
+from tosac.compiler.search.goals import Results, goals_of
+from tosac.passes.channel_ports import without_conversions
+from tosac.quantize.fidelity import worst_db
+from tosac.quantize.scales import Quantized
+from tosac.quantize.weights import Rounding, nearest
+from tosac.runtime.simulator import Unpredictable
+from tosac.targets.base import Target
+from tosac_schemas.graph import DType
+
+_HELD_BACK = 4  # one sample in this many
+_SLIM_MARGIN = 0.25
+
+
+@dataclass(frozen=True)
+class Plan:
+    analysis: Analysis
+    wide: Sequence[str] = ()  # the nodes that get 16-bit activations, the most useful first
+    rounding: Rounding = nearest
+    in_float: Sequence[str] = ()  # the nodes that `analysis` keeps on the host for the search
+
+    def quantize(self) -> Quantized:
+        given = self.analysis.placer.precisions
+        wide = {node: replace(given.by_node.get(node, given.default), activations=DType.INT16) for node in self.wide}
+        return self.analysis.quantize(replace(given, by_node={**given.by_node, **wide}), self.rounding)
+
+    def bare_build(self, quantized: Quantized, target: Target, npu_compiler: bool) -> Build:
+        unbounded = {"formats": (), "sram_budget": None, "flash_budget": None}
+        options = replace(self.analysis.options, npu_compiler=npu_compiler, **unbounded)  # type: ignore[arg-type]
+        analysis, target = replace(self.analysis, options=options), type(target)(target.name, options.settings)
+        steps = lower(analysis, without_conversions(quantized.graph)[0], target)
+        return Build(package(analysis, quantized, steps, target), target, analysis, quantized, steps)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The figures are the worst target's."""
+
+    plan: Plan
+    scores: Sequence[float]  # for each goal, on all the samples
+    held_back_scores: Sequence[float]
+    db: float = -math.inf  # on the samples that the search goes by, as are the next two
+    has_margin: bool = False
+    has_slim_margin: bool = False
+    is_confirmed: bool = False  # by the samples that were held back
+    reaches: bool = False  # on all of them together
+
+
+class Judge:
+    def __init__(self, analysis: Analysis) -> None:
+        self.samples, self._progress = analysis.search_samples, analysis.options.progress
+        with torch.random.fork_rng(devices=[]):
+            self._expected = analysis.float_results(self.samples)
+        self.goals = goals_of(analysis.options, analysis.model.output_structure, self._expected)
+        count = len(self.samples)
+        last = range(count - count // _HELD_BACK, count)  # of a stream, where neighbours are much alike
+        self.held_back = last if analysis.model.states else range(_HELD_BACK - 1, count, _HELD_BACK)
+        self._seen = [index for index in range(count) if index not in self.held_back]
+        self.seen_samples = [self.samples[index] for index in self._seen]
+        self.trials: list[Trial] = []
+
+    def run(self, plan: Plan) -> Trial:
+        """Raises `LateRejection`."""
+        quantized = plan.quantize()
+        try:
+            runs = [self._results(plan.bare_build(quantized, each, False)) for each in plan.analysis.placer.targets]
+        except Unpredictable:
+            return self.failed(plan)
+        everything = range(len(self.samples))
+
+        def scores(indices: Sequence[int], caution: float = 0) -> list[float]:
+            wanted, *got = ([each[index] for index in indices] for each in (self._expected, *runs))
+            if not caution:
+                return [min(goal.score(wanted, each) for each in got) for goal in self.goals]
+            return [min(goal.cautious_score(wanted, each, caution) for each in got) for goal in self.goals]
+
+        def hold(figures: Sequence[float]) -> bool:
+            return all(figure >= goal.least for figure, goal in zip(figures, self.goals, strict=True))
+
+        overall, held_back = scores(everything), scores(self.held_back or everything)
+        db = min(worst_db(*([each[i] for i in self._seen] for each in (self._expected, run))) for run in runs)
+        slim = hold(scores(self._seen, _SLIM_MARGIN))
+        full = slim and hold(scores(self._seen, 1))
+        return self._noted(Trial(plan, overall, held_back, db, full, slim, hold(held_back), hold(overall)))
+
+    def failed(self, plan: Plan) -> Trial:
+        nothing = [-math.inf] * len(self.goals)
+        return self._noted(Trial(plan, nothing, nothing))
+
+    def show(self, scores: Sequence[float]) -> str:
+        return " and ".join(goal.show(score) for goal, score in zip(self.goals, scores, strict=True))
+
+    def _results(self, build: Build) -> Results:
+        results = []
+        with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
+            for outputs in results_of_build(build, self.samples):
+                results.append(outputs)
+                if self._progress:
+                    self._progress(len(results), len(self.samples))
+        return results
+
+    def _noted(self, trial: Trial) -> Trial:
+        self.trials.append(trial)
+        plan, is_done = trial.plan, trial.has_margin and trial.is_confirmed
+        if len(self.trials) > 1 or not is_done:
+            rounding = ", compensated weights" * (plan.rounding is not nearest)
+            verdict = "holds" if is_done else "little margin" if trial.reaches else "too low"
+            choice = f"{len(plan.wide)} widened to int16, {len(plan.in_float)} in float{rounding}"
+            print(
+                f"Precision trial {len(self.trials)}: {choice}: {self.show(trial.scores)}, {verdict}", file=sys.stderr
+            )
+        return trial

@@ -1,0 +1,58 @@
+"""The range of each channel of a port, along the axis where one scale would serve worst."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from tosac.passes.channel_ports import Channels
+from tosac.quantize.fidelity import by_channel
+from tosac_schemas.graph import Array
+
+_UNLIKE = 8
+_LEAST_VALUES = 8  # of a channel, to tell its range
+_LEAST_REACH = 2.0**-14  # of a channel's centre, so that its zero point fits 32 bits
+_CENTRE_STEPS = 128  # A centre on this grid is a whole zero point in 8 bits and in 16.
+
+
+class PortRanges:
+    def __init__(self) -> None:
+        self._peaks: dict[int, Array] = {}  # by axis: -minimum, then maximum
+        self._count = 0
+
+    def add(self, tensor: Tensor) -> None:
+        self._count += tensor.numel()
+        for axis, rows in by_channel(tensor):
+            peaks = np.array([-rows.amin(1).numpy(), rows.amax(1).numpy()], np.float64)
+            self._peaks[axis] = np.maximum(self._peaks.get(axis, peaks), peaks)
+
+    def unlike_axis(self, with_zero: bool) -> int | None:
+        """The one along which a quarter of the channels span far less than the port does."""
+        ratios = {}
+        for axis, peaks in self._peaks.items():
+            spreads = (peaks.clip(0) if with_zero else peaks).sum(0)
+            if self._count >= _LEAST_VALUES * len(spreads) and np.isfinite(peaks).all() and spreads.any():
+                ratios[axis] = peaks.max(1).clip(0).sum() / np.quantile(spreads[spreads > 0], 0.25, method="lower")
+        return max((axis for axis in ratios if ratios[axis] > _UNLIKE), key=ratios.__getitem__, default=None)
+
+    @property
+    def holds_probabilities(self) -> bool:
+        return all(peaks[0].max() <= 0 and peaks[1].max() <= 1 for peaks in self._peaks.values())
+
+    def channels(self, axis: int, parts: Sequence[Array] = ()) -> Channels:
+        """Like channels in one of the `parts` share a range, so that one table can make them all."""
+        peaks = self._peaks[axis].copy()
+        for part in parts:
+            if len(part) < peaks.shape[1] and peaks[:, part].max(1).sum() < _UNLIKE * peaks[:, part].sum(0).min():
+                peaks[:, part] = peaks[:, part].max(1, keepdims=True)
+        spreads = peaks.sum(0)
+        room = spreads * (0.1 + 2 / math.sqrt(self._count / len(spreads)))  # for what calibration has not seen
+        # Of a channel that never moved, only its size is known.
+        room = np.where(spreads > 0, room, np.maximum(abs(peaks[1]), np.median(spreads[spreads > 0])))
+        keeps_sign = (peaks <= 0) & (spreads > 0)
+        below, above = np.where(keeps_sign, np.minimum(peaks + room, 0), peaks + room)
+        centre = (above - below) / 2
+        reach = np.maximum((above + below) / 2, abs(centre) * _LEAST_REACH) * (1 + 2 / _CENTRE_STEPS)
+        reach = reach.astype(np.float32).astype(np.float64)
+        return Channels(axis, reach, np.rint(centre / reach * _CENTRE_STEPS) * reach / _CENTRE_STEPS)

@@ -1,0 +1,52 @@
+"""Outputs that a ranking orders, such as detections. Rows of near-equal score may rightly swap places."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from tosac_schemas.manifest import Program
+
+_RANKS = re.compile(r"\.(topk|sort|argsort|(batched_)?nms)\.")
+_MOST_ROWS = 4096
+
+
+def ranked_outputs(program: Program) -> set[int]:
+    slots = set[int]()
+    for step in program.steps:
+        if _RANKS.search(str((step.call or {}).get("op"))) or not slots.isdisjoint(step.inputs):
+            slots.update(step.outputs)
+    return {index for index, slot in enumerate(program.outputs) if slot in slots}
+
+
+def aligned(expected: Sequence[Tensor], actual: Sequence[Tensor], ranked: Collection[int]) -> list[Tensor]:
+    """`actual`, with the rows of those outputs in the order that matches. Indices alone show no near tie, and stay."""
+    results, by_count = list(actual), dict[int, list[int]]()
+    for index in sorted(index for index in ranked if index < min(len(expected), len(actual))):
+        if expected[index].shape == actual[index].shape and expected[index].numel() > 1:
+            by_count.setdefault(len(expected[index].squeeze()), []).append(index)
+    for count, indices in by_count.items():
+        if count <= _MOST_ROWS and any(expected[index].is_floating_point() for index in indices):
+            distances = torch.stack([_distances(expected[index], actual[index], count) for index in indices]).sum(0)
+            order = _matching(distances)
+            for index in indices:
+                results[index] = actual[index].reshape(count, -1)[order].reshape(actual[index].shape)
+    return results
+
+
+def _distances(expected: Tensor, actual: Tensor, count: int) -> Tensor:
+    wanted, got = (each.reshape(count, -1).double().nan_to_num(0, 0, 0) for each in (expected, actual))
+    if not expected.is_floating_point():
+        return torch.cdist(wanted, got, p=0) / wanted.shape[1]
+    return torch.cdist(wanted, got).square() / wanted.square().sum(1).mean().clamp(min=1e-30)
+
+
+def _matching(distances: Tensor) -> Tensor:
+    """The closest pairs first. It is given up if it is no closer than the rows as they stand."""
+    count, left = len(distances), distances.clone()
+    order = torch.arange(count)
+    for row in distances.amin(1).argsort(stable=True):
+        order[row] = left[row].argmin()
+        left[:, order[row]] = torch.inf
+    return order if distances[torch.arange(count), order].sum() < distances.trace() else torch.arange(count)
