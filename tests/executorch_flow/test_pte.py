@@ -14,12 +14,14 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
+import sensor
 import tosac
 from executorch_flow.flow import Pte, lower
 from pt2e.helpers import IMAGE, U55, Wired, draw, quantize, small_cnn, sqnr
 from tosac.executorch import Partitioner, on_host
-from tosac.executorch.pte import build_pte
+from tosac.executorch.pte import _decode, _encode, build_pte
 from tosac.pt2e import Quantizer
+from tosac.runtime.ports import decode, encode
 from tosac_serializer.ethos_u import read_payload
 from tosac_serializer.tosa import read_tosa
 
@@ -146,3 +148,12 @@ def test_the_neutron_payload_maps_the_npus_ports_to_the_arguments(sdk, version, 
     assert list(payload[:16]) == [2, 2, 2, flags[1], flags[0], flags[3], flags[2], 1, 0, 1, 0, version, 0, 0, 0, 0]
     assert int.from_bytes(payload[16:20], "little") == 0x64434D6E
     assert len(payload) % 16 == 0
+
+
+def test_float_ports_convert_each_channel_as_the_bundle_does():
+    bundle = tosac.compile(sensor.MODEL, sensor.SAMPLES[0], target=U55, calibration=sensor.SAMPLES)._bundle
+    check_as_the_runtime_does(Pte(build_pte(bundle, "float")))
+    (port,), (x,) = bundle.manifest.partitions[0].inputs, sensor.SAMPLES[0]
+    stored = encode(x, port)
+    assert torch.equal(_encode(x, port), torch.from_numpy(stored))
+    assert port.scales and torch.equal(_decode(torch.from_numpy(stored), port), decode(stored, port))

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+import sensor
 import tosac
 from tosac.runtime.reference import run_reference
 from tosac_serializer.ethos_u import read_payload
@@ -169,3 +170,13 @@ def test_each_partition_of_a_split_model_gets_sources(tmp_path):
 def test_a_tosa_file_alone_is_no_firmware():
     with pytest.raises(tosac.TosacError, match="Choose an Ethos-U or TFLite target"):
         tosac.compile(nn.ReLU().eval(), torch.zeros(2), target="tosa-1.0+fp", formats="c")
+
+
+def test_the_helpers_apply_a_scale_for_each_channel(tmp_path):
+    folder, frames = tmp_path / "bundle", [x for (x,) in sensor.SAMPLES]
+    tosac.compile(sensor.MODEL, frames[0], target="ethos-u55-128", calibration=frames, formats="c").save(folder)
+    board = Board(folder, tmp_path)
+    assert board.partition.inputs[0].scales and board.partition.outputs[0].scales
+    assert_agree(board, tosac.load(folder), [*frames[:3], 3 * frames[0]])
+    board.c.output_name.restype = ctypes.c_char_p
+    assert board.c.self_test() == 0 and board.c.output_name(0) == b"output"

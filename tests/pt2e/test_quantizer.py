@@ -139,3 +139,34 @@ def test_an_lstm_cell():
     model = Wired(lambda cell, x, h, c: cell(x, (h, c)), nn.LSTMCell(4, 4))
     samples = draw((8, 4), (8, 4), (8, 4))
     assert sqnr(model(*samples[0]), quantize(model, samples).module()(*samples[0])) > 25
+
+
+def outlier_in_a_cnn():
+    first, last = nn.Conv2d(4, 16, 1), nn.Conv2d(16, 16, 1, groups=16)
+    first.weight.data[3] *= 40
+    last.weight.data[3] /= 40
+    return nn.Sequential(first, nn.ReLU(), nn.MaxPool2d(2), last), (1, 4, 16, 16)
+
+
+def outlier_in_a_residual():
+    first, linear, last = norm(nn.LayerNorm, 64), nn.Linear(64, 64), norm(nn.LayerNorm, 64)
+    first.bias.data[3], last.weight.data[3] = 100, 0.01
+    last.bias.data *= 0
+    linear.weight.data[:, 3] /= 100
+    return Wired(lambda a, b, c, x: c((y := a(x)) + b(y).mT.mT), first, linear, last), (1, 24, 64)
+
+
+@pytest.mark.parametrize("make", [outlier_in_a_cnn, outlier_in_a_residual])
+def test_outlier_channels_are_equalized_in_a_copy_of_the_weights(make):
+    model, shape = make()
+    *samples, new = draw(shape, count=9)
+    expected = model.eval()(*new)
+    plain = quantize(model, samples, Quantizer(U55, equalize=False))
+    prepared = prepare_pt2e(torch.export.export(model, new).module(), Quantizer(U55))
+    for sample in samples:
+        prepared(*sample)
+    program = torch.export.export(convert_pt2e(copy.deepcopy(prepared)), new)
+    compiled = tosac.compile(program, target=U55)
+    assert not compiled.report.host_ops and torch.equal(model(*new), expected) and sqnr(expected, prepared(*new)) > 90
+    least = sqnr(expected, plain.module()(*new)) + 3
+    assert sqnr(expected, program.module()(*new)) > least and sqnr(expected, compiled(*new)) > least

@@ -1,4 +1,3 @@
-import re
 import warnings
 
 import pytest
@@ -6,6 +5,7 @@ import torch
 from torch import nn
 
 import tosac
+from toolkit import Net, settled
 from tosac.runtime.simulator import Simulator, Unpredictable
 
 INT, INT16 = "tosa-1.0+int", "tosa-1.0+int+int16"
@@ -19,7 +19,7 @@ def test_a_good_compile_gives_its_figure_and_no_warning(net, images, tmp_path):
     with warnings.catch_warnings(action="error", category=tosac.TosacWarning):
         compiled = build(net, images)
     compiled.save(tmp_path)
-    assert tosac.load(tmp_path).report.sqnr_db == {"output": compiled.verify(images[:3]).outputs[0].sqnr_db}
+    assert tosac.load(tmp_path).report.sqnr_db == {"output": compiled.verify(images).outputs[0].sqnr_db}
     assert build(net, images, check=False).report.sqnr_db == {}
 
 
@@ -41,7 +41,7 @@ def test_a_float_compile_is_checked_on_its_example_if_it_has_one(net, images):
 def test_unlike_ranges_in_one_scale(rows):
     class Detector(nn.Module):
         def forward(self, x):
-            return torch.cat([x * 300, x.sigmoid()], 1)
+            return torch.cat([x * 300, x.sigmoid()], 1).sum(0)
 
     with pytest.warns(tosac.TosacWarning, match="cat .* very unlike range"):
         build(Detector().eval(), rows)
@@ -58,31 +58,61 @@ def test_a_check_that_cannot_finish_is_a_warning(net, images, monkeypatch, error
         assert build(net, images).report.partitions
 
 
-def test_min_sqnr_widens_only_what_it_must(outlier, rows):
-    compiled = build(outlier, rows, INT16, min_sqnr_db=25)
-    assert compiled.verify([torch.randn(16, 32) for _ in range(4)], min_sqnr_db=25).passed
-    assert compiled.report.partitions[0].inputs[0].dtype == "int8"
-    assert "with int16 activations in" in str(compiled.report) and not compiled.report.warnings
+@pytest.mark.parametrize(
+    ("function", "first", "warns"), [(lambda x: x, 1e-3, 0), (lambda x: (x * x + 1e-8).log(), 0, 1)]
+)
+def test_a_silent_start_does_not_decide_the_figure(function, first, warns):
+    model, data = settled(Net(lambda fc, x: fc(function(x)), nn.Linear(64, 64, bias=False))), torch.randn(200, 64)
+    data *= torch.logspace(0, -1, 200)[:, None]
+    data[:4] *= first
+    with warnings.catch_warnings(action="ignore"):
+        compiled = build(model, list(data[:, None]))
+    assert compiled.report.sqnr_db["output"] == pytest.approx(compiled.verify(data).outputs[0].sqnr_db, abs=3)
+    assert len(compiled.report.warnings) == warns
 
 
-def test_min_sqnr_states_its_cost_in_cycles(outlier, rows):
-    plain = build(outlier, rows, "ethos-u85-256", check=False).report
-    widened = build(outlier, rows, "ethos-u85-256", min_sqnr_db=25).report
-    assert f"from {plain.cycles:,} to {widened.cycles:,}" in str(widened)
+def test_logits_are_judged_without_their_offset():
+    model, data = nn.Linear(32, 500).eval(), list(torch.randn(64, 1, 1, 32))
+    model.bias.data -= 200
+    with pytest.warns(tosac.TosacWarning, match="without its common offset.*decisions change.*metric="):
+        compiled = build(model, data)
+    result = compiled.verify(data)
+    assert result.outputs[0].sqnr_db > 40 and result.outputs[0].top1_agreement < 0.7
+    assert not result.passed and not result.faults and "without its common offset" in str(result)
+    assert compiled.verify(data, min_sqnr_db=40).passed
 
 
-def test_min_sqnr_leaves_a_good_model_alone(net, images):
-    widened = build(net, images, INT16, min_sqnr_db=20).report
-    assert widened.partitions == build(net, images, INT16).report.partitions and "no layer widened" in str(widened)
+def test_quiet_channels_are_judged_apart(rows):
+    # The maximum keeps the two halves on one scale, whatever the port has.
+    model = settled(lambda x: torch.cat([x * 300, x], 1).amax(0, keepdim=True))
+    with pytest.warns(tosac.TosacWarning) as seen:
+        compiled = build(model, rows)
+    assert compiled.report.sqnr_db["output"] > 30
+    assert "in its channels of small range" in str(seen[-1].message)
 
 
-@pytest.mark.parametrize(("target", "why", "least"), [(INT16, "wherever they help", 30), (INT, "no layer can be", 0)])
-def test_min_sqnr_out_of_reach_gives_the_best_figure(outlier, rows, target, why, least):
-    with pytest.raises(tosac.TosacError, match=why) as raised:
-        build(outlier, rows, target, min_sqnr_db=90)
-    assert least < float(re.search(r"the best is ([\d.]+) dB", str(raised.value))[1]) < 90
+def test_noise_that_tips_one_value_is_no_fault():
+    def deep(*arguments):
+        *blocks, head, x = arguments
+        for block in blocks:
+            x = (4 * block(x)).clamp(-2, 2) + 0.5 * x
+        return (4 * head(x)).sigmoid()
+
+    model = settled(Net(deep, *(nn.Linear(64, 64) for _ in range(20)), nn.Linear(64, 1)))
+    data = list(torch.randn(24, 1, 64))
+    with warnings.catch_warnings(action="ignore"):
+        compiled = build(model, data)
+    assert "does not explain" not in str(compiled.report)
+    assert not any(compiled.verify([x]).faults for x in data)
 
 
-def test_min_sqnr_needs_calibration(net, images):
-    with pytest.raises(tosac.TosacError, match="needs calibration"):
-        tosac.compile(net, images[0], target="tosa-1.0+fp", min_sqnr_db=20)
+@pytest.mark.parametrize("scores", [(7.0, 7.1), (7.1, 7.0)])
+def test_near_equal_detections_may_swap_places(scores):
+    model = settled(lambda boxes, scores: boxes[scores.sigmoid().topk(2).indices])
+    data = [(torch.randn(16, 4), 3 * torch.randn(16)) for _ in range(8)]
+    with warnings.catch_warnings(action="ignore"):
+        compiled = build(model, data)
+    sample = data[0][0], torch.full((16,), -3.0).index_put((torch.tensor([3, 9]),), torch.tensor(scores))
+    assert compiled.verify([sample]).passed
+    others = settled(lambda boxes, scores: boxes[(-scores).topk(2).indices])
+    assert not compiled.verify([sample], model=others).passed

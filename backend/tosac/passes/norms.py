@@ -17,6 +17,7 @@ from tosac.ir.primitives import Kind
 from tosac_schemas.graph import Array, Op, Value
 
 _PROBES = np.geomspace(1e-10, 1e10, 41)
+MOST_GAIN = 31
 
 
 @as_pass
@@ -43,6 +44,26 @@ def find_norms(new: Rebuilder, op: Op) -> Expr | None:
         normalized = _normalize(new[centred or x], axes, centred is not None, eps) * gain
         return normalized if weight is None else normalized * new[weight]
     return None
+
+
+def greatest_gain(channels: int) -> int:
+    """That a norm can give a channel. It sums them in 32 bits, and perhaps from 16."""
+    return min(MOST_GAIN, max(65535 // channels, 1))
+
+
+@as_pass
+def find_gains(new: Rebuilder, op: Op) -> Expr | None:
+    """normalize(x * small whole numbers) needs no tensor between the two. A quantizer that equalizes writes this."""
+    product = new.private_maker(op.inputs[0]) if op.kind == Kind.NORMALIZE and "gains" not in op.attrs else None
+    if not product or product.kind != Kind.MUL or not product.inputs[1].is_constant:
+        return None
+    (x, gains), count = product.inputs, op.output.shape[-1]
+    is_by_channel = gains.type.size == count == gains.shape[-1]
+    are_gains = is_by_channel and np.isin(gains.data, 1 + np.arange(greatest_gain(count))).all()
+    if not are_gains or x.type != product.output.type or (gains.data == 1).all():
+        return None
+    new.origin = op.origin.absorbing(product.origin)
+    return new[x].reshape(*op.output.shape).op(Kind.NORMALIZE, **op.attrs, gains=tuple(map(int, gains.data.flat)))
 
 
 def _statistic(value: Value, producers: Mapping[Value, Op]) -> tuple[Op | None, list[Op]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tosac.passes import affine
 from tosac.passes.chains import merge_chains
 from tosac.passes.magnitudes import find_magnitudes
-from tosac.passes.norms import find_norms
+from tosac.passes.norms import find_gains, find_norms
 from tosac.passes.peepholes import apply_peepholes, merge_attention, share_duplicates, wide_pools_as_layers
 from tosac.passes.running import Pass, run_passes
 from tosac.passes.slices import hoist_slices
@@ -27,6 +27,7 @@ def simplify(
         apply_peepholes,
         in_integers(find_norms),  # while their arithmetic is as the model wrote it
         in_integers(functools.partial(find_magnitudes, takes=takes)),  # those that are not part of a norm
+        in_integers(find_gains),
         affine.merge_affines,
         affine.fold_into_producers,  # before a chain can swallow a batch norm
         in_integers(functools.partial(merge_chains, worth_merging=worth_a_table)),

@@ -1,5 +1,6 @@
 """Observers that choose ranges as `tosac.compile` does."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torchao.quantization.pt2e import (
     FakeQuantize,
     MinMaxObserver,
     MovingAverageMinMaxObserver,
+    ObserverBase,
     PerChannelMinMaxObserver,
 )
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
@@ -17,7 +19,7 @@ from tosac.passes.affine import MASK_BELOW
 from tosac.quantize.observe import Statistics
 from tosac.quantize.ranges import METHODS
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import DType
+from tosac_schemas.graph import DType, Shape
 
 _MASK_MARGIN = 8.0  # exp(-margin) rounds to nothing
 _SMALLEST_SCALE = 2.0**-30  # torchao's default is too coarse for small weights and for int16
@@ -32,23 +34,51 @@ class Calibrator(MinMaxObserver):  # type: ignore[misc]
     def __init__(self, method: str, may_hold_mask: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.method, self.may_hold_mask = method, may_hold_mask
-        self._seen: dict[int, Statistics] = {}  # tensors that share a grid may differ in their last axis
+        self.channel_axes: dict[Shape, int] = {}  # where they are known, by a tensor's shape without its batch
+        self.before_scales: Callable[[], None] | None = None
+        self._seen: dict[Shape | int, Statistics] = {}  # tensors that share a grid may differ in their channels
+
+    def seen_with(self, shapes: Iterable[Shape]) -> list[Statistics]:
+        return [self._seen[shape] for shape in shapes if shape in self._seen]
 
     def forward(self, x: Tensor) -> Tensor:
         if x.numel():
             fresh = Statistics(self.may_hold_mask, keep_rows=self.method == "percentile")
-            self._seen.setdefault(x.shape[-1] if x.dim() else 1, fresh).add(x.detach().float().cpu())
+            axis = self.channel_axes.get(shape := tuple(x.shape[1:]))
+            seen = self._seen.setdefault(shape if axis else x.shape[-1] if x.dim() else 1, fresh)
+            seen.add((x.movedim(axis, -1) if axis else x).detach().float().cpu())
         return x
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         if not self._seen:
             raise TosacError("Run the prepared model on a few real inputs before convert_pt2e.")
+        if self.before_scales:
+            self.before_scales()
         width = DType.INT16 if self.dtype == torch.int16 else DType.INT8
         lows, highs = zip(*(METHODS[self.method](seen, width) for seen in self._seen.values()), strict=True)
         covered = Range(min(lows), max(highs))
         is_masked = any(seen.is_masked for seen in self._seen.values())
         grid = grid_for(_below_masked_scores(covered) if is_masked else covered, width)
         return torch.tensor([grid.scale]), torch.tensor([grid.zero_point], dtype=torch.int32)
+
+
+class WeightObserver(ObserverBase):  # type: ignore[misc]
+    """Its weight may be rewritten once calibration is over."""
+
+    before_scales: Callable[[], None] | None = None
+
+    def calculate_qparams(self) -> Any:
+        if self.before_scales:
+            self.before_scales()
+        return self._calculate_qparams(self.min_val, self.max_val)
+
+
+class _PerTensorWeights(WeightObserver, MinMaxObserver):  # type: ignore[misc]
+    pass
+
+
+class _PerChannelWeights(WeightObserver, PerChannelMinMaxObserver):  # type: ignore[misc]
+    pass
 
 
 class Tracker(MovingAverageMinMaxObserver):  # type: ignore[misc]
@@ -74,7 +104,7 @@ def activation_spec(width: DType, method: str, training: bool) -> QuantizationSp
 
 
 def weight_spec(width: DType, axis: int | None, training: bool) -> QuantizationSpec:
-    kind = MinMaxObserver if axis is None else PerChannelMinMaxObserver
+    kind = _PerTensorWeights if axis is None else _PerChannelWeights
     scheme = torch.per_tensor_symmetric if axis is None else torch.per_channel_symmetric
     # torchao passes the axis on only to a class with "PerChannel" in its name.
     settings = {"eps": _SMALLEST_SCALE} | ({} if axis is None else {"ch_axis": axis})

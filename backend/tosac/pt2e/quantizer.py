@@ -19,6 +19,7 @@ from tosac.passes.affine import MASK_BELOW
 from tosac.passes.groups import Groups
 from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms, standardize_epsilons
 from tosac.pt2e.decompositions import WRITTEN_OUT, replace_node, write_out
+from tosac.pt2e.equalizing import GAINS, connect_observers, mark_groups
 from tosac.pt2e.lifting import is_real, lift, without_in_place_writes
 from tosac.pt2e.observers import activation_spec, weight_spec
 from tosac.pt2e.survey import Survey, computes
@@ -43,6 +44,7 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
         weights: str = "int8",
         overrides: Mapping[str | type, str | Mapping[str, str]] | None = None,
         calibration_method: str = "mse",
+        equalize: bool = True,
     ) -> None:
         super().__init__()
         self._targets = [get_target(name) for name in ([target] if isinstance(target, str) else target)]
@@ -50,7 +52,7 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
             raise TosacError(f"A quantizer needs a target that computes in integers, not {target!r}.")
         self._rules = functools.reduce(operator.or_, (each.rules for each in self._targets))
         given = {"activations": activations, "weights": weights, "calibration_method": calibration_method}
-        self._options = Options.parse({**given, "overrides": overrides or {}})
+        self._options = Options.parse({**given, "equalize": equalize, "overrides": overrides or {}})
         self._training = False
         guard_torchao()
 
@@ -74,6 +76,8 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
                 _replace_with_mid_operators(model, node, survey)
             elif survey.is_delegated(node):
                 _narrow_indices(model, node, survey)
+        if self._options.equalize and not self._training:
+            mark_groups(model, self._survey(model))
         model.graph.eliminate_dead_code()
         model.recompile()
         return model
@@ -81,7 +85,7 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
     def annotate(self, model: GraphModule) -> GraphModule:
         survey = self._survey(model)
         nodes = [node for node in model.graph.nodes if survey.is_delegated(node)]
-        absorbed = set(filter(survey.is_absorbed, nodes))
+        absorbed = {node for node in nodes if node.meta.get(GAINS) or survey.is_absorbed(node)}
         for node in nodes:
             if node.meta.get(_ANNOTATION):  # by another quantizer
                 continue
@@ -126,6 +130,7 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
             observers[key] = groups.find(observer)
         for observer in map(groups.find, maskable):
             getattr(observer, "activation_post_process", observer).may_hold_mask = True
+        connect_observers(model, observers)
 
     def validate(self, model: GraphModule) -> None:
         """What is annotated has passed the trial of the real lowering, so there is nothing left to check."""

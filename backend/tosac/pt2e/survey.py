@@ -25,6 +25,10 @@ def computes(op: Op) -> bool:
     return traits(op).role is Role.COMPUTES
 
 
+def _is_by_constant(operators: Sequence[Op], kind: Kind) -> bool:
+    return [op.kind for op in operators] == [kind] and any(value.is_constant for value in operators[0].inputs)
+
+
 def _by_node(graph: Graph) -> defaultdict[str, list[Op]]:
     found = defaultdict(list)
     for op in graph.ops:
@@ -64,7 +68,12 @@ class Survey:
         return self._written[node.name]
 
     def has_inner_ranges(self, node: Node) -> bool:
-        return self.is_delegated(node) and sum(map(computes, self._planned[node.name])) > 1
+        return self.is_delegated(node) and sum(map(computes, self._apart_from_later_layers(node))) > 1
+
+    def _apart_from_later_layers(self, node: Node) -> list[Op]:
+        """A layer may take in what precedes it, but here that would move its weights off their grid."""
+        ops, position = self._planned[node.name], self._order[node.name]
+        return [op for op in ops if not traits(op).has_weights or self._order[op.origin.node] <= position]
 
     def may_hold_mask(self, node: Node) -> bool:
         return node.name in self._maskable
@@ -77,10 +86,12 @@ class Survey:
         if not operators:  # it only reshapes
             source = node.all_input_nodes[0]
             return self.is_delegated(source) and self.is_absorbed(source)
-        later = [self._planned[reader.name] for reader in readers]
+        later = [self._apart_from_later_layers(reader) for reader in readers]
         if any(map(computes, operators)) and [[op.kind for op in ops] for ops in later] == [[Kind.CLAMP]]:
             return [op.kind for op in self.operators(readers[0])] == [Kind.CLAMP]
-        # A layer may also take in what precedes it, but that would move its weights off their grid.
+        is_shifted = len(readers) == 1 and _is_by_constant(self.operators(readers[0]), Kind.ADD)
+        if is_shifted and _is_by_constant(operators, Kind.MUL) and not self.may_hold_mask(readers[0]):
+            return True
         fused = {op for op in self._planned[node.name] if self._order[op.origin.node] <= self._order[node.name]}
         return all(ops and fused.issuperset(ops) for ops in later)
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from tosac.ir.primitives import Kind, traits
 from tosac.passes.groups import Groups
+from tosac.passes.norms import MOST_GAIN, greatest_gain
 from tosac.quantize.observe import Statistics
 from tosac_schemas.graph import Array, Graph, Op, Value
 
 # Channels within this factor of the median are left alone: one that a few samples barely woke needs its headroom.
 _ORDINARY = 3.0
-_MOST_SHRINKING = 31
 
 
 def equalize(graph: Graph, statistics: Mapping[Value, Statistics]) -> Graph:
@@ -40,7 +40,9 @@ def equalize(graph: Graph, statistics: Mapping[Value, Statistics]) -> Graph:
         can_be_undone = all(traits(op).has_weights or (op and op.kind == Kind.NORMALIZE) for op in users)
         if can_be_undone and all(traits(op).has_weights for op in makers):
             seen = list({statistics[value]: None for value in values if value in statistics})
-            if users and (found := _factors(seen, [op for op in users if op])) is not None:
+            is_mixed = any(op and traits(op).has_weights and op.inputs[1].shape[-1] > 1 for op in users)
+            is_summed = any(op and op.kind == Kind.NORMALIZE for op in users)
+            if users and (found := channel_factors(seen, is_mixed, is_summed)) is not None:
                 factors |= dict.fromkeys(values, found)
                 for each in seen:
                     each.scale(found)
@@ -51,16 +53,16 @@ def _commutes_with_scaling(op: Op | None) -> bool:
     return op is not None and op.outputs[0].dtype.is_float and op.outputs[0].rank > 0 and traits(op).passes_factors(op)
 
 
-def _factors(seen: list[Statistics], users: list[Op]) -> Array | None:
+def channel_factors(seen: list[Statistics], is_mixed: bool, is_summed: bool) -> Array | None:
+    """For tensors that a layer mixes the channels of, or that a norm sums. Each is one over a whole number."""
     peaks = np.concatenate([each.peaks for each in seen]).max(0)
     ordinary = _ORDINARY * np.median(peaks[peaks > 0]) if (peaks > 0).sum() > 1 else math.inf
     if max(each.count for each in seen) < 64 or peaks.max() < 2 * ordinary:  # too few rows cannot tell channels apart
         return None
     excess = np.maximum(peaks / ordinary, 1)
-    if any(traits(op).has_weights and op.inputs[1].shape[-1] > 1 for op in users):
+    if is_mixed:
         excess = np.sqrt(excess)  # such a layer pays in the precision of its other weights, so the two meet halfway
-    is_summed = any(op.kind == Kind.NORMALIZE for op in users)  # in 32 bits, and perhaps from 16
-    most = min(_MOST_SHRINKING, max(65535 // len(peaks), 1)) if is_summed else _MOST_SHRINKING
+    most = greatest_gain(len(peaks)) if is_summed else MOST_GAIN
     return np.asarray(1 / np.minimum(np.rint(excess), most), np.float32) if most > 1 else None
 
 

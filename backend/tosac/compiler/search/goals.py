@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +20,8 @@ from tosac_schemas.errors import TosacError
 
 Results = Sequence[Sequence[Tensor]]  # each sample's outputs
 _MARGIN_DB = 1.0  # the ranges were fitted to the samples, so other data fares a little worse
+_STANDARD_ERRORS = 1.5
+_PARTS = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,12 @@ class Goal(abc.ABC):
 
     @abc.abstractmethod
     def show(self, score: float) -> str: ...
+
+    def scores_without_each_part(self, expected: Results, actual: Results, parts: int) -> Iterator[float]:
+        count = len(expected)
+        for start, end in itertools.pairwise(dict.fromkeys(count * part // parts for part in range(parts + 1))):
+            if end - start < count:
+                yield self.score([*expected[:start], *expected[end:]], [*actual[:start], *actual[end:]])
 
 
 class _SignalToNoise(Goal):
@@ -66,18 +76,21 @@ class _ByMetric(Goal):
         return -math.inf if math.isnan(score) else score
 
     def cautious_score(self, expected: Results, actual: Results, caution: float) -> float:
-        """The mean score with the errors enlarged, and reversed. That counts the decisions that were nearly lost.
+        """The lower of two doubts: about decisions that were nearly lost, and about the luck of the samples."""
+        unlucky = self.score(expected, actual) - caution * _STANDARD_ERRORS * self._standard_error(expected, actual)
+        return min(unlucky, self._with_larger_errors(expected, actual, caution))
 
-        Fewer samples leave more to chance, so they get more margin.
-        """
-        if not any(y.is_floating_point() for y in expected[0]):
-            score = self.score(expected, actual)
-            return score - caution * (self.score(expected, expected) - score)
+    def _with_larger_errors(self, expected: Results, actual: Results, caution: float) -> float:
+        """The mean score with the errors enlarged, and reversed too. Fewer samples get more margin."""
         extra = caution * min(max(16 / math.sqrt(len(expected)), 0.5), 2)
         gains = [sign * (1 + extra * share) for share in (0, 0.25, 0.5, 0.75, 1) for sign in (1, -1)]
         scores = [self.score(expected, _amplified(expected, actual, gain)) for gain in gains]
-        valid = [score for score in scores if score > -math.inf]
-        return min(scores[0], sum(valid) / max(len(valid), 1))
+        return statistics.fmean([score for score in scores if score > -math.inf] or [-math.inf])
+
+    def _standard_error(self, expected: Results, actual: Results) -> float:
+        """By the jackknife, since a metric need not be a mean."""
+        scores = [score for score in self.scores_without_each_part(expected, actual, _PARTS) if math.isfinite(score)]
+        return statistics.pstdev(scores) * math.sqrt(len(scores) - 1) if scores else 0.0
 
     def show(self, score: float) -> str:
         return f"{score:.4g}"

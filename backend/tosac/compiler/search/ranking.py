@@ -21,6 +21,7 @@ from tosac_schemas.graph import DType, Op, Value
 Harms = Mapping[Value, Harm]
 _WORK_OF_MEASURING = 2e8
 _MOST_WORK_IN_FLOAT = 0.5  # Beyond that it is no longer a model for the NPU.
+_STANDING_OUT = 2  # A layer moves only if its share of the noise is this many times its share of the work.
 _NOISE_TO_REMOVE = 0.6  # by each move to float
 _LEAST_NOISE_REMOVED = 0.25
 
@@ -123,7 +124,8 @@ def choose_for_float(analysis: Analysis, found: Harms) -> list[str]:
     for noise, move in moves:
         if removed >= _NOISE_TO_REMOVE * whole_noise or noise < moves[0][0] / 10:
             break
-        if sum(map(_weight_of, on_host | moved | move)) <= _MOST_WORK_IN_FLOAT * whole_work:
+        stands_out = noise * whole_work >= _STANDING_OUT * whole_noise * sum(map(_weight_of, move - moved - on_host))
+        if stands_out and sum(map(_weight_of, on_host | moved | move)) <= _MOST_WORK_IN_FLOAT * whole_work:
             moved, removed = moved | move, removed + noise
     if removed < _LEAST_NOISE_REMOVED * whole_noise:
         return []

@@ -1,8 +1,9 @@
 """Trying one choice of precisions: the model is lowered as it would ship, and run on the samples."""
 
+import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +12,7 @@ from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import lower
 from tosac.compiler.measuring import results_of_build
 from tosac.compiler.packaging import Build, package
-from tosac.compiler.search.goals import Results, goals_of
+from tosac.compiler.search.goals import Goal, Results, goals_of
 from tosac.passes.channel_ports import without_conversions
 from tosac.quantize.fidelity import worst_db
 from tosac.quantize.scales import Quantized
@@ -22,6 +23,7 @@ from tosac_schemas.graph import DType
 
 _HELD_BACK = 4  # one sample in this many
 _SLIM_MARGIN = 0.25
+_FEW = range(4, 65)
 
 
 @dataclass(frozen=True)
@@ -78,22 +80,25 @@ class Judge:
             runs = [self._results(plan.bare_build(quantized, each, False)) for each in plan.analysis.placer.targets]
         except Unpredictable:
             return self.failed(plan)
-        everything = range(len(self.samples))
+        parts = {"all": range(len(self.samples)), "seen": self._seen, "held back": self.held_back or self._seen}
 
-        def scores(indices: Sequence[int], caution: float = 0) -> list[float]:
-            wanted, *got = ([each[index] for index in indices] for each in (self._expected, *runs))
-            if not caution:
-                return [min(goal.score(wanted, each) for each in got) for goal in self.goals]
-            return [min(goal.cautious_score(wanted, each, caution) for each in got) for goal in self.goals]
+        def worst(part: str, figure: Callable[[Results, Results], float]) -> float:
+            wanted, *got = ([each[index] for index in parts[part]] for each in (self._expected, *runs))
+            return min(figure(wanted, each) for each in got)
 
-        def hold(figures: Sequence[float]) -> bool:
-            return all(figure >= goal.least for figure, goal in zip(figures, self.goals, strict=True))
+        def has_margin(caution: float) -> bool:
+            cautious = (functools.partial(goal.cautious_score, caution=caution) for goal in self.goals)
+            return self._hold(worst("seen", each) for each in cautious)
 
-        overall, held_back = scores(everything), scores(self.held_back or everything)
-        db = min(worst_db(*([each[i] for i in self._seen] for each in (self._expected, run))) for run in runs)
-        slim = hold(scores(self._seen, _SLIM_MARGIN))
-        full = slim and hold(scores(self._seen, 1))
-        return self._noted(Trial(plan, overall, held_back, db, full, slim, hold(held_back), hold(overall)))
+        overall, held_back = ([worst(part, goal.score) for goal in self.goals] for part in ("all", "held back"))
+        reaches, slim = self._hold(overall), has_margin(_SLIM_MARGIN)
+        forgiven = (worst("held back", functools.partial(_without_the_worst, goal)) for goal in self.goals)
+        is_confirmed = reaches and (self._hold(held_back) or self._hold(forgiven))
+        db = worst("seen", worst_db)
+        return self._noted(Trial(plan, overall, held_back, db, slim and has_margin(1), slim, is_confirmed, reaches))
+
+    def _hold(self, figures: Iterable[float]) -> bool:
+        return all(figure >= goal.least for figure, goal in zip(figures, self.goals, strict=True))
 
     def failed(self, plan: Plan) -> Trial:
         nothing = [-math.inf] * len(self.goals)
@@ -118,7 +123,12 @@ class Judge:
             rounding = ", compensated weights" * (plan.rounding is not nearest)
             verdict = "holds" if is_done else "little margin" if trial.reaches else "too low"
             choice = f"{len(plan.wide)} widened to int16, {len(plan.in_float)} in float{rounding}"
-            print(
-                f"Precision trial {len(self.trials)}: {choice}: {self.show(trial.scores)}, {verdict}", file=sys.stderr
-            )
+            outcome = f"{self.show(trial.scores)}, {verdict}"
+            print(f"Precision trial {len(self.trials)}: {choice}: {outcome}", file=sys.stderr)
         return trial
+
+
+def _without_the_worst(goal: Goal, expected: Results, actual: Results) -> float:
+    """Among few samples one near tie, which no precision decides, weighs more than the goal allows."""
+    is_one_too_many = len(expected) in _FEW and goal.option == "min_metric"
+    return max(goal.scores_without_each_part(expected, actual, len(expected))) if is_one_too_many else -math.inf
