@@ -227,7 +227,7 @@ def test_inspect_on_damaged_files(cli, capfd, tmp_path, target, name):
 
 def test_a_metric_by_name_or_from_a_file(cli):
     command = f"compile {CNN} --target {U55} -o out --no-npu-compiler --min-metric 0.9 --metric"
-    assert "min_metric: 0.99" in cli(f"{command} cosine").out
+    assert "min_metric: 1 with" in cli(f"{command} cosine").out
     Path("scores.py").write_text("def fixed(expected, actual): return 0.95\nnumber = 3")
     assert "min_metric: 0.95 with no layer widened" in cli(f"{command} scores.py:fixed").out
     assert "has no other" in cli(f"{command} scores.py:other", 1).err

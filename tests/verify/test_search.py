@@ -118,7 +118,7 @@ def test_a_stream_keeps_its_state_through_the_search():
 
 @pytest.mark.parametrize(("error", "is_safe"), [(0.2, True), (0.7, False), (-0.7, False)])
 def test_decisions_that_are_nearly_lost_count_against_the_margin(error, is_safe):
-    expected, actual = ([[torch.tensor([[1.0, second]])]] * 16 for second in (0.0, error))
+    expected, actual = ([[torch.tensor([[3.0, 2 + second]])]] * 16 for second in (0.0, error))
     (goal,) = goals_of(Options(metric="top-1", min_metric=0.98), describe(expected[0][0]), expected)
     assert goal.score(expected, actual) == 1 and (goal.cautious_score(expected, actual, 1) >= 0.98) == is_safe
 
