@@ -40,7 +40,9 @@ def parameters_of(name, function):
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     for position, each in enumerate(parameters):
         default = "" if each.default is each.empty else f"={each.default!r}"
-        yield f"{name}({position if each.kind is each.POSITIONAL_OR_KEYWORD else '*'}: {each.name}{default})"
+        place = position if each.kind is each.POSITIONAL_OR_KEYWORD else "*"
+        yield f"{name}({place}: {each.name}{default})"
+        yield from [f"{name}({place}: {each.name})"] if each.name == "target" else ()  # It was once required.
 
 
 def members_of(name, instance):

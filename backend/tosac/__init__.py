@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tosac.api.compiling import compile as compile
     from tosac.api.compiling import compile_all as compile_all
     from tosac.frontend.registry import register_decomposition as register_decomposition
+    from tosac.ir.ranking import nms as nms
     from tosac.partitioner import Partitioner as Partitioner
     from tosac.partitioner import to_backend as to_backend
     from tosac.runtime.simulator import register_kernel as register_kernel
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "tosac.api.compiling": ("compile", "compile_all"),
     "tosac.frontend.registry": ("register_decomposition",),
+    "tosac.ir.ranking": ("nms",),
     "tosac.partitioner": ("Partitioner", "to_backend"),
     "tosac.api.compiled": ("Compiled", "load"),
     "tosac.runtime.simulator": ("register_kernel",),

@@ -78,6 +78,8 @@ class Estimate(_Entry):
     fast_scratch_bytes: int
     system_config: str
     memory_mode: str
+    accelerator: str = ""
+    axi_ports: tuple[int, int, int] | None = None  # that reach the constants, the arena and the fast memory
     layers: tuple[LayerEstimate, ...]
 
 
@@ -154,6 +156,7 @@ class Checksum(_Entry):
 class Manifest(_Entry):
     format_version: int = 1
     target: str
+    board: str | None = None
     partitions: tuple[Partition, ...]
     host_ops: tuple[HostOp, ...]
     memory: Memory | None = None

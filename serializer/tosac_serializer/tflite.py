@@ -1,11 +1,12 @@
 """Graphs to and from .tflite files.
 
-An operator's kind is its builtin name or its custom code. Its attributes are its options and its `version`.
+An operator's kind is its builtin name or its custom code. Its attributes are its options and its `version`, and
+`custom_options` are bytes.
 """
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tosac_serializer.tflite_format import CODES, IDENTIFIER, OPERATORS, OPTIONS
 
 _ALIGNMENT = 16
 _HIGHEST_RANK = 32
-_PLAN_HEADER_WORDS = 3
+_PLAN, _PLAN_HEADER_WORDS = "OfflineMemoryAllocation", 3
 _DTYPES = {number: dtype for dtype, number in TYPES.items()}
 _MODEL_SUBGRAPHS, _SUBGRAPH_TENSORS, _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 0, 1, 2
 
@@ -33,6 +34,8 @@ class _Writer(Writer):
 
     def operator(self, op: Op, code: int, numbers: dict[Value, int]) -> int:
         wiring = code, self.ints([numbers[v] for v in op.inputs]), self.ints([numbers[v] for v in op.outputs])
+        if "custom_options" in op.attrs:
+            return self.table("soo--o", *wiring, self.vector(op.attrs["custom_options"]))
         tag, fields = OPTIONS.get(op.kind, (0, {}))
         assert op.attrs.keys() <= {"version", *fields}, f"{op.kind} cannot store all of {list(op.attrs)}"
         if not tag:
@@ -61,8 +64,11 @@ def tensor_names(graph: Graph) -> dict[Value, str]:
     return {value: name for name, value in names.items()}
 
 
-def write_tflite(graph: Graph) -> bytes:
-    """One subgraph, and a signature that names its inputs and outputs in order. Equal constants share a buffer."""
+def write_tflite(graph: Graph, offsets: Mapping[Value, int] | None = None) -> bytes:
+    """One subgraph, and a signature that names its inputs and outputs in order. Equal constants share a buffer.
+
+    `offsets` are places in TFLite Micro's arena.
+    """
     w, names = _Writer(), tensor_names(graph)
     numbers = {value: index for index, value in enumerate(names)}
     contents = {b"": 0}
@@ -89,13 +95,19 @@ def write_tflite(graph: Graph) -> bytes:
     )
     ports = (w.objects([w.table("os", w.string(names[value]), numbers[value]) for value in side]) for side in sides)
     signature = w.table("ooo", *ports, w.string("serving_default"))
+    metadata = []
+    if offsets:
+        plan = np.array([0, 1, len(names), *(offsets.get(value, -1) for value in names)], "<i4")  # version, subgraphs
+        metadata.append(w.objects([w.table("os", w.string(_PLAN), len(buffers))]))
+        buffers.append(w.table("o", w.vector(plan.tobytes(), alignment=_ALIGNMENT)))
     model = w.table(
-        "soooo--o",
+        "soooo-oo" if metadata else "soooo--o",
         SCHEMA_VERSION,
         w.objects([w.operator_code(kind, version) for kind, version in versions.items()]),
         w.objects([subgraph]),
         w.string("tosac"),
         w.objects(buffers),
+        *metadata,
         w.objects([signature]),
     )
     return w.finish(model, IDENTIFIER, _ALIGNMENT)
@@ -142,7 +154,7 @@ def read_tflite(data: bytes) -> Graph:
 def planned_offsets(data: bytes) -> list[int]:
     """Where in TFLite Micro's arena the file places its inputs, and then its outputs."""
     model, subgraph = _open(data)
-    plans = [entry.scalar(1) for entry in model.tables(6) if entry.string(0) == "OfflineMemoryAllocation"]
+    plans = [entry.scalar(1) for entry in model.tables(6) if entry.string(0) == _PLAN]
     ports = (*subgraph.ints(_SUBGRAPH_INPUTS), *subgraph.ints(_SUBGRAPH_OUTPUTS))
     try:
         plan = model.tables(4)[plans[0]].data(0)

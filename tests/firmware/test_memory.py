@@ -37,12 +37,12 @@ def test_state_is_counted(example):
     assert memory.sram_bytes == memory.arena_bytes + memory.state_bytes
 
 
-def test_host_tensors_are_counted_in_float_and_against_the_budget():
+def test_host_tensors_stay_in_integers_and_count_against_the_budget():
     memory = build(Sort()).report.memory
-    assert memory.host_bytes >= 2 * 4 * 32 * 1024
-    assert memory.sram_bytes == memory.arena_bytes + memory.host_bytes
+    assert 2 * 32 * 1024 <= memory.sram_bytes == memory.arena_bytes + memory.host_bytes < 3 * 32 * 1024
     with pytest.raises(tosac.TosacError, match=r"host tensors.*delegate the host operators"):
         build(Sort(), sram_budget=memory.arena_bytes + 1024)
+    assert build(Sort(), sram_budget=memory.sram_bytes).report.sram_bytes <= memory.sram_bytes
 
 
 def test_a_failed_budget_names_a_size_that_works():

@@ -163,7 +163,7 @@ def test_each_partition_of_a_split_model_gets_sources(tmp_path):
     compiled = tosac.compile(Split(), frames[0], target="ethos-u55-128", calibration=frames, formats="c")
     compiled.save(tmp_path)
     sources = list(tmp_path.glob("*.c"))
-    assert "yours to write" in str(compiled.report) and len(sources) == 6
+    assert len(sources) == 3 * (2 + 1)
     run_compiler("cc", *STRICT, "-shared", "-fPIC", *sources, "-o", "both.so", folder=tmp_path)
 
 

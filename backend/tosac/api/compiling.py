@@ -15,10 +15,12 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosac.api.compiled import Compiled
+from tosac.compiler.device import OnDevice
 from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build
-from tosac.firmware.sources import with_c_sources
+from tosac.firmware.functions import Externs
+from tosac.firmware.sources import with_c_sources, with_one_file
 from tosac.firmware.spelling import prefix
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.data.samples import count_samples, iter_samples
@@ -32,7 +34,8 @@ from tosac.targets import get_target
 from tosac.targets.base import Target
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.selfcheck import self_check
-from tosac_schemas.errors import TosacError, TosacWarning
+from tosac.verify.split import check_cpu_operators
+from tosac_schemas.errors import TosacError, TosacWarning, Unsupported
 
 Source = nn.Module | ExportedProgram | str | Path
 _NEVER = 1 << 30
@@ -42,12 +45,12 @@ def compile(
     model: Source,
     example_inputs: Any = None,
     *,
-    target: str,
+    target: str | None = None,
     calibration: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Compiled:
-    """Compile a module, an exported program or a .pt2 file for one target.
+    """Compile a module, an exported program or a .pt2 file for one target, or for `board=`.
 
     With `calibration`, any iterable of inputs, the model is quantized. docs/python.md lists the options.
     """
@@ -91,7 +94,7 @@ def _compile(
     model: Source,
     args: Any,
     kwargs: Mapping[str, Any] | None,
-    names: Sequence[str],
+    names: Sequence[str | None],
     calibration: Any,
     given: Mapping[str, Any],
 ) -> list[Compiled]:
@@ -116,8 +119,8 @@ def _compile(
 
 def finish(build: Build, original: Original) -> Compiled:
     """The other formats, the self-check, and the warnings."""
-    options, samples, blueprint = build.analysis.options, build.analysis.samples, Blueprint.of(build, original)
-    bundle = _with_formats(build.bundle, options, samples) if build.bundle.manifest.partitions else build.bundle
+    options, blueprint = build.analysis.options, Blueprint.of(build, original)
+    bundle = _with_formats(build)
     if options.check:
         bundle = self_check(build._replace(bundle=bundle), blueprint)
     for concern in bundle.manifest.warnings:
@@ -125,19 +128,41 @@ def finish(build: Build, original: Original) -> Compiled:
     return Compiled(bundle.sealed(), blueprint=blueprint)
 
 
-def _with_formats(bundle: Bundle, options: Options, samples: Sequence[Sample]) -> Bundle:
+def _with_formats(build: Build) -> Bundle:
     """Adds the formats that are made from a whole bundle. The target has written the others, if it has them."""
-    kinds = bundle.manifest.partitions[0].files
-    for wanted in options.formats:
+    options, sample = build.analysis.options, next(iter(build.analysis.samples), ())
+    device, partitions = build.device if isinstance(build.device, OnDevice) else None, build.bundle.manifest.partitions
+    if not partitions and not (device and device.arena and "c" in options.formats):
+        return build.bundle
+    bundle = _for_the_device(build)
+    for wanted in options.formats if partitions else ["c"]:
         if wanted == "c":
-            bundle = with_c_sources(bundle, options.name, next(iter(samples), ()))
+            bundle = with_c_sources(bundle, options.name, sample, device)
         elif wanted == "pte":
             from tosac.executorch.pte import build_pte
 
             bundle = bundle.with_files({f"{prefix(options.name)}.pte": build_pte(bundle, options.pte_ports)})
-        elif not any(kind.endswith(wanted) for kind in kinds):
+        elif not any(kind.endswith(wanted) for kind in partitions[0].files):
             raise TosacError(f"{bundle.manifest.target} has no {wanted} format. Leave it out, or change the target.")
     return bundle
+
+
+def _for_the_device(build: Build) -> Bundle:
+    """A split model's one .tflite file, and the warnings about what its CPU operators ship as."""
+    bundle, device, options, sample = build.bundle, build.device, build.analysis.options, build.analysis.sample
+    is_asked_for, concerns = not {"c", "tflite"}.isdisjoint(options.formats), list[str]()
+    if isinstance(device, Unsupported) and is_asked_for:
+        concerns.append(
+            f"Only the partitions were written, and the host operators are yours to write: {device.reason}."
+        )
+    if isinstance(device, OnDevice):
+        if device.file:
+            bundle = with_one_file(bundle, options.name, device, has_c="c" in options.formats)
+        if is_asked_for:
+            concerns += Externs(prefix(options.name), device.joined.graph).warnings()
+        if options.check and sample is not None and (is_asked_for or device.file):
+            concerns += check_cpu_operators(bundle, device.joined, sample, with_builtins=bool(device.file))
+    return bundle.with_fields(warnings=(*bundle.manifest.warnings, *concerns))
 
 
 def warn(concern: str) -> None:

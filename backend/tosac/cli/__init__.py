@@ -21,6 +21,7 @@ app.command()(running.verify)
 app.command()(inspecting.inspect)
 app.command()(building.compare)
 app.command()(support.targets)
+app.command()(support.boards)
 app.command()(support.ops)
 
 

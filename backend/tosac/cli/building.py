@@ -21,7 +21,7 @@ MODEL_HELP = "A .pt2 file, or package.module:factory or file.py:factory that ret
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
 
-def build(model: str, names: Sequence[str], flags: Flags) -> "tuple[LoadedModel, dict[str, tosac.Compiled]]":
+def build(model: str, names: Sequence[str | None], flags: Flags) -> "tuple[LoadedModel, dict[str, tosac.Compiled]]":
     options = flags.options()
     with as_usage():
         targets = [get_target(name, Options.parse(options).settings) for name in names]
@@ -39,8 +39,10 @@ def build(model: str, names: Sequence[str], flags: Flags) -> "tuple[LoadedModel,
 def compile(
     flags: Flags,
     model: Model,
-    target: Annotated[str, typer.Option("--target", "-t", metavar="NAME", help="`tosac targets` lists them.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where the bundle goes.")],
+    target: Annotated[
+        str | None, typer.Option("--target", "-t", metavar="NAME", help="One of `tosac targets`.")
+    ] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an HTML report too.")] = None,
     as_json: AsJson = False,
 ) -> None:

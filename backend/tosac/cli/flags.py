@@ -50,12 +50,16 @@ class Flags:
     no_equalize: Annotated[bool, _precision("--no-equalize", "", "Leave the channels' ranges as they are.")] = False
     no_check: Annotated[bool, _precision("--no-check", "", "Skip the checks of the result.")] = False
 
+    board: Annotated[Text, _device("--board", "NAME", "One of `tosac boards`, or your own .toml file.")] = None
     sram_budget: Annotated[Text, _device("--sram-budget", "SIZE", "Fit into this much SRAM, such as 256K.")] = None
     flash_budget: Annotated[Text, _device("--flash-budget", "SIZE", "Fail above this much flash.")] = None
     no_fallback: Annotated[bool, _device("--no-fallback", "", "Fail if an operator stays on the host.")] = False
     no_npu_compiler: Annotated[bool, _device("--no-npu-compiler", "", "Stop at the .tosa or .tflite file.")] = False
     formats: Annotated[Many, _device("--format", "formats", "Write this too. Repeatable.")] = None
     name: Annotated[str, _device("--name", "NAME", "Names the C sources and the .pte file.")] = Options.name
+    fetch_constants_to_sram: Annotated[
+        bool, _device("--fetch-constants-to-sram", "", "Neutron: keep the weights in flash.")
+    ] = False
     pte_ports: Annotated[str, _device("--pte-ports", "pte_ports", "What a .pte takes and gives.")] = Options.pte_ports
 
     vela_system_config: Annotated[Text, _vela("--vela-system-config", "NAME", "A system in the .ini file.")] = None

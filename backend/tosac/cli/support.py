@@ -1,4 +1,4 @@
-"""`tosac targets` and `tosac ops`."""
+"""`tosac targets`, `tosac boards` and `tosac ops`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
@@ -7,7 +7,9 @@ import typer
 
 from tosac.cli.flags import words
 from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, print_table, progress_bar, stdout_reserved
+from tosac.runtime.report import kib
 from tosac.targets import DESCRIPTIONS, get_target
+from tosac.targets.boards import known_boards
 
 Reasons = Mapping[str, Mapping[str, str | None]]  # by call, then by target
 
@@ -15,6 +17,19 @@ Reasons = Mapping[str, Mapping[str, str | None]]  # by call, then by target
 def targets(as_json: AsJson = False) -> None:
     """List the targets."""
     return print_json(DESCRIPTIONS) if as_json else print_table(list(DESCRIPTIONS.items()))
+
+
+def boards(as_json: AsJson = False) -> None:
+    """List the boards. The JSON has the source of every figure."""
+    if as_json:
+        return print_json({name: board.model_dump(exclude_defaults=True) for name, board in known_boards().items()})
+    rows = [["Board", "Target", "Clock", "Memory mode", "SRAM", "Flash"]]
+    for name, board in known_boards().items():
+        clock, sizes = board.clock_mhz and f"{board.clock_mhz:g} MHz", (board.sram, board.flash)
+        rows.append(
+            [name, board.target, clock or "-", board.memory_mode or "-", *(kib(n) if n else "-" for n in sizes)]
+        )
+    return print_table(rows)
 
 
 def ops(

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from tosac.compiler import memory
 from tosac.compiler.analysis import Analysis, analyze
 from tosac.compiler.blame import LateRejection, name_of_layer
 from tosac.compiler.lowering import Part, lower
@@ -64,13 +63,13 @@ def _build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags)
     while True:
         wary = target.wary_of(frozenset(suspects))
         steps = lower(analysis, graph, wary, tags)
-        bundle = package(analysis, quantized, steps, wary)
-        parts, budget = [step for step in steps if isinstance(step, Part)], memory.arena_budget(analysis, graph, steps)
+        build = package(analysis, quantized, steps, wary)
+        bundle, parts, budget = build.bundle, [step for step in steps if isinstance(step, Part)], build.partition_budget
         fault = find_miscompile(bundle, parts, wary, budget, analysis.sample) if options.check else None
         if fault is None:
             names = map(name_of_layer, suspects.values())
             notes = (f"Vela miscompiled {name}, so it is kept apart from its neighbours." for name in names)
-            return Build(bundle.with_notes(*notes), target, analysis, quantized, steps)
+            return build._replace(bundle=bundle.with_notes(*notes), target=target)
         if fault.origin.node in suspects or len(suspects) == _MOST_RETRIES:
             advice = "try another memory mode or NPU, or another version of ethos-u-vela"
             reason = Unsupported(f"Vela miscompiles it, and the command stream {fault.symptom}", advice)

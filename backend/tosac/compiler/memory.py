@@ -25,7 +25,8 @@ def state_bytes(graph: Graph, ties: Sequence[Tie]) -> int:
 
 
 def host_bytes(graph: Graph, steps: Sequence[Op | Part]) -> int:
-    """The most that is ever held outside the arena between steps. Host operators work in float."""
+    """The most that is ever held outside the arena between steps. This is for host operators that work in float,
+    as ExecuTorch's do."""
     on_host = {value for op in graph.ops if op.kind == Kind.HOST for value in (*op.inputs, *op.outputs)}
     if not on_host:
         return 0
@@ -65,24 +66,49 @@ def total(footprints: Sequence[Footprint | None], state: int, host: int, host_co
     )
 
 
+def planned(footprints: Sequence[Footprint], arena: int, state: int, flash: int) -> Memory:
+    """Of a split model, whose `arena` bytes hold every tensor and the state."""
+    resident = sum(each.resident_bytes for each in footprints)
+    largest = max(footprints, key=lambda each: each.arena_bytes - each.resident_bytes, default=Footprint(0, 0, ""))
+    own = min(largest.arena_bytes - largest.resident_bytes, arena - state)
+    shares = {"arena_bytes": own + resident, "state_bytes": state, "host_bytes": arena - state - own}
+    sram_is_a_cache = any(each.external_bytes for each in footprints)
+    if sram_is_a_cache:
+        shares = {"arena_bytes": largest.arena_bytes, "state_bytes": 0, "host_bytes": 0}
+    return Memory(
+        sram_bytes=sum(shares.values()),
+        external_bytes=arena if sram_is_a_cache else 0,
+        flash_bytes=flash,
+        peak_layer=largest.peak_layer,
+        **shares,
+    )
+
+
+def covering(forms: Sequence[Memory]) -> Memory:
+    """What serves for any of several forms of one model."""
+    most = {name: max(getattr(form, name) for form in forms) for name in ("flash_bytes", "external_bytes")}
+    return max(forms, key=lambda form: form.sram_bytes).model_copy(update=most)
+
+
 def check_budgets(memory: Memory | None, target: Target, options: Options) -> None:
     if memory is None:
-        if options.sram_budget or options.flash_budget:
+        if options.own_budgets:
             raise TosacError(
                 f"A budget cannot be checked, because nothing tells how much memory {target.name} needs here. "
                 "That takes an Ethos-U target with Vela running, or TFLite Micro installed, and a delegated model."
             )
         return
+    device = options.board.name if options.board else target.name
     if options.sram_budget and memory.sram_bytes > options.sram_budget:
         remedies = {
-            "delegate the host operators, whose tensors are float": memory.host_bytes,
+            "delegate the host operators": memory.host_bytes,
             "keep a shorter state": memory.state_bytes,
             "use int8 activations": options.activations != "int8",
             "leave the weights in flash, with the memory mode Shared_Sram": target.weights_in_sram,
             "use a smaller input, or fewer channels or an earlier stride at that layer": True,
         }
         raise TosacError(
-            f"The model does not fit {kib(options.sram_budget)} of SRAM on {target.name}. "
+            f"The model does not fit {kib(options.sram_budget)} of SRAM on {device}. "
             f"The least that was reached is {describe_sram(memory)}. "
             f"To fit: {'; or '.join(remedy for remedy, helps in remedies.items() if helps)}."
         )
@@ -90,6 +116,6 @@ def check_budgets(memory: Memory | None, target: Target, options: Options) -> No
         could_narrow = options.weights != "int4" and DType.INT4 in target.weight_types
         narrower = 'weights="int4" (--weights int4), or ' if could_narrow else ""
         raise TosacError(
-            f"The model does not fit {kib(options.flash_budget)} of flash on {target.name}: "
+            f"The model does not fit {kib(options.flash_budget)} of flash on {device}: "
             f"it needs {kib(memory.flash_bytes)}. To fit: use {narrower}fewer weights."
         )

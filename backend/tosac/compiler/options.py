@@ -1,16 +1,16 @@
 """The keyword options of `tosac.compile`."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tosac.compiler.metrics import METRICS, Metric
+from tosac.targets.boards import Board, find_board
 from tosac.targets.settings import Settings, VelaOptions
+from tosac.targets.sizes import parse_size
 from tosac_schemas.errors import TosacError, did_you_mean
 
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 CHOICES = {
     "activations": ("int8", "int16"),
     "weights": ("int8", "int4"),
@@ -38,6 +38,8 @@ class Options:
     formats: Sequence[str] = ()
     name: str = "model"
     npu_compiler: bool = True
+    board: Board | None = None
+    fetch_constants_to_sram: bool = False
     vela: VelaOptions = field(default_factory=VelaOptions)
     sram_budget: int | None = None
     flash_budget: int | None = None
@@ -52,7 +54,14 @@ class Options:
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.npu_compiler, self.formats, self.vela, saves_sram=bool(self.sram_budget))
+        saves_sram, fetches = "sram_budget" in self.own_budgets, self.fetch_constants_to_sram
+        return Settings(self.npu_compiler, self.formats, self.vela, saves_sram, self.board, fetches)
+
+    @property
+    def own_budgets(self) -> list[str]:
+        """Those that are not simply the board's."""
+        usual = _budgets_of(self.board)
+        return [name for name in ("sram_budget", "flash_budget") if getattr(self, name) not in (None, usual.get(name))]
 
     @property
     def has_a_goal(self) -> bool:
@@ -77,12 +86,19 @@ class Options:
         for name, kind in (("tie", Mapping), ("overrides", Mapping), ("name", str)):
             if name in values and not isinstance(values[name], kind):
                 raise TosacError(f"{name}= takes a {'dict' if kind is Mapping else 'string'}, not {values[name]!r}.")
+        if values.get("board") is not None:
+            values["board"] = find_board(values["board"])
+            values |= {name: values.get(name) or size for name, size in _budgets_of(values["board"]).items()}
         options = cls(**values)
         check_decibels(options.min_sqnr_db)
         _check_metric(options.metric, options.min_metric)
-        if not options.npu_compiler and (options.sram_budget or options.flash_budget):
+        if not options.npu_compiler and options.own_budgets:
             raise TosacError("A budget cannot be checked without the NPU's compiler. Leave out one of the two options.")
         return options
+
+
+def _budgets_of(board: Board | None) -> dict[str, int | None]:
+    return {"sram_budget": board.sram, "flash_budget": board.flash} if board else {}
 
 
 def check_choice(name: str, value: object) -> None:
@@ -111,12 +127,3 @@ def _check_metric(metric: object, least: object) -> None:
 def check_decibels(figure: object) -> None:
     if figure is not None and not _is_a_number(figure):
         raise TosacError(f"min_sqnr_db takes a number of decibels, such as 20, not {figure!r}.")
-
-
-def parse_size(size: str | int) -> int:
-    """Bytes in "256K", "1.5M", "512KiB" or a plain number. K, KB and KiB all mean 1024, as on a data sheet."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmg])i?)?b?", str(size).strip().lower())
-    count = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
-    if count < 1:
-        raise TosacError(f"{size!r} is not a size. Give a positive number of bytes, or a size such as 256K or 1.5M.")
-    return count

@@ -9,6 +9,8 @@ import torch
 
 from tosac.compiler import memory
 from tosac.compiler.analysis import Analysis
+from tosac.compiler.device import OnDevice, Planner, memory_of
+from tosac.compiler.joining import Ports, join
 from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
 from tosac.ir.grids import scale_of, zero_of
@@ -17,6 +19,7 @@ from tosac.passes.channel_ports import Channels, without_conversions
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.targets.base import Built, Target
+from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Op, Shape, Value
 from tosac_schemas.manifest import Manifest, Partition, Port, Program, State, Step
 
@@ -32,21 +35,29 @@ class Build(NamedTuple):
     analysis: Analysis
     quantized: Quantized
     steps: Sequence[Op | Part]
+    partition_budget: int | None = None  # of SRAM
+    device: OnDevice | Unsupported | None = None  # for a split model, or why it cannot run without PyTorch
 
 
-def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part], target: Target) -> Bundle:
-    """Raises `TosacError` if the model is over a budget."""
+def package(
+    analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part], target: Target, joins: bool = True
+) -> Build:
+    """Raises `TosacError` if the model is over a budget. Without `joins`, a split model only runs on the host."""
     (graph, units), options = without_conversions(quantized.graph), analysis.options
     parts = [step for step in steps if isinstance(step, Part)]
     state, host = memory.state_bytes(graph, analysis.ties), memory.host_bytes(graph, steps)
-    budget = memory.arena_budget(analysis, graph, steps)
+    is_whole = len(steps) == len(parts) == 1
+    ports = [_ports(analysis, graph, units, part, is_whole) for part in parts]
+    planner = _planner(analysis, graph, steps, ports, target) if joins and not is_whole else None
+    has_interpreter = not {"pte", "tflite"}.isdisjoint(options.formats)  # Their kernels hold more between partitions.
+    budget = planner.partition_budget() if isinstance(planner, Planner) and not has_interpreter else None
+    budget = budget or memory.arena_budget(analysis, graph, steps)
     program, tensors = _wire(analysis, graph, steps)
     files = {_CONSTANTS: pack_tensors(tensors)} if tensors else {}
     partitions: list[Partition] = []
     builts: list[Built] = []
     notes: list[str] = []
-    for index, part in enumerate(parts):
-        inputs, outputs = _ports(analysis, graph, units, part, is_whole=len(steps) == 1)
+    for index, (part, (inputs, outputs)) in enumerate(zip(parts, ports, strict=True)):
         lowered = part.lowered.graph
         for value, port in zip((*lowered.inputs, *lowered.outputs), (*inputs, *outputs), strict=True):
             value.name = port.name
@@ -59,7 +70,11 @@ def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part]
 
     initial = {each.initial for each in program.states}
     host_data = sum(tensor.numel() * tensor.element_size() for key, tensor in tensors.items() if key not in initial)
-    needed = memory.total([built.footprint for built in builts], state, host, host_data)
+    device = planner.plan(builts) if isinstance(planner, Planner) else planner
+    forms = memory_of(device, builts, options.formats) if isinstance(device, OnDevice) else []
+    in_float = memory.total([built.footprint for built in builts], state, host, host_data)
+    forms += [in_float] if in_float and (not forms or "pte" in options.formats) else []
+    needed = memory.covering(forms) if forms else None
     memory.check_budgets(needed, target, options)
     by_channel = dict.fromkeys(p.name for each in partitions for p in (*each.inputs, *each.outputs) if p.scales)
     notes += [
@@ -70,6 +85,7 @@ def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part]
     manifest = Manifest(
         format_version=2 if by_channel else 1,
         target=target.name,
+        board=options.board.name if options.board else None,
         partitions=tuple(partitions),
         host_ops=analysis.host_ops,
         memory=needed,
@@ -78,7 +94,18 @@ def package(analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part]
         notes=tuple(notes),
         warnings=() if parts else (f"Nothing was delegated to {target.name}: the model runs on the host.",),
     )
-    return Bundle(manifest, files)
+    return Build(Bundle(manifest, files), target, analysis, quantized, steps, budget, device)
+
+
+def _planner(
+    analysis: Analysis, graph: Graph, steps: Sequence[Op | Part], ports: Sequence[Ports], target: Target
+) -> Planner | Unsupported | None:
+    if not target.has_one_arena and target.dialect.kind != "tflite":
+        return None
+    try:
+        return Planner(join(analysis, graph, steps, ports), target, analysis.options.sram_budget)
+    except Unsupported as reason:
+        return reason
 
 
 def _wire(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> tuple[Program, dict[str, torch.Tensor]]:

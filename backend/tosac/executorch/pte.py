@@ -128,7 +128,7 @@ class _Model(nn.Module):
 
     def _run(self, step: Step, operands: Sequence[Tensor]) -> list[Tensor]:
         if step.partition is None:
-            return HostCall.from_json(step.call or {}, self.constants)(operands)
+            return HostCall.from_json(step.call or {}, self.constants)(operands, settles_ties=False)
         partition, delegate = self.manifest.partitions[step.partition], self.delegates[step.partition]
         return list(map(_decode, delegate(*map(_encode, operands, partition.inputs)), partition.outputs))
 

@@ -2,6 +2,9 @@
 
 import re
 
+from tosac.cpu.formulas import literal, stored_type
+from tosac_schemas.graph import Value
+
 
 def word(name: str) -> str:
     """Safe after a prefix. C++ reserves double underscores, so there are none."""
@@ -18,6 +21,12 @@ def string(text: str) -> str:
     """Three-digit octal escapes end by themselves, and take care of quotes, trigraphs and line breaks alike."""
     data = text.encode(errors="replace")[:1024]
     return '"' + re.sub(rb"[^\w .-]", lambda match: b"\\%03o" % match[0][0], data).decode() + '"'
+
+
+def table(declaration: str, value: Value) -> str:
+    numbers = ", ".join(literal(number, value.dtype) for number in value.data.flat)
+    rows = re.findall(r"\S.{,114}(?:,|$)", numbers)
+    return f"static const {stored_type(value.dtype)} {declaration} = {{\n    " + "\n    ".join(rows) + "\n};"
 
 
 def array(declaration: str, data: bytes) -> str:

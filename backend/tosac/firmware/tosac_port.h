@@ -6,11 +6,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef __cplusplus
+/* To a Cortex-M cache line; the NPU itself needs 16. C++ takes alignas only before `static`, and C99 has none. */
+#if defined(__GNUC__) || defined(__ICCARM__)
+#define TOSAC_ALIGNED __attribute__((aligned(32)))
+#elif defined(__cplusplus)
 #define TOSAC_ALIGNED alignas(32)
 #else
-#define TOSAC_ALIGNED _Alignas(32) /* a Cortex-M cache line; the NPU itself needs 16 */
+#define TOSAC_ALIGNED _Alignas(32)
 #endif
+
+/* What a split model's invoke may return, beside 0 and the errors of the driver and of your own operators. */
+#define TOSAC_BAD_VALUE (-100)   /* an index was out of range, or an integer was divided by zero */
+#define TOSAC_OTHER_ARENA (-101) /* the state lies in the arena of the last call */
 
 #define TOSAC_MAX_RANK 8
 
@@ -92,21 +99,26 @@ static inline float tosac_stored(const tosac_port *port, const void *data, size_
     }
 }
 
-/* From reals in PyTorch's order to the port's order and type. Rounds half to even, and saturates. */
+/* Rounds half to even, and saturates. */
+static inline void tosac_store(const tosac_port *port, void *data, size_t index, float real)
+{
+    const tosac_grid grid = tosac_grid_at(port, index);
+    const float level = rintf(real / grid.scale) + grid.zero_point;
+    switch (port->dtype) {
+    case TOSAC_BOOL: ((uint8_t *)data)[index] = real != 0.0f; break;
+    case TOSAC_INT8: ((int8_t *)data)[index] = (int8_t)fminf(fmaxf(level, -128.0f), 127.0f); break;
+    case TOSAC_UINT8: ((uint8_t *)data)[index] = (uint8_t)fminf(fmaxf(level, 0.0f), 255.0f); break;
+    case TOSAC_INT16: ((int16_t *)data)[index] = (int16_t)fminf(fmaxf(level, -32768.0f), 32767.0f); break;
+    case TOSAC_INT32: ((int32_t *)data)[index] = (int32_t)fminf(fmaxf(level, -0x1p31f), 0x1.fffffep30f); break;
+    case TOSAC_FLOAT32: ((float *)data)[index] = real; break;
+    }
+}
+
+/* From reals in PyTorch's order to the port's order and type. */
 static inline void tosac_quantize(const tosac_port *port, const float *reals, void *data)
 {
     for (size_t index = 0; index < port->count; index++) {
-        const float real = reals[tosac_pytorch_index(port, index)];
-        const tosac_grid grid = tosac_grid_at(port, index);
-        const float level = rintf(real / grid.scale) + grid.zero_point;
-        switch (port->dtype) {
-        case TOSAC_BOOL: ((uint8_t *)data)[index] = real != 0.0f; break;
-        case TOSAC_INT8: ((int8_t *)data)[index] = (int8_t)fminf(fmaxf(level, -128.0f), 127.0f); break;
-        case TOSAC_UINT8: ((uint8_t *)data)[index] = (uint8_t)fminf(fmaxf(level, 0.0f), 255.0f); break;
-        case TOSAC_INT16: ((int16_t *)data)[index] = (int16_t)fminf(fmaxf(level, -32768.0f), 32767.0f); break;
-        case TOSAC_INT32: ((int32_t *)data)[index] = (int32_t)fminf(fmaxf(level, -0x1p31f), 0x1.fffffep30f); break;
-        case TOSAC_FLOAT32: ((float *)data)[index] = real; break;
-        }
+        tosac_store(port, data, index, reals[tosac_pytorch_index(port, index)]);
     }
 }
 
@@ -128,6 +140,19 @@ static inline float tosac_difference(const tosac_port *port, const void *first, 
         largest = !isnan(a) != !isnan(b) ? INFINITY : fmaxf(largest, fabsf(a - b));
     }
     return largest;
+}
+
+/* The same, for a port that the CPU may have computed. Its floats differ from the host's in their last bits, so there a
+ * step is a thousandth of the largest expected value, and only whole steps count. */
+static inline float tosac_error(const tosac_port *port, const void *actual, const void *expected)
+{
+    const float difference = tosac_difference(port, actual, expected);
+    float step = 1e-30f;
+    for (size_t index = 0; index < port->count; index++) {
+        const float size = fabsf(tosac_stored(port, expected, index));
+        step = isfinite(size) ? fmaxf(step, size / 1000.0f) : step;
+    }
+    return port->dtype == TOSAC_FLOAT32 ? floorf(difference / step) : difference;
 }
 
 #endif

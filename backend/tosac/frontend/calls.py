@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from tosac.frontend import rules  # noqa: F401 (they register)
 from tosac.frontend.program import operator_of, out_of_place
-from tosac.frontend.registry import DECOMPOSITIONS, RULES, pytorch_decomposition, registered
+from tosac.frontend.registry import CPU_RULES, DECOMPOSITIONS, RULES, pytorch_decomposition, registered
 from tosac.frontend.tracing import trace
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
@@ -56,11 +56,20 @@ def leaves_of(arguments: Any) -> list[Any]:
     return leaves
 
 
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = next(theirs for theirs, ours in reversed(_DTYPES.items()) if ours is dtype)
+    return found
+
+
 def as_expr(builder: Builder, tensor: torch.Tensor) -> Expr:
     if tensor.is_complex() or tensor.layout != torch.strided:
         raise Unsupported(f"a {tensor.dtype} {tensor.layout} constant has no NPU type")
     dtype = _DTYPES.get(tensor.dtype, DType.FP32 if tensor.is_floating_point() else DType.INT32)
     return builder.constant((tensor.float() if dtype.is_float else tensor).resolve_neg().numpy(), dtype)
+
+
+class CpuBuilder(Builder):
+    """What is imported into it will run on the CPU, which has rules of its own."""
 
 
 class OpaqueInput(Unsupported):
@@ -160,8 +169,9 @@ def _conform(found: Meaning, example: Any, op: OpOverload) -> Meaning:
 
 def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, within: Nesting) -> Meaning:
     users = None if op in within else registered(DECOMPOSITIONS, op)
-    if not users and (entry := registered(RULES, op)):
-        args, kwargs = _by_schema(op, *arguments)
+    for_the_cpu = registered(CPU_RULES, op) if isinstance(builder, CpuBuilder) else None
+    if not users and (entry := for_the_cpu or registered(RULES, op)):
+        args, kwargs = by_schema(op, *arguments)
         if "like" in _signature(entry).parameters:
             kwargs["like"] = type_of(pytree.tree_leaves(node.meta["val"])[0])
         if "op" in _signature(entry).parameters:
@@ -206,7 +216,7 @@ def _parameters(op: OpOverload) -> list[tuple[str, bool, Any]]:
     return [(each.name, each.kwarg_only, each.default_value) for each in op._schema.arguments]
 
 
-def _by_schema(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+def by_schema(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     """Every positional argument in its place, and the keyword-only ones that matter."""
     positional, named = list(args), {}
     for name, keyword_only, default in _parameters(op)[len(args) :]:

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
 from tosac.frontend.calls import Meaning, OpaqueInput, TooWide, as_expr, import_call, leaves_of, type_of
+from tosac.frontend.cpu.host_calls import import_for_cpu
 from tosac.frontend.interface import example_of, signature_of
 from tosac.frontend.program import operator_of, origin_of, out_of_place, stored_tensors
 from tosac.ir import model
@@ -96,6 +97,7 @@ class _Importer:
             weight_scales=self.weight_scales,
             is_quantized=any(node.operator.startswith("quantized_decomposed.") for node in self.nodes.values()),
             has_floats=any(dtype is not None and dtype.is_floating_point for dtype in dtypes),
+            import_for_cpu=import_for_cpu,
         )
 
     def call(self, node: Node) -> Meaning:

@@ -14,17 +14,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A key is one overload, "aten.add.Tensor", or all of an operator's, "aten.add".
 RULES: Registry[str, Callable[..., Any]] = Registry("rule")
+CPU_RULES: Registry[str, Callable[..., Any]] = Registry("CPU rule")  # in place of those, for a host operator
 DECOMPOSITIONS: Registry[str, Callable[..., Any]] = Registry("decomposition")  # the user's, in PyTorch operators
 
 
-def rule(names: str) -> Callable[[Function], Function]:
+def rule(names: str, table: Registry[str, Callable[..., Any]] = RULES) -> Callable[[Function], Function]:
     """Register a rule for ATen operators, named with spaces between them.
 
     It gets the schema's arguments, with `Expr`s for tensors, and keyword-only ones only where they are not the default.
     It may also ask for `like`, the result's type, and `op`, the overload. It raises `Unsupported` to decline.
     """
 
-    return RULES.entry(*(name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names.split()))
+    return table.entry(*(name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names.split()))
 
 
 def register_decomposition(

@@ -100,6 +100,11 @@ def gather(x: Expr, axis: int, indices: Expr) -> Expr:
     return placed.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
+def gather_in_rows(x: Expr, indices: Expr) -> Expr:
+    """Each row of `x` at the indices in the same row."""
+    return x.reshape(-1, x.shape[-1], 1).op(Kind.GATHER, indices.cast(DType.INT32)).reshape(*indices.shape)
+
+
 def matmul(a: Expr, b: Expr) -> Expr:
     """As `torch.matmul`. A constant matrix becomes the weights of a linear layer, which NPUs run far faster."""
     if a.rank == 1:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tosac.ir.ranking import WITH_TIES_SETTLED
 from tosac_schemas.errors import TosacError
 
 # Arithmetic on data-dependent sizes, which an exported graph spells with Python's own functions.
@@ -60,16 +61,28 @@ class HostCall:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
-    def __call__(self, operands: Sequence[Any]) -> list[Any]:
+    @property
+    def function(self) -> Callable[..., Any]:
+        return _resolve(self.name)
+
+    def arguments(self, operand: Callable[[Operand], Any]) -> tuple[list[Any], dict[str, Any]]:
         def fill(argument: Any) -> Any:
             if isinstance(argument, Operand):
-                value = operands[argument.index]
-                value = value.clone(memory_format=torch.contiguous_format) if "as_strided" in self.name else value
-                return value if argument.dtype is None else value.to(argument.dtype)
+                return operand(argument)
             return [fill(item) for item in argument] if isinstance(argument, list | tuple) else argument
 
-        results = _resolve(self.name)(*fill(self.args), **{key: fill(v) for key, v in self.kwargs.items()})
-        return tree_leaves(results)
+        return fill(self.args), {key: fill(value) for key, value in self.kwargs.items()}
+
+    def __call__(self, operands: Sequence[Any], settles_ties: bool = True) -> list[Any]:
+        def tensor(operand: Operand) -> Any:
+            value = operands[operand.index]
+            value = value.clone(memory_format=torch.contiguous_format) if "as_strided" in self.name else value
+            return value if operand.dtype is None else value.to(operand.dtype)
+
+        args, kwargs = self.arguments(tensor)
+        settled = WITH_TIES_SETTLED.get(self.name) if settles_ties else None
+        function: Callable[..., Any] = settled or self.function
+        return tree_leaves(function(*args, **kwargs))
 
     def to_json(self, store: Callable[[torch.Tensor], str]) -> dict[str, Any]:
         """`store` keeps a constant tensor and returns its key."""

@@ -78,3 +78,20 @@ def avg_pool(x: Tensor, kernel: Shape, stride: Shape, pad: Shape) -> Tensor:
 
 def resize(x: Tensor, size: Shape, mode: str, align_corners: bool) -> Tensor:
     return F.interpolate(_nchw(x), size, mode=mode, align_corners=align_corners or None).permute(0, 2, 3, 1)
+
+
+def scan(x: Tensor, reduction: str) -> Tensor:
+    running = getattr(x, "cum" + reduction.removeprefix("a"))(-1)
+    return running if isinstance(running, Tensor) else running[0]
+
+
+def scatter(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    return x.scatter(1, indices.long()[..., None].expand_as(rows), rows)
+
+
+def accumulate(x: Tensor, indices: Tensor, rows: Tensor, reduction: str) -> Tensor:
+    return x.scatter_reduce(1, indices.long()[..., None].expand_as(rows), rows, str(reduction))
+
+
+def fft(real: Tensor, imaginary: Tensor, count: int) -> Tensor:
+    return torch.view_as_real(torch.fft.fft(torch.complex(real, imaginary))[..., :count].contiguous())

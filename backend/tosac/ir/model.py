@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tosac.ir.held import CpuImporter
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import Structure
 from tosac_schemas.errors import Unsupported
@@ -52,6 +53,7 @@ class Model:
     weight_scales: Mapping[str, Array]  # for a node that reads weights which are quantized already, their scales
     is_quantized: bool  # it has quantize or dequantize nodes
     has_floats: bool
+    import_for_cpu: CpuImporter
 
 
 def in_order(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tosac.ir import boxes, meanings
+from tosac.ir import boxes, meanings, ranking
 from tosac.ir.grids import Range, range_of
 from tosac_schemas.graph import DType, Graph, Op, Quant, Shape, TensorType
 from tosac_schemas.shapes import resized, window_counts
@@ -26,7 +26,8 @@ Kind = enum.StrEnum(
     "ADD SUB MUL DIV INT_DIV POW MAXIMUM MINIMUM AFFINE MAP FUNCTION CAST REQUANTIZE QUANTIZE DEQUANTIZE "
     "BITWISE_AND BITWISE_OR BITWISE_XOR LOGICAL_AND LOGICAL_OR LOGICAL_XOR LOGICAL_NOT EQ GT GE SELECT "
     "VIEW SLICE PAD TILE CONCAT REVERSE GATHER SUM MEAN ANY ALL AMAX AMIN PROD ARGMAX "
-    "SOFTMAX NORMALIZE MAGNITUDE LENGTH LINEAR MATMUL ATTEND CONV MAX_POOL AVG_POOL RESIZE HOST",
+    "SOFTMAX NORMALIZE MAGNITUDE LENGTH LINEAR MATMUL ATTEND CONV MAX_POOL AVG_POOL RESIZE "
+    "SORT ARGSORT SCAN SCATTER ACCUMULATE FFT NMS HOST",
 )
 
 
@@ -174,7 +175,7 @@ _pointwise(Kind.MAGNITUDE, meanings.magnitude, approximated=True)
 _pointwise(Kind.CAST, meanings.cast, bounds=lambda op: Range(0, 1) if op.inputs[0].dtype is DType.BOOL else None)
 _pointwise(Kind.AFFINE, lambda x, scale, shift: torch.addcmul(shift, x, scale))  # both are constants
 _pointwise(Kind.MAP, _run_body)  # `body` is a graph of element-wise operators with one input and scalar constants
-_pointwise(Kind.FUNCTION, lambda x, name, call: call(x))  # any other ATen function of one tensor
+_pointwise(Kind.FUNCTION, lambda *operands, name, call: call(*operands))  # any other ATen function of floats
 _pointwise(Kind.REQUANTIZE, meanings.requantize, rounds=True, on_grid=True, bounds=_span_of_its_grid)
 _pointwise(Kind.QUANTIZE, meanings.quantize, rounds=True)  # to and from integers that the model itself handles
 _pointwise(Kind.DEQUANTIZE, meanings.dequantize, on_grid=True, bounds=_span_of_its_grid)
@@ -282,3 +283,25 @@ _define(Kind.CONV, _conv_shape, meanings.conv, reads=boxes.of_conv, has_weights=
 _define(Kind.MAX_POOL, _pool_shape, meanings.max_pool, Role.COPIES, passes_factors=_always)
 _define(Kind.AVG_POOL, _pool_shape, meanings.avg_pool, Role.BLENDS, passes_factors=_always)  # padding does not count
 _define(Kind.RESIZE, _resize_shape, meanings.resize, Role.BLENDS, passes_factors=_always, approximated=True)
+
+
+# Operators that only the CPU has. `reduction` is SUM, PROD, AMAX or AMIN.
+
+
+def _first(x: Shape, count: int, descending: bool) -> Shape:
+    return (*x[:-1], count)
+
+
+# The first `count` of each row. Equal values keep their order, and NaN is the greatest.
+_define(Kind.SORT, _first, lambda x, count, descending: ranking.first(x, count, -1, descending)[0], Role.COPIES)
+_define(
+    Kind.ARGSORT, _first, lambda x, count, descending: ranking.first(x, count, -1, descending)[1], dtype=DType.INT32
+)
+_define(Kind.SCAN, _same, meanings.scan)  # along the last axis
+# Rows of [N, W, C] into a copy of [N, K, C], in order, at indices of [N, W].
+_define(Kind.SCATTER, _same, meanings.scatter, Role.COPIES)
+_define(Kind.ACCUMULATE, _same, meanings.accumulate)
+# The first `count` bins of each row, from its real and imaginary parts to a last axis that holds both.
+_define(Kind.FFT, lambda real, _, count: (*real[:-1], count, 2), meanings.fft)
+# From boxes, scores and a mask of the candidates, to the indices of those kept and then -1.
+_define(Kind.NMS, lambda *_, count, most_overlap: (count,), ranking.suppress, dtype=DType.INT32)

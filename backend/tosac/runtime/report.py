@@ -95,7 +95,8 @@ class Report:
         count, steps = len(self.partitions), self._manifest.program.steps
         on_host = sum(step.partition is None for step in steps)
         hosted = f"{on_host or 'no'} host operator{'s' * (on_host != 1)}"
-        yield f"{self.target}: {count} partition{'s' * (count != 1)}, {hosted}"
+        board = f" on {self._manifest.board}" if self._manifest.board else ""
+        yield f"{self.target}{board}: {count} partition{'s' * (count != 1)}, {hosted}"
         for partition in self.partitions:
             yield f"{next(iter(partition.files.values()), '')}: {sum(partition.operators.values())} operators"
             yield from (f"  in   {describe_port(port)}" for port in partition.inputs)

@@ -35,6 +35,8 @@ DESCRIPTIONS = {
     "tflite": "LiteRT, in float or in integers",
     "tflite-micro": "TFLite Micro, with its integer kernels only",
     "neutron-imxrt700": "The Neutron NPU of NXP's i.MX RT700, through NXP's converter",
+    "neutron-mcxn94x": "That of the MCX N94x, with the RT700's limits assumed",
+    "neutron-imx95": "That of the i.MX 95, with the RT700's limits assumed",
 }
 
 
@@ -49,7 +51,16 @@ def target_class(name: str) -> type[Target]:
     raise TosacError(f"There is no target {name!r}.{hint} `tosac targets` lists them.")
 
 
-def get_target(name: str, settings: Settings | None = None) -> Target:
-    """Raises `TosacError` if the settings do not suit it, before any work is done."""
-    key = str(name).strip().lower()
-    return target_class(key)(key, settings or Settings())
+def get_target(name: str | None, settings: Settings | None = None) -> Target:
+    """Raises `TosacError` if the settings do not suit it, before any work is done. Without a name it is the board's."""
+    settings = settings or Settings()
+    board = settings.board
+    if name is None and board is None:
+        raise TosacError("Give target= (--target) or board= (--board). `tosac targets` and `tosac boards` list them.")
+    key = str(board.target if board and name is None else name).strip().lower()
+    if board and key != board.target.lower():
+        raise TosacError(f"The board {board.name} has the target {board.target}, not {key}. Give only one of the two.")
+    target = target_class(key)(key, settings)
+    if settings.fetch_constants_to_sram and not target.can_fetch_constants:
+        raise TosacError(f"fetch_constants_to_sram is for the Neutron of NXP's microcontrollers, and not for {key}.")
+    return target

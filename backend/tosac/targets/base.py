@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from tosac.cpu.arena import Scratch
 from tosac.ir.lowering import Limits
 from tosac.quantize.rules import Precision, QuantRules
 from tosac.runtime.bundle import Bundle
@@ -15,7 +16,7 @@ from tosac.targets import ADDED, DESCRIPTIONS, target_class
 from tosac.targets.settings import Settings
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Value
-from tosac_schemas.manifest import Partition
+from tosac_schemas.manifest import Partition, Port
 
 RUNTIMES = ("default", "reference", "npu")
 
@@ -38,6 +39,8 @@ class Footprint(NamedTuple):
     flash_bytes: int
     peak_layer: str
     external_bytes: int = 0  # of RAM, where the SRAM is only the NPU's cache
+    resident_bytes: int = 0  # That share of `arena_bytes` which holds weights, and so cannot be lent to others.
+    scratch: Scratch | None = None  # if tosac may place it
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,18 @@ class Built:
     details: Mapping[str, Any] = field(default_factory=dict)
     footprint: Footprint | None = None
     notes: tuple[str, ...] = ()  # for the user to read
+
+
+@dataclass(frozen=True)
+class OneFile:
+    """A split model as one .tflite file."""
+
+    suffix: str
+    data: bytes
+    graph: Graph  # as it was spliced
+    operators: Sequence[str]  # that the resolver needs, but for the C kernels
+    arena_bytes: int | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,16 @@ class CGlue:
     files: Mapping[str, str] = field(default_factory=dict)  # by suffix
 
 
+@dataclass(frozen=True)
+class DriverGlue:
+    """The target's share of a split model's C sources, where that runs from one arena."""
+
+    shared: CGlue
+    signature: str  # of the model's invoke, which has the parameters `driver` and `arena`
+    preamble: str
+    calls: Sequence[str]  # for each partition, C that runs it in the memory at {scratch} and gives a status
+
+
 class Target(abc.ABC):
     dialect: ClassVar[Dialect]
     device: ClassVar[str] = "NPU"  # what a report says that the partitions run on
@@ -73,6 +98,8 @@ class Target(abc.ABC):
     limits: Limits | None = None
     has_tables = True  # a chain of element-wise functions costs no more than one of them
     weights_in_sram = False
+    can_fetch_constants = False
+    has_one_arena = False  # A split model's partitions and C operators run from an arena that tosac plans.
 
     def __init_subclass__(cls, names: Mapping[str, str] | None = None) -> None:
         """`names` makes it a target that users can ask for. Each is in lower case, and has a description."""
@@ -94,6 +121,12 @@ class Target(abc.ABC):
     def build(self, graph: Graph, sram_budget: int | None) -> Built:
         """Serializes a lowered graph. A target with a compiler of its own runs it here, if the settings say so."""
         return Built({self.dialect.kind: self.dialect.write(graph)})
+
+    def one_file(
+        self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
+    ) -> OneFile | None:
+        """For a split model, if the target has such a form and it is wanted. `budget` is for its arena."""
+        return None
 
     def rewrite(self, graph: Graph) -> Graph:
         """Exact rewrites of a quantized partition that make it cheaper on this target."""
@@ -124,6 +157,11 @@ class Target(abc.ABC):
     @classmethod
     def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
         raise TosacError("C sources need Vela's output or a .tflite file. Choose an Ethos-U or TFLite target.")
+
+    @classmethod
+    def driver_glue(cls, name: str, partitions: Mapping[str, Partition], arena_bytes: int) -> DriverGlue:
+        """For a target that `has_one_arena`. The partitions are by the names of their sources."""
+        raise NotImplementedError
 
 
 def runners(bundle: Bundle, runtime: str) -> Callable[[int], Runner]:

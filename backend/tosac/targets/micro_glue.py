@@ -6,15 +6,32 @@ from collections.abc import Sequence
 _METHODS = {
     "BATCH_MATMUL": "BatchMatMul",
     "CUMSUM": "CumSum",
+    "ethos-u": "EthosU",
     "PADV2": "PadV2",
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
 }
 
 
-def micro_glue(name: str, operators: Sequence[str]) -> str:
+def resolver(name: str, operators: Sequence[str], customs: Sequence[str] = ()) -> str:
+    calls = [*map(_call, operators), *customs]
+    added = "".join(f"\n    TF_LITE_ENSURE_STATUS(resolver.{call});" for call in calls)
+    return f"""using {name}_resolver = tflite::MicroMutableOpResolver<{max(len(calls), 1)}>;
+
+static inline TfLiteStatus {name}_add_operators([[maybe_unused]] {name}_resolver &resolver)
+{{{added}
+    return kTfLiteOk;
+}}"""
+
+
+def _call(operator: str) -> str:
+    if operator == "NeutronGraph":
+        return "AddCustom(tflite::GetString_NEUTRON_GRAPH(), tflite::Register_NEUTRON_GRAPH())"
+    return f"Add{_METHODS.get(operator) or operator.title().replace('_', '')}()"
+
+
+def micro_glue(name: str, operators: Sequence[str] | None) -> str:
+    """Without `operators`, the resolver is in a header of its own."""
     upper = name.upper()
-    methods = [_METHODS.get(operator) or operator.title().replace("_", "") for operator in operators]
-    added = "".join(f"\n    TF_LITE_ENSURE_STATUS(resolver.Add{method}());" for method in methods)
     return f"""#ifndef {upper}_MICRO_H
 #define {upper}_MICRO_H
 
@@ -22,12 +39,7 @@ def micro_glue(name: str, operators: Sequence[str]) -> str:
 #include "tensorflow/lite/micro/micro_interpreter.h"
 #include "tensorflow/lite/micro/micro_mutable_op_resolver.h"
 
-using {name}_resolver = tflite::MicroMutableOpResolver<{max(len(methods), 1)}>;
-
-inline TfLiteStatus {name}_add_operators([[maybe_unused]] {name}_resolver &resolver)
-{{{added}
-    return kTfLiteOk;
-}}
+{f'#include "{name}_resolver.h"' if operators is None else resolver(name, operators)}
 
 /* Runs the model on the interpreter's inputs, and carries the state over. */
 inline TfLiteStatus {name}_invoke(tflite::MicroInterpreter &interpreter)

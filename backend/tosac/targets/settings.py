@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tosac.targets.boards import Board
+
 
 @dataclass(frozen=True)
 class VelaOptions:
@@ -22,3 +24,5 @@ class Settings:
     formats: Sequence[str] = ()
     vela: VelaOptions = field(default_factory=VelaOptions)
     saves_sram: bool = False  # there is a budget
+    board: Board | None = None
+    fetch_constants_to_sram: bool = False

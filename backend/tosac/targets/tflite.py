@@ -1,18 +1,21 @@
 """LiteRT and TFLite Micro, on a CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tosac.ir.primitives import Kind
 from tosac.quantize.rules import QuantRules
 from tosac.runtime import litert
 from tosac.runtime.executor import Runner
-from tosac.targets.base import Built, CGlue, Dialect, Footprint, Lowered, Target
+from tosac.targets.base import Built, CGlue, Dialect, Footprint, Lowered, OneFile, Target
+from tosac.targets.custom_operators import custom_codes, other_kinds, with_custom_codes, with_stand_ins
 from tosac.targets.micro_glue import micro_glue
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.kernels import FIXED_OUTPUTS
 from tosac.tflite.lowering import lower_graph
+from tosac.tflite.splicing import splice
 from tosac_schemas.graph import DType, Graph, Op
-from tosac_schemas.manifest import Partition
+from tosac_schemas.manifest import Partition, Port
 from tosac_serializer.tflite import read_tflite, write_tflite
 
 _MID_KINDS = {"LOGISTIC": Kind.SIGMOID, "SOFTMAX": Kind.SOFTMAX, "TANH": Kind.TANH}
@@ -30,6 +33,18 @@ class TfliteTarget(Target):
     def lower(self, graph: Graph) -> Lowered:
         return Lowered(*lower_graph(graph, TfliteBuilder(self.micro, self.limits)))
 
+    def one_file(
+        self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
+    ) -> OneFile | None:
+        spliced = splice(joined, ports, [read_tflite(built.files["tflite"]) for built in builts], self.micro)
+        if not self.micro and custom_codes(spliced):
+            return None
+        graph = with_custom_codes(spliced)
+        return self._finished(OneFile(".tflite", write_tflite(graph), spliced, other_kinds(graph)))
+
+    def _finished(self, file: OneFile) -> OneFile:
+        return file
+
     @classmethod
     def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
         if cls.micro:
@@ -46,10 +61,18 @@ class MicroTarget(TfliteTarget):
     micro = True
 
     def build(self, graph: Graph, sram_budget: int | None) -> Built:
-        data, can_measure = write_tflite(graph), self.settings.npu_compiler and litert.is_installed("micro")
-        arena = litert.Interpreter(data, "micro", graph).arena_bytes() if can_measure else None
+        data = write_tflite(graph)
+        arena = self._arena_bytes(data, graph)
         footprint = None if arena is None else Footprint(arena, len(data), _peak_layer(graph))
         return Built({"tflite": data}, {"arena_bytes": arena}, footprint)
+
+    def _finished(self, file: OneFile) -> OneFile:
+        graph = with_stand_ins(file.graph)
+        return replace(file, arena_bytes=self._arena_bytes(write_tflite(graph), graph))
+
+    def _arena_bytes(self, data: bytes, graph: Graph) -> int | None:
+        can_measure = self.settings.npu_compiler and litert.is_installed("micro")
+        return litert.Interpreter(data, "micro", graph).arena_bytes() if can_measure else None
 
     @classmethod
     def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:

@@ -13,16 +13,16 @@ from tosac_schemas.shapes import around, resized
 
 
 class TfliteBuilder(DialectBuilder):
-    def __init__(self, micro: bool, limits: Limits | None = None) -> None:
+    def __init__(self, micro: bool, limits: Limits | None = None, between_partitions: bool = False) -> None:
         super().__init__(limits)
-        self.micro = micro
+        self.micro, self._with_floats = micro, between_partitions or not micro
         self._ints: dict[tuple[Shape, bytes], Value] = {}
 
     def emit(self, kind: str, result: TensorType, *inputs: Value, **options: Any) -> Value:
         if kind in ("ADD", "SUB"):
             options["pot_scale_int16"] = False  # or int16 scales would have to be powers of two
         op = Op(kind, inputs, (Value(result),), options, self.origin)
-        check_kernel(op, self.micro)
+        check_kernel(op, self.micro, self._with_floats)
         options["version"] = version_of(op)
         return self.append(op)
 

@@ -12,50 +12,52 @@ from tosac_schemas.graph import DType, Op, Quant, Value
 
 _COLUMNS = (DType.FP32, DType.INT8, DType.INT16, DType.INT32, DType.BOOL)
 # For each type of data, the operator's version in LiteRT. A star means that TFLite Micro has the kernel too, and a
-# dash that neither has. Its float kernels are left out, because that target is for integers only.
+# dash that neither has. That target is for integers only, so its float kernels serve only between partitions.
 _TABLE = """
                                        float32  int8  int16  int32  bool
-    ABS                                      1    2*     3*      5     -
-    ADD                                      1    2*     3*      1*    -
-    ARG_MAX                                  1    2*     -       1     -
-    AVERAGE_POOL_2D,MAX_POOL_2D              1    2*     3*      -     -
-    BATCH_MATMUL,LOGISTIC,SOFTMAX,TANH       1    2*     3*      -     -
+    ABS                                      1*   2*     3*      5     -
+    ADD                                      1*   2*     3*      1*    -
+    ARG_MAX                                  1*   2*     -       1     -
+    AVERAGE_POOL_2D,MAX_POOL_2D              1*   2*     3*      -     -
+    BATCH_MATMUL,LOGISTIC,SOFTMAX,TANH       1*   2*     3*      -     -
     BITWISE_XOR                              -    -      -       1     -
-    CAST                                     1    3*     1*      1*    1*
-    CEIL,COS,FLOOR,NEG,POW,SIN,SQRT          1    -      -       -     -
-    CONCATENATION                            1    2*     3*      1*    1*
-    CONV_2D                                  1    3*     4*      -     -
-    DEPTHWISE_CONV_2D                        1    3*     5*      -     -
-    DIV                                      1    -      -       1*    -
-    EQUAL,NOT_EQUAL                          1    -      -       1*    1*
-    EXP,LOG                                  1    2      2       -     -
-    FULLY_CONNECTED                          1    4*     7*      -     -
-    GATHER                                   1    2*     4       1     3
+    CAST                                     1*   3*     1*      1*    1*
+    CEIL,COS,FLOOR,NEG,SIN,SQRT              1*   -      -       -     -
+    CONCATENATION                            1*   2*     3*      1*    1*
+    CONV_2D                                  1*   3*     4*      -     -
+    DEQUANTIZE                               -    2*     3*      -     -
+    DEPTHWISE_CONV_2D                        1*   3*     5*      -     -
+    DIV                                      1*   -      -       1*    -
+    EQUAL,NOT_EQUAL                          1*   -      -       1*    1*
+    EXP,LOG                                  1*   2      2       -     -
+    FULLY_CONNECTED                          1*   4*     7*      -     -
+    GATHER                                   1*   2*     4       1     3
     GELU                                     1    2      -       -     -
-    GREATER,GREATER_EQUAL                    1    -      -       1*    -
-    HARD_SWISH                               1    1*     -       -     -
-    LEAKY_RELU                               1    1*     2*      -     -
+    GREATER,GREATER_EQUAL                    1*   -      -       1*    -
+    HARD_SWISH                               1*   1*     -       -     -
+    LEAKY_RELU                               1*   1*     2*      -     -
     LOGICAL_AND,LOGICAL_NOT,LOGICAL_OR       -    -      -       -     1*
-    MAXIMUM,MINIMUM                          1    2*     4*      1*    -
-    MEAN                                     1    2*     3*      -     -
-    MUL                                      1    2*     4*      1*    -
-    PAD,PADV2                                1    2*     3*      1*    -
-    QUANTIZE                                 -    1*     2*      -     -
+    MAXIMUM,MINIMUM                          1*   2*     4*      1*    -
+    MEAN                                     1*   2*     3*      -     -
+    MUL                                      1*   2*     4*      1*    -
+    PAD,PADV2                                1*   2*     3*      1*    -
+    POW                                      1    -      -       -     -
+    QUANTIZE                                 2*   1*     2*      -     -
     REDUCE_ALL,REDUCE_ANY                    -    -      -       -     1
-    REDUCE_MAX,REDUCE_MIN                    1    2*     3       1     -
+    REDUCE_MAX,REDUCE_MIN                    1*   2*     3       1     -
     REDUCE_PROD                              1    -      -       1     -
-    RELU,RELU6                               1    2*     -       -     -
-    RESHAPE                                  1    1*     1*      1*    1*
-    RESIZE_BILINEAR                          1    2*     4       -     -
-    RESIZE_NEAREST_NEIGHBOR                  1    2*     4*      -     -
-    REVERSE_V2                               1    3*     1*      1*    2*
-    RSQRT                                    1    2*     3*      -     -
-    SELECT_V2                                1    1*     1*      1     1
-    SLICE                                    1    2*     4*      1*    1*
-    SUB                                      1    2*     5*      1*    -
-    SUM                                      1    2*     2*      1     -
+    RELU,RELU6                               1*   2*     -       -     -
+    RESHAPE                                  1*   1*     1*      1*    1*
+    RESIZE_BILINEAR                          1*   2*     4       -     -
+    RESIZE_NEAREST_NEIGHBOR                  1*   2*     4*      -     -
+    REVERSE_V2                               1*   3*     1*      1*    2*
+    RSQRT                                    1*   2*     3*      -     -
+    SELECT_V2                                1*   1*     1*      1     1
+    SLICE                                    1*   2*     4*      1*    1*
+    SUB                                      1*   2*     5*      1*    -
+    SUM                                      1*   2*     2*      1     -
     TILE                                     1    3      -       1     1
-    TRANSPOSE                                1    2*     5*      1     3
+    TRANSPOSE                                1*   2*     5*      1     3
 """
 
 
@@ -91,17 +93,19 @@ def data_of(op: Op) -> Value:
     return op.inputs[op.kind == "SELECT_V2"]
 
 
-def check_kernel(op: Op, micro: bool) -> None:
+def check_kernel(op: Op, micro: bool, with_floats: bool) -> None:
     x, y, runtime = data_of(op), op.output, "TFLite Micro" if micro else "LiteRT"
     kernel = KERNELS.get((op.kind, x.dtype))
-    if kernel is None or (micro and not kernel.in_micro):
+    if kernel is None or (micro and not kernel.in_micro) or (x.dtype.is_float and not with_floats):
         advice = "use float32" if x.dtype in (DType.FP16, DType.BF16) else ""
         raise Unsupported(f"{runtime} has no {op.kind} of {x.dtype} tensors", advice)
-    if op.kind == "CAST" and (y.dtype not in _COLUMNS or (micro and y.dtype in (DType.FP32, DType.BOOL))):
+    if op.kind == "CAST" and (
+        y.dtype not in _COLUMNS or (y.dtype.is_float and not with_floats) or (micro and y.dtype is DType.BOOL)
+    ):
         raise Unsupported(f"{runtime} has no CAST to {y.dtype}")
     rank, highest = max(x.rank, y.rank), _HIGHEST_RANK.get(op.kind, 4)
     require(rank <= highest, f"{op.kind} takes up to {highest} axes, not {rank}", "merge axes that are treated alike")
-    if micro and (form := failing_form(op)):
+    if micro and not x.dtype.is_float and (form := failing_form(op)):
         raise Unsupported(f"TFLite Micro's CMSIS-NN kernels cannot do {form}")
     require(y.type.nbytes < 2**31, f"{y.type} is larger than 2 GiB")
     for name, number in op.attrs.items():

@@ -1,6 +1,7 @@
 """Element-wise operators on floats, integers and booleans, and those that treat quantized tensors the same."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from tosac.ir.grids import to_integers
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, TensorType, Value
 
 _NAMES: dict[str, str] = {Kind.SIGMOID: "LOGISTIC", Kind.HARDSWISH: "HARD_SWISH", Kind.LOGICAL_XOR: "NOT_EQUAL"}
@@ -72,6 +73,19 @@ def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
     if op.output.dtype is DType.UINT8:
         raise Unsupported("TFLite has no unsigned arithmetic", "return int8, int32 or float instead")
     return b.cast(as_int32(b, x, 128) if op.inputs[0].dtype is DType.UINT8 else x, op.output.dtype)
+
+
+@lowers(Kind.QUANTIZE, quantized=False)
+def _quantize(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    require(op.output.dtype.bits <= 16 and op.attrs["quant"].axis is None, "TFLite quantizes to 8 or 16 bits")
+    return b.elementwise("QUANTIZE", replace(op.output.type, quant=op.attrs["quant"]), x)
+
+
+@lowers(Kind.DEQUANTIZE, quantized=False)
+def _dequantize(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    require(op.attrs["quant"].axis is None, "TFLite dequantizes with one scale")
+    stored = replace(x.type, quant=op.attrs["quant"])
+    return b.elementwise("DEQUANTIZE", op.output.type, x if x.type == stored else b.copy(x, stored))
 
 
 @lowers(Kind.SELECT)

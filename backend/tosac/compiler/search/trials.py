@@ -43,7 +43,7 @@ class Plan:
         options = replace(self.analysis.options, npu_compiler=npu_compiler, **unbounded)  # type: ignore[arg-type]
         analysis, target = replace(self.analysis, options=options), type(target)(target.name, options.settings)
         steps = lower(analysis, without_conversions(quantized.graph)[0], target)
-        return Build(package(analysis, quantized, steps, target), target, analysis, quantized, steps)
+        return package(analysis, quantized, steps, target, joins=npu_compiler)
 
 
 @dataclass(frozen=True)

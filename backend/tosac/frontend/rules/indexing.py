@@ -9,9 +9,8 @@ import torch
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.compose import gather, take
+from tosac.ir.compose import gather, gather_in_rows, take
 from tosac.ir.expr import Expr, concat
-from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, TensorType
 
@@ -38,9 +37,7 @@ def _gather(x: Expr, dim: int, indices: Expr) -> Expr:
     x, indices = (each.with_rank(max(each.rank, 1)) for each in (x, indices))
     for axis, size in enumerate(indices.shape):
         x = x if axis == dim else x.narrow(axis, 0, size)
-    rows, picks = x.move(dim, -1), indices.move(dim, -1)
-    found = rows.reshape(-1, x.shape[dim], 1).op(Kind.GATHER, picks.cast(DType.INT32))
-    return found.reshape(*picks.shape).move(-1, dim).reshape(*shape)
+    return gather_in_rows(x.move(dim, -1), indices.move(dim, -1)).move(-1, dim).reshape(*shape)
 
 
 @rule("index.Tensor _unsafe_index")

@@ -1,25 +1,68 @@
 """The C that runs a model through Arm's core driver, with no interpreter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tosac.targets.base import CGlue
+from tosac.targets.base import CGlue, DriverGlue
+from tosac.targets.ethos_u.assumptions import assumptions
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import Partition, Port
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
+_RUN_PARTITION = """#include "ethosu_driver.h"
 
-def driver_glue(name: str, partition: Partition, raw: VelaRaw) -> CGlue:
+/* The driver flushes and invalidates the regions that it is given, so it gets no more of the arena than the scratch. */
+static int run_npu(struct ethosu_driver *driver, const uint8_t *commands, int command_bytes, const uint8_t *weights,
+                   size_t weight_bytes, void *scratch, size_t scratch_bytes, size_t fast_bytes)
+{
+    uint64_t bases[3] = {(uintptr_t)weights, (uintptr_t)scratch, 0};
+    const size_t sizes[3] = {weight_bytes, scratch_bytes, fast_bytes};
+    if (driver != NULL && driver->fast_memory_size < fast_bytes) {
+        return -1; /* the driver checks this only if it has some fast memory */
+    }
+    return ethosu_invoke_v3(driver, commands, command_bytes, bases, sizes, 3, NULL);
+}
+
+#define NPU(part, PART, scratch) \\
+    run_npu(driver, part##_commands, PART##_COMMANDS_BYTES, part##_weights, PART##_WEIGHTS_BYTES, scratch, \\
+            PART##_ARENA_BYTES, PART##_FAST_MEMORY_BYTES)
+"""
+
+
+def partition_glue(name: str, partition: Partition, raw: VelaRaw) -> CGlue:
     assert partition.estimate
     _check_placed(partition.inputs, raw.inputs)
     _check_placed(partition.outputs, raw.outputs)
     defines = (
         f"#define {name.upper()}_ARENA_BYTES {-(-raw.scratch_bytes // 32) * 32} /* it holds the ports too */",
         f"#define {name.upper()}_FAST_MEMORY_BYTES {partition.estimate.fast_scratch_bytes} /* for ethosu_init */",
+        *assumptions(name, partition.estimate),
     )
     offsets = {"input": [port.offset for port in raw.inputs], "output": [port.offset for port in raw.outputs]}
     blobs = {"commands": raw.command_stream, "weights": raw.weights}
-    return CGlue(blobs, defines, [_declarations(name)], [_self_test(name)], offsets, {"_invoke.c": _invoke(name)})
+    return CGlue(
+        blobs,
+        defines,
+        [_declarations(name)],
+        [_self_test(name, "tosac_difference")],
+        offsets,
+        {"_invoke.c": _invoke(name)},
+    )
+
+
+def split_glue(name: str, partitions: Mapping[str, Partition], arena_bytes: int) -> DriverGlue:
+    upper, estimates = name.upper(), [each.estimate for each in partitions.values() if each.estimate]
+    fast_bytes = max((estimate.fast_scratch_bytes for estimate in estimates), default=0)
+    defines = [
+        f"#define {upper}_ARENA_BYTES {arena_bytes} /* it holds the ports and the state too */",
+        f"#define {upper}_FAST_MEMORY_BYTES {fast_bytes} /* for ethosu_init */",
+        *(assumptions(name, estimates[0]) if estimates else ()),
+    ]
+    includes = "".join(f'#include "{own}_data.h"\n' for own in partitions)
+    calls = [f"NPU({own}, {own.upper()}, {{scratch}})" for own in partitions]
+    shared = CGlue({}, defines, [_declarations(name)], [_self_test(name, "tosac_error")])
+    signature = f"int {name}_invoke(struct ethosu_driver *driver, uint8_t *arena)"
+    return DriverGlue(shared, signature, includes + _RUN_PARTITION if partitions else "", calls)
 
 
 def _check_placed(ports: Sequence[Port], places: Sequence[VelaPort]) -> None:
@@ -72,7 +115,7 @@ int {name}_invoke(struct ethosu_driver *driver, uint8_t *arena)
 }}"""
 
 
-def _self_test(name: str) -> str:
+def _self_test(name: str, measure: str) -> str:
     upper = name.upper()
     return f"""float {name}_self_test(struct ethosu_driver *driver, uint8_t *arena)
 {{
@@ -85,7 +128,7 @@ def _self_test(name: str) -> str:
     float error = 0.0f;
     for (int i = 0; i < {upper}_NUM_OUTPUTS; i++) {{
         const tosac_port *port = &{name}_outputs[i];
-        error = fmaxf(error, tosac_difference(port, arena + port->offset, {name}_test_outputs[i]));
+        error = fmaxf(error, {measure}(port, arena + port->offset, {name}_test_outputs[i]));
     }}
     return status == 0 ? error : -1.0f;
 }}"""

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tosac.runtime.executor import Runner
-from tosac.runtime.streams import stream_runner
-from tosac.targets.base import Built, CGlue, Footprint, Lowered
+from tosac.runtime.streams import stored_streams, stream_runner
+from tosac.targets.base import Built, CGlue, DriverGlue, Footprint, Lowered, OneFile
 from tosac.targets.ethos_u.budget import fit_sram
-from tosac.targets.ethos_u.glue import driver_glue
+from tosac.targets.ethos_u.glue import partition_glue, split_glue
 from tosac.targets.ethos_u.limits import check_u55, check_u85
+from tosac.targets.ethos_u.one_file import scratch_of, vela_file
 from tosac.targets.ethos_u.rewrites import rewrite_for_ethos_u
 from tosac.targets.ethos_u.rewrites.cost import Npu
 from tosac.targets.ethos_u.vela import Vela, VelaResult
 from tosac.targets.ethos_u.vela_faults import avoid_vela_faults
 from tosac.targets.settings import Settings
 from tosac.targets.tosa import TosaTarget
+from tosac.tflite.splicing import splice
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, Origin, TensorType, Value
-from tosac_schemas.manifest import Estimate, Partition
+from tosac_schemas.manifest import Estimate, Partition, Port
 from tosac_serializer.ethos_u import read_payload, write_payload
 from tosac_serializer.tflite import with_ports
 from tosac_serializer.tosa import tensor_names
@@ -41,8 +43,9 @@ class EthosUTarget(TosaTarget):
         super().__init__(name, settings)
         if "tflite" in settings.formats and not settings.npu_compiler:
             raise TosacError(f"Vela writes the .tflite file for {name}, so it needs npu_compiler=True.")
-        self._vela, self._suspects = Vela(name, settings.vela), suspects
-        self.weights_in_sram = self._vela.memory_mode.lower() == "sram_only"
+        self._vela, self._suspects = Vela(name, settings.vela, settings.board), suspects
+        self.weights_in_sram = self._vela.axi_ports == (0, 0, 0)
+        self.has_one_arena = settings.npu_compiler
         _, family, macs = name.split("-")
         self._npu = Npu(family, int(macs), self.weights_in_sram, must_stream=settings.saves_sram)
         self.limits = check_u85 if self._npu.is_u85 else check_u55
@@ -69,7 +72,7 @@ class EthosUTarget(TosaTarget):
         run = functools.partial(self._vela.run, built.files["tosa"])
         result = fit_sram(run, sram_budget) if sram_budget else run()
         assert result.raw
-        raw, estimate = result.raw, _estimate(result, graph)
+        raw, estimate = result.raw, _estimate(result, graph, self.name, self._vela.axi_ports)
         files = {**built.files, "ethos_u": write_payload(raw)}
         if "tflite" in self.settings.formats:  # the same schedule again, in the other container
             files["vela_tflite"] = _with_scales(run(result.flags, "tflite"), graph)
@@ -77,7 +80,17 @@ class EthosUTarget(TosaTarget):
         peak_layer = f"{peak.module or peak.node or peak.name} ({peak.op})" if peak else ""
         sram_is_a_cache = raw.fast_scratch_bytes or raw.scratch_bytes > result.sram_bytes
         flash, external = len(raw.command_stream) + len(raw.weights), raw.scratch_bytes if sram_is_a_cache else 0
-        return Built(files, {"estimate": estimate}, Footprint(result.sram_bytes, flash, peak_layer, external))
+        resident = len(raw.weights) if self.weights_in_sram else 0
+        footprint = Footprint(result.sram_bytes, flash, peak_layer, external, resident, scratch_of(raw))
+        return Built(files, {"estimate": estimate}, footprint)
+
+    def one_file(
+        self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
+    ) -> OneFile | None:
+        if "tflite" not in self.settings.formats or not builts:
+            return None
+        raws = [stored_streams(built.files, built.details["estimate"])[0] for built in builts]
+        return vela_file(splice(joined, ports, None, micro=True), raws, budget)
 
     @classmethod
     def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
@@ -87,7 +100,11 @@ class EthosUTarget(TosaTarget):
     def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
         if "ethos_u" not in files:
             return super().c_glue(name, partition, files)
-        return driver_glue(name, partition, read_payload(files["ethos_u"]))
+        return partition_glue(name, partition, read_payload(files["ethos_u"]))
+
+    @classmethod
+    def driver_glue(cls, name: str, partitions: Mapping[str, Partition], arena_bytes: int) -> DriverGlue:
+        return split_glue(name, partitions, arena_bytes)
 
 
 def _with_scales(result: VelaResult, graph: Graph) -> bytes:
@@ -99,7 +116,7 @@ def _with_scales(result: VelaResult, graph: Graph) -> bytes:
         raise TosacError(f"Vela's .tflite file does not fit the model: {error}. Leave out that format.") from None
 
 
-def _estimate(result: VelaResult, graph: Graph) -> Estimate:
+def _estimate(result: VelaResult, graph: Graph, accelerator: str, axi_ports: tuple[int, int, int]) -> Estimate:
     producers = graph.producers()
     origins = {name: producers[value].origin for value, name in tensor_names(graph).items() if value in producers}
     layers = []
@@ -112,4 +129,6 @@ def _estimate(result: VelaResult, graph: Graph) -> Estimate:
     figures = ("cycles", "seconds", "macs", "sram_bytes", "flash_bytes", "system_config", "memory_mode")
     fast_scratch = result.raw.fast_scratch_bytes if result.raw else 0
     totals = {name: getattr(result, name) for name in figures}
-    return Estimate(fast_scratch_bytes=fast_scratch, layers=tuple(layers), **totals)
+    return Estimate(
+        fast_scratch_bytes=fast_scratch, layers=tuple(layers), accelerator=accelerator, axi_ports=axi_ports, **totals
+    )

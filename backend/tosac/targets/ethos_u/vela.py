@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tosac.runtime.child import ChildFailed, borrowed
+from tosac.targets.boards import Board
 from tosac.targets.settings import VelaOptions
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import LayerEstimate
@@ -56,7 +57,7 @@ class VelaResult:
 class Vela:
     """For one NPU, with its system configuration and memory mode spelt as the .ini file has them."""
 
-    def __init__(self, accelerator: str, options: VelaOptions) -> None:
+    def __init__(self, accelerator: str, options: VelaOptions, board: Board | None = None) -> None:
         family = accelerator.rpartition("-")[0]
         path = _arm_config() if options.config is None else Path(options.config).expanduser().absolute()
         self._accelerator, self._options, self._config = accelerator, options, _read_config(path)
@@ -74,8 +75,39 @@ class Vela:
         system, memory = _DEFAULTS[family]
         # Vela would accept another NPU's system, and estimate with the wrong clock and memories.
         prefix = family.replace("ethos-u", "Ethos_U") if options.config is None else ""
-        self.system_config = choose("system configuration", "System_Config.", options.system_config, system, prefix)
-        self.memory_mode = choose("memory mode", "Memory_Mode.", options.memory_mode, memory)
+        board_decides = board is not None and options.system_config is None and options.config is None
+        wanted = board.system_config if board and board_decides else options.system_config
+        self.system_config = choose("system configuration", "System_Config.", wanted, system, prefix)
+        mode = options.memory_mode or (board.memory_mode if board else None)
+        self.memory_mode = choose("memory mode", "Memory_Mode.", mode, memory)
+        if board and board_decides and (board.system or board.clock_mhz):
+            self._describe(board, prefix)
+
+    def _describe(self, board: Board, prefix: str) -> None:
+        """Vela's estimates change if a system's name does not start with its NPU's."""
+        keys = {key: str(value) for key, value in board.system.items()}
+        clock = board.clock_mhz and 1e6 * board.clock_mhz
+        keys["core_clock"] = str(clock or self._setting(f"System_Config.{self.system_config}", "core_clock"))
+        if board.system_config or not board.system:
+            keys["inherit"] = f"System_Config.{self.system_config}"
+        self.system_config = "_".join([prefix, *re.findall("[A-Za-z0-9]+", board.name), "Board"])
+        self._config[f"System_Config.{self.system_config}"] = keys
+
+    def _setting(self, section: str, key: str) -> str | None:
+        for _ in self._config.sections():  # which bounds a circle of sections that inherit from each other
+            if self._config.has_option(section, key):
+                return self._config.get(section, key)
+            section = self._config.get(section, "inherit", fallback="")
+        return None
+
+    @property
+    def axi_ports(self) -> tuple[int, int, int]:
+        """Which of the NPU's two ports reaches the constants, the arena and the fast memory."""
+        areas = (
+            self._setting(f"Memory_Mode.{self.memory_mode}", f"{each}_mem_area") for each in ("const", "arena", "cache")
+        )
+        constants, arena, cache = (int(area == "Axi1") for area in areas)
+        return constants, arena, cache
 
     def run(self, model: bytes, extra: Sequence[str] = (), output: str = "raw", suffix: str = ".tosa") -> VelaResult:
         """`output` is "raw" or "tflite"."""

@@ -26,6 +26,7 @@ def _at_most(number: int, limit: int, what: str) -> None:
 @dataclass(frozen=True)
 class NeutronPart:
     macs: int
+    fetches: bool = True  # its constants from flash, layer by layer, if it is asked to
     operators: frozenset[str] = _ARITHMETIC | _WINDOWS | _OTHERS
     rules: QuantRules = QuantRules(  # noqa: RUF009 (it is immutable)
         same_scale=frozenset({Kind.MEAN, Kind.SUM}),
@@ -76,4 +77,5 @@ class NeutronPart:
             _at_most(height * width * channels, self.largest_filter, "the kernel's area times the input channels")
 
 
-PARTS = {"imxrt700": NeutronPart(macs=8)}
+# NXP publishes the limits of the RT700 alone, so the others are assumed to be the same.
+PARTS = {"imxrt700": NeutronPart(macs=8), "mcxn94x": NeutronPart(macs=8), "imx95": NeutronPart(macs=8, fetches=False)}

@@ -11,7 +11,7 @@ def _from_sdk(name: str) -> Any:
     return getattr(__import__("eiq_neutron_sdk", fromlist=[name]), name, None)
 
 
-def convert_with_sdk(model: bytes, part: str) -> bytes:
+def convert_with_sdk(model: bytes, part: str, fetches_constants: bool) -> bytes:
     name = next(filter(_from_sdk, _ENTRY_POINTS), None)
     if name is None:
         sys.exit(f"this eiq_neutron_sdk has neither {' nor '.join(_ENTRY_POINTS)}")
@@ -22,4 +22,6 @@ def convert_with_sdk(model: bytes, part: str) -> bytes:
     context.targetOpts = converter.getNeutronTarget(part)
     context.compilationOpts.minNumOpsPerGraph = 1
     context.compilationOpts.excludeGraphPasses = "HoistSliceAboveTranspose,MergeTranspose"
+    if fetches_constants:
+        context.compilationOpts.fetchConstantsToSRAM = True
     return bytes(getattr(converter, _ENTRY_POINTS[name])(list(model), context))

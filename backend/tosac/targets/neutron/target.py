@@ -4,11 +4,13 @@ import importlib.util
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tosac.ir.primitives import Kind
 from tosac.runtime.child import ChildFailed, borrowed
-from tosac.targets.base import Built, CGlue, Lowered
+from tosac.targets.base import Built, CGlue, Lowered, OneFile
+from tosac.targets.custom_operators import other_kinds
 from tosac.targets.neutron.limits import PARTS
 from tosac.targets.settings import Settings
 from tosac.targets.tflite import MicroTarget, TfliteTarget
@@ -18,6 +20,7 @@ from tosac_schemas.graph import DType, Graph, Value
 from tosac_schemas.manifest import Partition
 from tosac_serializer.tflite import read_tflite, write_tflite
 
+_TIMEOUT = 600
 _CONVERTER = "tosac.targets.neutron.sdk:convert_with_sdk"
 _WITHOUT_CONVERTER = "npu_compiler=False gives the .tflite file that the converter takes"
 
@@ -43,7 +46,7 @@ class NeutronTarget(MicroTarget):
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
         self.part = name.removeprefix("neutron-")
-        self.limits = PARTS[self.part].check
+        self.limits, self.can_fetch_constants = PARTS[self.part].check, PARTS[self.part].fetches
         self.rules = TfliteTarget.rules | PARTS[self.part].rules
 
     def lower(self, graph: Graph) -> Lowered:
@@ -59,9 +62,22 @@ class NeutronTarget(MicroTarget):
         if not self.settings.npu_compiler:
             return Built({"tflite": model})
         if has_sdk():
-            return Built({"tflite": model, "neutron_tflite": convert(model, self.part).tflite})
+            converted = convert(model, self.part, fetches_constants=self.settings.fetch_constants_to_sram)
+            return Built({"tflite": model, "neutron_tflite": converted.tflite})
+        return Built({"tflite": model}, notes=(self._next_step(),))
+
+    def _finished(self, file: OneFile) -> OneFile:
+        if not self.settings.npu_compiler:
+            return file
+        if not has_sdk():
+            return replace(file, notes=(self._next_step(),))
+        data = _converted(file.data, self.part, _TIMEOUT, self.settings.fetch_constants_to_sram)
+        return replace(file, suffix=".neutron.tflite", data=data, operators=other_kinds(read_tflite(data)))
+
+    def _next_step(self) -> str:
         command = f"neutron-converter --input {{tflite}} --output neutron_{{tflite}} --target {self.part}"
-        return Built({"tflite": model}, notes=(f"NXP's eiq_neutron_sdk is not installed. Next, run: {command}",))
+        fetching = " --fetch-constants-to-sram" * self.settings.fetch_constants_to_sram
+        return f"NXP's eiq_neutron_sdk is not installed. Next, run: {command}{fetching}"
 
     @classmethod
     def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
@@ -74,18 +90,25 @@ def has_sdk() -> bool:
     return importlib.util.find_spec("eiq_neutron_sdk") is not None
 
 
-def convert(model: bytes, part: str, timeout: float = 600) -> NeutronResult:
-    """Runs NXP's converter for a part such as "imxrt700". It gets a child process, because it exits on an error."""
+def convert(model: bytes, part: str, timeout: float = _TIMEOUT, fetches_constants: bool = False) -> NeutronResult:
+    """Runs NXP's converter on one partition, for a part such as "imxrt700"."""
+    converted = _converted(model, part, timeout, fetches_constants)
+    try:
+        return unpack(converted)
+    except TosacError as error:
+        raise TosacError(f"The Neutron converter's result is no use: {error}; {_WITHOUT_CONVERTER}.") from None
+
+
+def _converted(model: bytes, part: str, timeout: float, fetches_constants: bool) -> bytes:
+    """The converter gets a child process, because it exits on an error."""
     if not has_sdk():
         raise TosacError(f"NXP's eiq_neutron_sdk is not installed. Get it from NXP, or note that {_WITHOUT_CONVERTER}.")
     try:
         with tempfile.TemporaryDirectory(prefix="tosac-neutron-") as folder, borrowed("neutron") as child:
-            return unpack(child.call(_CONVERTER, model, part, folder=folder, timeout=timeout)[0])
+            return bytes(child.call(_CONVERTER, model, part, fetches_constants, folder=folder, timeout=timeout)[0])
     except ChildFailed as failure:
         how = f"did not finish in {timeout:g} s" if failure.timed_out else f"{failure.crash or 'failed'}: {failure}"
         raise TosacError(f"The Neutron converter {how}; {_WITHOUT_CONVERTER}.") from None
-    except TosacError as error:
-        raise TosacError(f"The Neutron converter's result is no use: {error}; {_WITHOUT_CONVERTER}.") from None
 
 
 def unpack(converted: bytes) -> NeutronResult:

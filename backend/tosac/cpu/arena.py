@@ -1,0 +1,157 @@
+"""One arena for the NPU's scratch, the CPU's tensors, the ports and the state.
+
+Arm's driver flushes and invalidates all of a partition's scratch, so that takes whole cache lines, and holds nothing
+else while the partition runs.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tosac.cpu.packing import Block, in_lines, pack
+from tosac.cpu.schedule import RESHAPE, scratch
+from tosac_schemas.graph import Graph, Op, Value
+
+COPY = "copy"
+
+
+class Scratch(NamedTuple):
+    """What a partition needs while it runs, and where in that its compiler put the ports."""
+
+    nbytes: int
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+class Arena(NamedTuple):
+    graph: Graph  # with the copies that it needs, and each partition's scratch as its last output
+    offsets: Mapping[Value, int]
+    nbytes: int
+
+
+def size_of(value: Value) -> int:
+    return value.type.size * (4 if value.dtype.is_float else value.dtype.numpy.itemsize)
+
+
+def constant_bytes(graph: Graph) -> int:
+    """Equal tables are stored once."""
+    return sum(map(len, {value.data.tobytes() for value in graph.constants()}))
+
+
+def plan_arena(
+    graph: Graph, scratches: Mapping[Op, Scratch], states: Sequence[tuple[int, int]] = (), budget: int | None = None
+) -> Arena:
+    """`states` are pairs of an input and an output, which get one place for good.
+
+    The CPU reads and writes a partition's ports where they lie, unless only copying them meets the budget.
+    """
+    shared = _Planner(graph, scratches, states, shares_ports=True).run()
+    if budget is None or shared.nbytes <= budget:
+        return shared
+    return min(shared, _Planner(graph, scratches, states, shares_ports=False).run(), key=lambda arena: arena.nbytes)
+
+
+def held_across(graph: Graph, calls: Sequence[Op], states: Sequence[tuple[int, int]]) -> int:
+    """The most that must be kept elsewhere while one of `calls` runs."""
+    planner = _Planner(graph, {}, states, shares_ports=True)
+    planner.run()
+    spans, steps = planner.spans(), {op.outputs[0]: number for number, op in enumerate(planner.steps)}
+
+    def held(step: int) -> int:
+        return sum(in_lines(size_of(value)) for value, (first, last) in spans.items() if first < step < last)
+
+    return max((held(steps[call.outputs[0]]) for call in calls), default=0)
+
+
+class _Planner:
+    def __init__(
+        self, graph: Graph, scratches: Mapping[Op, Scratch], states: Sequence[tuple[int, int]], shares_ports: bool
+    ) -> None:
+        self.graph, self.scratches, self.states, self.shares_ports = graph, scratches, states, shares_ports
+        self.steps: list[Op] = []
+        reshapes = (op for op in graph.ops if op.kind == RESHAPE and not op.inputs[0].is_constant)
+        self.same_bytes: dict[Value, Value] = {op.output: op.inputs[0] for op in reshapes}
+        self.pins: dict[Value, tuple[Value, int]] = {}  # a port's scratch, and its offset there
+        self.lasting = {graph.inputs[entering] for entering, _ in states}
+        self.outputs = list(graph.outputs)
+        self.last_read = {self.owner(value): number for number, op in enumerate(graph.ops) for value in op.inputs}
+        self.last_read |= {self.owner(value): len(graph.ops) for value in graph.outputs}
+
+    def owner(self, value: Value) -> Value:
+        while value in self.same_bytes:
+            value = self.same_bytes[value]
+        return value
+
+    def run(self) -> Arena:
+        for number, op in enumerate(self.graph.ops):
+            if op in self.scratches:
+                self._add_partition(op, number)
+            else:
+                self._add_step(op, number)
+        self._keep_states()
+        clusters = defaultdict[Value, list[Block]](list)
+        for value, (first, last) in self.spans().items():
+            anchor, start = self.pins.get(value, (value, 0))
+            clusters[anchor].append(Block(start, start + size_of(value), first, last))
+        starts, nbytes = pack(list(clusters.values()))
+        bases, graph = (
+            dict(zip(clusters, starts, strict=True)),
+            Graph(self.graph.inputs, tuple(self.steps), tuple(self.outputs)),
+        )
+        places = {v: self.pins.get(self.owner(v), (self.owner(v), 0)) for v in (*graph.inputs, *graph.producers())}
+        return Arena(graph, {value: bases[anchor] + start for value, (anchor, start) in places.items()}, nbytes)
+
+    def spans(self) -> dict[Value, tuple[int, int]]:
+        """The first and the last step that needs each owner's bytes."""
+        uses = defaultdict[Value, list[int]](list)
+        by_step = [self.graph.inputs, *((*op.inputs, *op.outputs) for op in self.steps), (*self.outputs, *self.lasting)]
+        for number, values in enumerate(by_step, -1):
+            for value in values:
+                uses[self.owner(value)].append(number)
+        return {value: (steps[0], steps[-1]) for value, steps in uses.items() if not value.is_constant}
+
+    def _copy(self, source: Value, result: Value | None = None) -> Value:
+        self.steps.append(Op(COPY, (source,), (result or Value(source.type, source.name),)))
+        return self.steps[-1].output
+
+    def _ends_at(self, value: Value, number: int) -> bool:
+        return not value.is_constant and self.last_read[self.owner(value)] == number
+
+    def _add_step(self, op: Op, number: int) -> None:
+        if (function := op.attrs.get("function")) and function.in_place:
+            start, *others = map(self.owner, op.inputs)
+            if self._ends_at(start, number) and start not in others:
+                self.same_bytes[op.outputs[0]], self.last_read[start] = start, self.last_read[op.outputs[0]]
+        self.steps.append(op)
+
+    def _add_partition(self, op: Op, number: int) -> None:
+        """The NPU may write over its inputs, so one that is needed later is copied in."""
+        layout = self.scratches[op]
+        area, inputs = scratch(in_lines(layout.nbytes)), list[Value]()
+        for value, offset in zip(op.inputs, layout.inputs, strict=True):
+            is_free = self._ends_at(value, number) and self.owner(value) not in {*self.pins, *self.lasting}
+            inputs.append(value if is_free and self.shares_ports else self._copy(value))
+            self.pins[self.owner(inputs[-1])] = area, offset
+        outputs = [value if self.shares_ports else Value(value.type) for value in op.outputs]
+        self.pins |= {value: (area, offset) for value, offset in zip(outputs, layout.outputs, strict=True)}
+        self.steps.append(replace(op, inputs=tuple(inputs), outputs=(*outputs, area)))
+        for inside, outside in zip(outputs, op.outputs, strict=True):
+            if inside is not outside:
+                self._copy(inside, outside)
+
+    def _keep_states(self) -> None:
+        """A state's next value is made in its place if the old one is done with by then, and is copied there if not."""
+        homes = {leaving: self.graph.inputs[entering] for entering, leaving in self.states}
+        for index, value in enumerate(self.outputs):
+            lies_in_another = self.owner(value) in self.lasting - {homes.get(index)}
+            if lies_in_another or value.is_constant:
+                self.outputs[index] = self._copy(value)
+        for index, home in homes.items():
+            value, made = self.owner(self.outputs[index]), self.spans()
+            last_use = max((n for n, op in enumerate(self.steps) if home in map(self.owner, op.inputs)), default=-1)
+            if value is not home and value not in {*self.pins, *self.lasting} and made[value][0] > last_use:
+                self.same_bytes[value] = home
+            elif value is not home:
+                self.outputs[index] = self._copy(self.outputs[index])
+                self.same_bytes[self.outputs[index]] = home

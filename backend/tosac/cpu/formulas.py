@@ -1,0 +1,111 @@
+"""Each element-wise operator as one C expression. Every float is a float32, and every other number an int32_t."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tosac.ir.primitives import Kind
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Op
+
+_OF_ANY = {Kind.EQ: "{} == {}", Kind.GT: "{} > {}", Kind.GE: "{} >= {}", Kind.SELECT: "{} ? {} : {}"}
+_OF_FLOATS = _OF_ANY | {
+    **{kind: f"{kind}f({{}})" for kind in (Kind.EXP, Kind.LOG, Kind.SQRT, Kind.TANH, Kind.ERF, Kind.SIN, Kind.COS)},
+    Kind.FLOOR: "floorf({})",
+    Kind.CEIL: "ceilf({})",
+    Kind.ABS: "fabsf({})",
+    Kind.NEG: "-{}",
+    Kind.RSQRT: "1.0f / sqrtf({})",
+    Kind.RECIPROCAL: "1.0f / {}",
+    Kind.SIGMOID: "1.0f / (1.0f + expf(-{}))",
+    Kind.HARDSWISH: "{0} * tosac_least(tosac_greatest({0} + 3.0f, 0.0f), 6.0f) / 6.0f",
+    Kind.LEAKY_RELU: "{0} > 0.0f ? {0} : {0} * {slope}",
+    Kind.CLAMP: "tosac_least(tosac_greatest({}, {low}), {high})",
+    Kind.ADD: "{} + {}",
+    Kind.SUB: "{} - {}",
+    Kind.MUL: "{} * {}",
+    Kind.DIV: "{} / {}",
+    Kind.POW: "powf({}, {})",
+    Kind.MAXIMUM: "tosac_greatest({}, {})",
+    Kind.MINIMUM: "tosac_least({}, {})",
+    Kind.AFFINE: "{} * {} + {}",
+}
+# Unsigned arithmetic wraps round as PyTorch's does. Signed overflow would be undefined.
+_OF_INTEGERS = _OF_ANY | {
+    Kind.ADD: "(int32_t)((uint32_t){} + (uint32_t){})",
+    Kind.SUB: "(int32_t)((uint32_t){} - (uint32_t){})",
+    Kind.MUL: "(int32_t)((uint32_t){} * (uint32_t){})",
+    Kind.NEG: "(int32_t)(0u - (uint32_t){})",
+    Kind.ABS: "{0} < 0 ? (int32_t)(0u - (uint32_t){0}) : {0}",
+    Kind.INT_DIV: "tosac_quotient({}, {}, &status)",
+    Kind.MAXIMUM: "{0} > {1} ? {0} : {1}",
+    Kind.MINIMUM: "{0} < {1} ? {0} : {1}",
+    **dict.fromkeys((Kind.BITWISE_AND, Kind.LOGICAL_AND), "{} & {}"),
+    **dict.fromkeys((Kind.BITWISE_OR, Kind.LOGICAL_OR), "{} | {}"),
+    **dict.fromkeys((Kind.BITWISE_XOR, Kind.LOGICAL_XOR), "{} ^ {}"),
+    Kind.LOGICAL_NOT: "!{}",
+}
+_IN_LIBM = "acos acosh asin asinh atan atan2 atanh cosh erfc exp2 expm1 hypot lgamma log10 log1p log2 sinh tan trunc"
+_FUNCTIONS = {f"aten.{name}.default": f"{name}f" for name in _IN_LIBM.split()}
+_FUNCTIONS |= {"aten.round.default": "rintf", "aten.fmod.Tensor": "fmodf", "aten.copysign.Tensor": "copysignf"}
+_CONVERSIONS = (Kind.CAST, Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.REQUANTIZE)
+
+
+def stored_type(dtype: DType) -> str:
+    return "float" if dtype.is_float else "uint8_t" if dtype is DType.BOOL else f"{dtype}_t"
+
+
+def working_type(dtype: DType) -> str:
+    return "float" if dtype.is_float else "int32_t"
+
+
+def literal(number: Any, dtype: DType = DType.FP32) -> str:
+    if not dtype.is_float:
+        return "INT32_MIN" if number == -(2**31) else str(int(number))
+    with np.errstate(over="ignore"):
+        rounded = np.float32(number)
+    if math.isfinite(rounded):
+        return f"{rounded!s}f"
+    return "NAN" if math.isnan(rounded) else "INFINITY" if rounded > 0 else "-INFINITY"
+
+
+def operand(number: Any, dtype: DType = DType.FP32) -> str:
+    """A literal that may follow a minus sign."""
+    text = literal(number, dtype)
+    return f"({text})" if text.startswith("-") else text
+
+
+def combine(kind: str, dtype: DType, *operands: str) -> str:
+    """For operands of that type, and a result of the same."""
+    return _narrowed((_OF_FLOATS if dtype.is_float else _OF_INTEGERS)[Kind(kind)].format(*operands), dtype)
+
+
+def formula(op: Op, operands: Sequence[str]) -> str:
+    if op.kind in _CONVERSIONS:
+        return _converted(op, operands[0])
+    if op.kind == Kind.FUNCTION and op.attrs["name"] in _FUNCTIONS:
+        return f"{_FUNCTIONS[op.attrs['name']]}({', '.join(operands)})"
+    dtype = op.inputs[-1].dtype
+    template = (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(Kind(op.kind))
+    if template is None:
+        raise Unsupported(f"C has no {op.attrs.get('name', op.kind)} of {dtype} tensors")
+    numbers = {name: operand(number) for name, number in op.attrs.items()}
+    return _narrowed(template.format(*operands, **numbers), op.output.dtype)
+
+
+def _narrowed(text: str, dtype: DType) -> str:
+    return f"({stored_type(dtype)})({text})" if dtype.is_integer and dtype.bits < 32 else text
+
+
+def _converted(op: Op, x: str) -> str:
+    source, result = op.inputs[0].dtype, op.output.dtype
+    if op.kind == Kind.CAST:
+        whole = f"tosac_truncated({x})" if source.is_float else x
+        return f"(float){x}" if result.is_float else _narrowed(whole, result)
+    scale, zero_point = literal(op.attrs["quant"].scale), operand(op.attrs["quant"].zero_point)
+    if op.kind != Kind.DEQUANTIZE:
+        least, greatest = (literal(limit) for limit in op.attrs.get("storage", result).limits)
+        x = f"tosac_level({x} / {scale}, {zero_point}, {least}, {greatest})"
+    return x if op.kind == Kind.QUANTIZE else f"((float){x} - {zero_point}) * {scale}"

@@ -1,0 +1,105 @@
+"""Fusing a graph into C functions. A tensor is put in memory only where that saves work, or a call needs it there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tosac.cpu.formulas import stored_type
+from tosac.cpu.kernels import KERNELS, READ_ONCE, WRITE_IN_PLACE, by_element
+from tosac.cpu.loops import ELEMENTS, Loops
+from tosac.ir.builder import Rebuilder, as_pass
+from tosac.ir.compose import gather_in_rows
+from tosac.ir.expr import Expr
+from tosac.ir.primitives import Kind, traits
+from tosac_schemas.graph import DType, Graph, Op, TensorType, Value, constant
+
+KERNEL = "kernel"  # Its outputs are its result and perhaps its work memory.
+RESHAPE = "RESHAPE"  # The same bytes under another shape, here as in TFLite.
+_DEEPEST = 24  # operators in one expression
+_CHEAP = (Kind.VIEW, Kind.SLICE, Kind.TILE, Kind.REVERSE, Kind.CAST, Kind.DEQUANTIZE)
+
+
+@dataclass(frozen=True)
+class Function:
+    """It returns 0, or TOSAC_BAD_VALUE. Equal ones are written once."""
+
+    kind: str
+    parameters: tuple[str, ...]
+    body: tuple[str, ...]
+    in_place: bool  # Its first input is not a parameter, and must be copied to the result before the call.
+
+    def definition(self, name: str) -> str:
+        head = f"TOSAC_OPERATOR static int {name}({', '.join(self.parameters)})"
+        return "\n".join([head, "{", "    int status = 0;", *self.body, "    return status;", "}"])
+
+
+def schedule(graph: Graph) -> Graph:
+    """Of kernels, reshapes and the host calls that the graph had."""
+    graph = _sort_once(graph)
+    inlined = _choose_inlined(graph)
+    steps = [_step(op, inlined) for op in graph.ops if op.outputs[0] not in inlined]
+    return Graph(graph.inputs, tuple(steps), graph.outputs).pruned()
+
+
+def _stored_form(value: Value) -> Value:
+    """Of a constant, for a kernel's table. Indices seldom need 32 bits."""
+    narrower = (each for each in (DType.UINT8, DType.INT16) if value.dtype is DType.INT32 and each.holds(value.data))
+    return constant(value.data, next(narrower, DType.FP32 if value.dtype.is_float else value.dtype))
+
+
+def scratch(nbytes: int) -> Value:
+    return Value(TensorType((nbytes,), DType.UINT8))
+
+
+@as_pass
+def _sort_once(new: Rebuilder, op: Op) -> Expr | None:
+    """Where the indices are wanted too, the values are picked by them."""
+    readers = new.readers[op.inputs[0]] if op.kind == Kind.SORT else ()
+    earlier = (each for each in readers if each and each.kind == Kind.ARGSORT and each.output in new.producers)
+    twin = next((each for each in earlier if each.attrs == op.attrs), None)
+    return gather_in_rows(new[op.inputs[0]], new[twin.output]) if twin else None
+
+
+def _is_a_reshape(op: Op) -> bool:
+    return op.kind == Kind.VIEW and not op.attrs["shuffle"].moves
+
+
+def _rereads(reader: Op, value: Value) -> bool:
+    if traits(reader).elementwise or reader.kind in ELEMENTS:
+        return reader.output.type.size > value.type.size
+    return reader.kind not in READ_ONCE
+
+
+def _choose_inlined(graph: Graph) -> dict[Value, Op]:
+    readers, in_memory = graph.readers(), set(graph.outputs)
+    for op in reversed(graph.ops):
+        if op.kind == Kind.HOST:
+            in_memory.update(op.inputs)
+        elif op.kind in WRITE_IN_PLACE or (_is_a_reshape(op) and op.output in in_memory):
+            in_memory.add(op.inputs[0])
+    inlined, depths, dear = dict[Value, Op](), dict[Value, int](), set[Value]()
+    for op in graph.ops:
+        if op.kind == Kind.HOST or op.kind in KERNELS or op.output in in_memory:
+            continue
+        depth, others = 1 + max(depths.get(value, 0) for value in op.inputs), set(filter(None, readers[op.output]))
+        is_dear = op.kind not in _CHEAP or not dear.isdisjoint(op.inputs)
+        is_reread = len(others) > 1 or any(_rereads(reader, op.output) for reader in others)
+        if depth <= _DEEPEST and not (is_dear and is_reread):
+            inlined[op.output], depths[op.output] = op, depth
+            dear.update([op.output] if is_dear else ())
+    return inlined
+
+
+def _step(op: Op, inlined: Mapping[Value, Op]) -> Op:
+    if op.kind == Kind.HOST:
+        return op
+    if _is_a_reshape(op) and op.inputs[0] not in inlined and not op.inputs[0].is_constant:
+        return Op(RESHAPE, op.inputs, op.outputs, {}, op.origin)
+    loops, in_place = Loops(inlined), op.kind in WRITE_IN_PLACE and not op.inputs[0].is_constant
+    KERNELS.get(op.kind, by_element)(loops, op, *op.inputs)
+    arguments = {_stored_form(value) if value.is_constant else value: name for value, name in loops.arguments.items()}
+    parameters = [f"const {stored_type(value.dtype)} *{name}" for value, name in arguments.items()]
+    parameters += [f"{stored_type(op.output.dtype)} *y", *["void *work"] * bool(loops.work_bytes)]
+    function = Function(op.kind, tuple(parameters), tuple(loops.lines), in_place)
+    inputs = (*op.inputs[:in_place], *arguments)
+    outputs = (op.output, scratch(loops.work_bytes)) if loops.work_bytes else op.outputs
+    return Op(KERNEL, inputs, outputs, {"function": function}, op.origin)

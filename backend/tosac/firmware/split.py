@@ -1,0 +1,109 @@
+"""A split model's C sources, which offer what a whole model's do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from tosac.compiler.device import OnDevice
+from tosac.compiler.joining import Joined
+from tosac.cpu.arena import COPY, Arena, size_of
+from tosac.cpu.schedule import RESHAPE
+from tosac.firmware import spelling
+from tosac.firmware.functions import Externs, Kernels, starts_from_its_operand
+from tosac.firmware.units import Unit, check_ports, self_test_input
+from tosac.ir.signature import InputSignature
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.executor import Executor
+from tosac.runtime.ports import decode
+from tosac.targets import target_class
+from tosac.targets.base import CGlue, DriverGlue, runners
+from tosac.targets.micro_glue import micro_glue
+from tosac_schemas.graph import Array, Op, Value
+
+
+def split_unit(name: str, bundle: Bundle, sample: Sequence[Tensor], device: OnDevice) -> Unit | None:
+    joined, sides = device.joined, {"input": device.joined.inputs, "output": device.joined.outputs}
+    check_ports((*joined.inputs, *joined.outputs))
+    given = dict(enumerate(sample)) | {state.input: state.initial for state in joined.states}
+    inputs = [self_test_input(port, given.get(index)) for index, port in enumerate(joined.inputs)]
+    signature = InputSignature.from_json(bundle.manifest.program.signature).tensors
+    tensors = [
+        decode(x, port).to(wanted.dtype) for x, port, wanted in zip(inputs, joined.inputs, signature, strict=False)
+    ]
+    outputs = joined.stored(Executor(bundle, runners(bundle, "default")).run(tensors))
+    if device.arena:
+        return Unit(name, sides, _in_one_arena(name, bundle, joined, device.arena, inputs), None, inputs, outputs)
+    if not device.file:
+        return None
+    arena = (
+        f"#define {name.upper()}_ARENA_BYTES {device.file.arena_bytes} /* measured on a PC, with reference kernels */"
+    )
+    defines, files = [arena] if device.file.arena_bytes else [], {"_micro.h": micro_glue(name, None)}
+    return Unit(
+        name, sides, CGlue({"tflite": device.file.data}, defines, files=files), joined.state_places, inputs, outputs
+    )
+
+
+def _in_one_arena(name: str, bundle: Bundle, joined: Joined, arena: Arena, start: Sequence[Array]) -> CGlue:
+    manifest, graph, externs = bundle.manifest, arena.graph, Externs(name, joined.graph)
+    partitions = {f"{name}_partition{index}": partition for index, partition in enumerate(manifest.partitions)}
+    driver = target_class(manifest.target).driver_glue(name, partitions, arena.nbytes)
+    entering, spares = list(graph.inputs[: len(joined.inputs)]), graph.inputs[len(joined.inputs) :]
+    for state, spare in zip((state for state in joined.states if state.is_returned), spares, strict=True):
+        entering[state.input] = spare
+    offsets = {"input": [arena.offsets[v] for v in entering], "output": [arena.offsets[v] for v in graph.outputs]}
+    initial = {graph.inputs[state.input]: start[state.input] for state in joined.states}
+    invoke = "\n".join(_Invoke(name, arena, driver, externs).lines(initial))
+    declarations = [*driver.shared.declarations, *externs.declarations()]
+    return replace(driver.shared, declarations=declarations, offsets=offsets, files={"_invoke.c": invoke})
+
+
+class _Invoke:
+    def __init__(self, name: str, arena: Arena, driver: DriverGlue, externs: Externs) -> None:
+        self.name, self.arena, self.driver = name, arena, driver
+        self.kernels = Kernels("run_", arena.graph.ops, externs)
+        self.tables = {_contents(value): value for value in arena.graph.constants()}
+        self.table_names = {contents: f"table{number}" for number, contents in enumerate(self.tables)}
+
+    def lines(self, initial: dict[Value, Array]) -> Iterator[str]:
+        name, placement = self.name, f"{self.name.upper()}_CPU_DATA_ATTRIBUTES"
+        yield f'#include "{name}_data.h"\n\n#include "tosac_cpu.h"\n{self.driver.preamble}'
+        yield f"/* Define this to put the CPU's constants in a section of their own. */\n#ifndef {placement}"
+        yield f"#define {placement}\n#endif\n"
+        yield from (spelling.table(f"{self.table_names[key]}[] {placement}", v) for key, v in self.tables.items())
+        starts = {value: array.tobytes() for value, array in initial.items()}
+        varied = [value for value, data in starts.items() if len(set(data)) > 1]
+        yield from (spelling.array(f"static const uint8_t initial{n}[]", starts[v]) for n, v in enumerate(varied))
+        yield from ("", *self.kernels.definitions())
+        yield "static uint8_t *home; /* of the state, once a stream has begun */\n"
+        yield f"void {name}_reset(void)\n{{\n    home = NULL;\n}}\n"
+        yield "#define AT(offset) ((void *)(arena + (offset)))"
+        yield "#define RUN(call) if (status == 0) status = (call)\n"
+        yield f"{self.driver.signature}\n{{\n    int status = 0;\n    (void)driver;"
+        if initial:
+            yield "    if (home && home != arena) {\n        return TOSAC_OTHER_ARENA;\n    }\n    if (!home) {"
+            for value, data in starts.items():
+                fill = f"memcpy({{}}, initial{varied.index(value)}" if value in varied else f"memset({{}}, {data[0]}"
+                yield f"        {fill.format(self._address(value))}, {len(data)});"
+            yield "    }"
+        yield from (f"    {statement};" for op in self.arena.graph.ops for statement in self._statements(op))
+        yield "    home = status == 0 ? arena : NULL; /* After an error the state may be half written. */"
+        yield "    return status;\n}"
+
+    def _address(self, value: Value) -> str:
+        return self.table_names[_contents(value)] if value.is_constant else f"AT({self.arena.offsets[value]})"
+
+    def _statements(self, op: Op) -> Iterator[str]:
+        inputs, outputs = (list(map(self._address, side)) for side in (op.inputs, op.outputs))
+        copies = op.kind in (COPY, RESHAPE) or starts_from_its_operand(op)
+        if copies and (source := inputs.pop(0)) != outputs[0]:
+            yield f"memmove({outputs[0]}, {source}, {size_of(op.outputs[0])})"
+        if "partition" in op.attrs:
+            yield f"RUN({self.driver.calls[op.attrs['partition']].format(scratch=outputs[-1])})"
+        elif op.kind not in (COPY, RESHAPE):
+            yield f"RUN({self.kernels.name_of(op)}({', '.join((*inputs, *outputs))}))"
+
+
+def _contents(constant: Value) -> tuple[str, bytes]:
+    return constant.dtype, constant.data.tobytes()

@@ -1,0 +1,138 @@
+/* What the CPU operators of a model that tosac compiled have in common. Every model shares this file. */
+#ifndef TOSAC_CPU_H
+#define TOSAC_CPU_H
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "tosac_port.h"
+
+/* The arena holds tensors of different types in turn. Inlined, two operators' accesses to it could be reordered. */
+#ifdef __GNUC__
+#define TOSAC_OPERATOR __attribute__((noinline))
+#else
+#define TOSAC_OPERATOR
+#endif
+
+/* As in PyTorch, NaN wins. */
+static inline float tosac_greatest(float a, float b) { return a >= b || isnan(a) ? a : b; }
+static inline float tosac_least(float a, float b) { return a <= b || isnan(a) ? a : b; }
+
+static inline int32_t tosac_truncated(float x) { return x >= -0x1p31f && x < 0x1p31f ? (int32_t)x : INT32_MIN; }
+
+/* Rounds half to even, and saturates. */
+static inline int32_t tosac_level(float steps, float zero_point, float least, float greatest)
+{
+    const float level = rintf(steps) + zero_point;
+    return (int32_t)(level > least ? (level < greatest ? level : fminf(greatest, 0x1.fffffep30f)) : least);
+}
+
+static inline int32_t tosac_index(int32_t index, int32_t count, int *status)
+{
+    if ((uint32_t)index < (uint32_t)count) {
+        return index;
+    }
+    *status = TOSAC_BAD_VALUE;
+    return 0;
+}
+
+static inline int32_t tosac_quotient(int32_t a, int32_t b, int *status)
+{
+    if (b == 0) {
+        *status = TOSAC_BAD_VALUE;
+        return 0;
+    }
+    return b == -1 ? (int32_t)(0u - (uint32_t)a) : a / b;
+}
+
+/* An integer that ranks as the float does. The two zeros are equal, and NaN is the greatest. */
+static inline int32_t tosac_key(float x)
+{
+    int32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return isnan(x) ? INT32_MAX : bits < 0 ? -(bits & INT32_MAX) : bits;
+}
+
+/* Ranking keeps the best `count` in a heap, with the worst of them on top. Of equal keys, the earlier is better. */
+static inline void tosac_sink(uint64_t *heap, int32_t count, int32_t at, uint64_t entry)
+{
+    for (int32_t child; (child = 2 * at + 1) < count; at = child) {
+        child += child + 1 < count && heap[child + 1] < heap[child];
+        if (heap[child] >= entry) {
+            break;
+        }
+        heap[at] = heap[child];
+    }
+    heap[at] = entry;
+}
+
+static inline void tosac_offer(uint64_t *heap, int32_t count, int32_t key, int32_t place)
+{
+    const uint64_t entry = (uint64_t)((uint32_t)key ^ 0x80000000u) << 32 | ~(uint32_t)place;
+    if (place < count) {
+        tosac_sink(heap, count, count - 1 - place, entry); /* it fills from its leaves */
+    } else if (entry > heap[0]) {
+        tosac_sink(heap, count, 0, entry);
+    }
+}
+
+static inline void tosac_order(uint64_t *heap, int32_t count)
+{
+    while (count-- > 1) {
+        const uint64_t entry = heap[count];
+        heap[count] = heap[0];
+        tosac_sink(heap, count, 0, entry);
+    }
+}
+
+static inline int32_t tosac_place(uint64_t entry) { return (int32_t)~(uint32_t)entry; }
+
+/* Intersection over union, of boxes as x1, y1, x2, y2. */
+static inline float tosac_overlap(const float *a, const float *b)
+{
+    const float width = fmaxf(fminf(a[2], b[2]) - fmaxf(a[0], b[0]), 0.0f);
+    const float height = fmaxf(fminf(a[3], b[3]) - fmaxf(a[1], b[1]), 0.0f);
+    const float shared = width * height, first = (a[2] - a[0]) * (a[3] - a[1]), second = (b[2] - b[0]) * (b[3] - b[1]);
+    return shared / (first + second - shared);
+}
+
+/* Stockham's FFT, of any length. Complex numbers are pairs, and turns[k] is exp(-2 pi i k / size). It works back and
+ * forth between `x` and `y`, and returns the one that holds the result. */
+static inline const float *tosac_fft(float *x, float *y, const float *turns, int32_t size)
+{
+    for (int32_t stride = 1, radix = 2; stride < size; stride *= radix) {
+        while (size / stride % radix) {
+            radix++;
+        }
+        const int32_t apart = size / radix;
+        for (int32_t start = 0; start < apart; start += stride) {
+            for (int32_t bin = 0; bin < radix; bin++) {
+                const float *const turn = turns + 2 * start * bin;
+                for (int32_t lane = 0; lane < stride; lane++) {
+                    const float *const in = x + 2 * (start + lane);
+                    float *const out = y + 2 * (start * radix + bin * stride + lane);
+                    float real = in[0], imaginary = in[1];
+                    if (radix == 2) {
+                        real += bin ? -in[2 * apart] : in[2 * apart];
+                        imaginary += bin ? -in[2 * apart + 1] : in[2 * apart + 1];
+                    }
+                    for (int32_t term = 1, angle = bin; radix > 2 && term < radix; term++) {
+                        const float *const a = in + 2 * term * apart, *const b = turns + 2 * angle * apart;
+                        real += a[0] * b[0] - a[1] * b[1];
+                        imaginary += a[0] * b[1] + a[1] * b[0];
+                        angle += angle + bin < radix ? bin : bin - radix;
+                    }
+                    out[0] = real * turn[0] - imaginary * turn[1];
+                    out[1] = real * turn[1] + imaginary * turn[0];
+                }
+            }
+        }
+        float *const written = y;
+        y = x;
+        x = written;
+    }
+    return x;
+}
+
+#endif

@@ -1,0 +1,87 @@
+"""Boards as data: tosac's own in boards.toml, and a user's in a file of the same keys."""
+
+import functools
+import importlib.resources
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from tosac.targets.sizes import parse_size
+from tosac_schemas.errors import TosacError, did_you_mean
+
+_Size = Annotated[int, BeforeValidator(parse_size)]
+_MEMORIES = "Sram|Dram|OnChipFlash|OffChipFlash"
+_TIMINGS = "clock_scale|burst_length|read_latency|write_latency|max_reads|max_writes|ports_used"
+
+
+class Board(BaseModel):
+    """docs/boards.md describes each key."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+    name: str
+    target: str
+    description: str = ""
+    clock_mhz: Annotated[float, Field(gt=0, lt=1e5)] | None = None
+    system_config: str | None = None
+    system: dict[str, str | int | float] = {}
+    memory_mode: str | None = None
+    sram: _Size | None = None
+    flash: _Size | None = None
+    sources: dict[str, str] = {}
+
+    @field_validator("system")
+    @classmethod
+    def _has_known_keys(cls, system: dict[str, str | int | float]) -> dict[str, str | int | float]:
+        """Vela would ignore a misspelt one."""
+        for key, value in system.items():
+            if not re.fullmatch(f"axi[01]_port|({_MEMORIES})_({_TIMINGS})", key):
+                raise ValueError(f"Vela has no key {key!r}" + "; give clock_mhz instead" * (key == "core_clock"))
+            if not re.fullmatch(_MEMORIES if key.startswith("axi") else r"[\d.e+-]+", str(value)):
+                raise ValueError(f"{key} cannot be {value!r}")
+        return system
+
+
+@functools.cache
+def known_boards() -> dict[str, Board]:
+    tables = tomllib.loads(importlib.resources.files(__package__).joinpath("boards.toml").read_text("utf-8"))
+    return {name: Board(name=name, **keys) for name, keys in tables.items()}
+
+
+def find_board(given: object) -> Board:
+    """From a name, the path of a TOML file, or that file's keys."""
+    if isinstance(given, Board):
+        return given
+    if isinstance(given, Mapping):
+        return _checked({"name": "your board", **given}, "The board")
+    if not isinstance(given, str | Path):
+        raise TosacError(f"board= takes a name, the path of a .toml file or a dict, not {given!r}.")
+    name, path = str(given).strip().lower(), Path(given).expanduser()
+    if name in known_boards():
+        return known_boards()[name]
+    if not path.suffix and not path.is_file():
+        raise TosacError(
+            f"There is no board {given!r}.{did_you_mean(name, known_boards(), 0.4)} `tosac boards` lists them."
+        )
+    try:
+        keys = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise TosacError(f"Cannot read the board in {path}: {error}. It must be TOML, saved as UTF-8.") from None
+    return _checked({"name": path.stem, **keys}, f"The board in {path}")
+
+
+def _checked(keys: Mapping[str, Any], subject: str) -> Board:
+    for key in keys.keys() - Board.model_fields.keys():
+        hint = did_you_mean(str(key), Board.model_fields) or f" Its keys are {', '.join(Board.model_fields)}."
+        raise TosacError(f"{subject} cannot have the key {key!r}.{hint}")
+    try:
+        return Board.model_validate(keys)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise TosacError(
+            f"{subject} is wrong at {first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}."
+        ) from None

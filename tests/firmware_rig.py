@@ -1,0 +1,194 @@
+"""A bundle's C as a program of its own, under the address and undefined-behaviour sanitizers.
+
+Its stand-in driver passes each job through a pipe to the functional model, which then spoils all the scratch but the
+results. So a tensor that the plan left in the scratch, or in a cache line of it, does not survive.
+"""
+
+import contextlib
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import tosac
+from tosac.ir.grids import to_integers, to_reals
+from tosac.runtime.litert import Interpreter
+from tosac.runtime.npu import FunctionalModel
+from tosac.runtime.streams import stored_streams
+from tosac_serializer.tflite import read_tflite
+
+STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic", f"-I{Path(__file__).with_name('firmware')}"]
+SANITIZED = ["-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+MAIN = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include "ethosu_driver.h"
+#include "model_data.h"
+
+static TOSAC_ALIGNED uint8_t arena[MODEL_ARENA_BYTES], other_arena[MODEL_ARENA_BYTES];
+static struct ethosu_driver driver = {MODEL_FAST_MEMORY_BYTES};
+
+static void get(void *data, size_t size) { if (fread(data, 1, size, stdin) != size) exit(0); }
+static void put(const void *data, size_t size) { fwrite(data, 1, size, stdout); fflush(stdout); }
+static int32_t get_number(void) { int32_t number; get(&number, 4); return number; }
+static void put_number(int32_t number) { put(&number, 4); }
+static void put_block(const void *data, size_t size) { put_number((int32_t)size); put(data, size); }
+
+int ethosu_invoke_v3(struct ethosu_driver *drv, const void *commands, const int bytes, uint64_t *const bases,
+                     const size_t *sizes, const int count, void *user)
+{
+    if (drv != &driver || user || count != 3 || bases[1] % 32 || sizes[1] % 32) abort();
+    put("n", 1);
+    put_block(commands, bytes);
+    put_block((void *)(uintptr_t)bases[0], sizes[0]);
+    put_block((void *)(uintptr_t)bases[1], sizes[1]);
+    get((void *)(uintptr_t)bases[1], sizes[1]);
+    return get_number();
+}
+
+int main(void)
+{
+    memset(arena, 0xA5, sizeof arena);
+    for (char request; get(&request, 1), 1;) {
+        int status = 0;
+        if (request == 'w' || request == 'r') {
+            const tosac_port *port = &(request == 'w' ? model_inputs : model_outputs)[get_number()];
+            float *reals = malloc(4 * port->count);
+            if (request == 'w') {
+                get(reals, 4 * port->count);
+                tosac_quantize(port, reals, arena + port->offset);
+            } else {
+                tosac_dequantize(port, arena + port->offset, reals);
+                put_number(port->dtype == TOSAC_FLOAT32);
+                put_block(reals, 4 * port->count);
+            }
+            free(reals);
+            continue;
+        }
+        if (request == 'i') status = model_invoke(&driver, arena);
+        if (request == 'o') status = model_invoke(&driver, other_arena);
+        if (request == 't') status = (int)fminf(model_self_test(&driver, arena), 1e9f);
+        if (request == 'z') model_reset();
+        put("d", 1);
+        put_number(status);
+    }
+}
+"""
+
+
+def run_tool(name, *arguments, folder):
+    if not shutil.which(name):
+        pytest.skip(f"{name} is not installed")
+    done = subprocess.run([name, *map(str, arguments)], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def streams_in(folder):
+    partitions = tosac.load(folder).report.partitions
+    payloads = ({"ethos_u": (folder / each.files["ethos_u"]).read_bytes()} for each in partitions)
+    return [stored_streams(files, each.estimate)[0] for files, each in zip(payloads, partitions, strict=True)]
+
+
+def run_job(raw, scratch):
+    """The scratch after the NPU has run."""
+
+    def view(data, port):
+        return np.ndarray(port.shape, f"i{port.element_size}", data, port.offset)
+
+    after = bytearray(b"\x5a" * len(scratch))
+    for port, result in zip(raw.outputs, FunctionalModel(raw)([view(scratch, p) for p in raw.inputs]), strict=True):
+        view(after, port)[...] = result.reshape(port.shape)
+    return bytes(after)
+
+
+class Program:
+    def __init__(self, process, streams):
+        self.process, self.streams, self.jobs, self.driver_status = process, streams, 0, 0
+
+    def send(self, *parts):
+        self.process.stdin.write(b"".join(struct.pack("i", p) if isinstance(p, int) else p for p in parts))
+        self.process.stdin.flush()
+
+    def read(self, count):
+        data = self.process.stdout.read(count)
+        assert len(data) == count, self.process.stderr.read().decode()
+        return data
+
+    def number(self):
+        return struct.unpack("i", self.read(4))[0]
+
+    def ask(self, request):
+        self.send(request)
+        while self.read(1) == b"n":
+            commands, weights, scratch = (self.read(self.number()) for _ in range(3))
+            raw = next(each for each in self.streams if (each.command_stream, each.weights) == (commands, weights))
+            self.send(run_job(raw, scratch), self.driver_status)
+            self.jobs += 1
+        return self.number()
+
+    def invoke(self, *inputs):
+        for index, x in enumerate(inputs):
+            self.send(b"w", index, x.float().numpy().tobytes())
+        return self.ask(b"i")
+
+    def output(self, index):
+        """Its values in PyTorch's order, and whether the port is a float one."""
+        self.send(b"r", index)
+        is_float = bool(self.number())
+        return torch.tensor(np.frombuffer(self.read(self.number()), np.float32)), is_float
+
+    def assert_gives(self, result, inputs, steps=None):
+        """Exactly at integer ports, unless `steps` gives each output's tolerance."""
+        assert self.invoke(*inputs) == 0
+        for index, wanted in enumerate(tree_leaves(result)):
+            assert_same(*self.output(index), wanted, steps[index] if steps else None)
+
+
+def assert_same(got, is_float, wanted, allowed=None):
+    """`got` is flat, and has zeros for the rows that `wanted` lacks."""
+    wanted = (torch.view_as_real(wanted.resolve_conj()) if wanted.is_complex() else wanted).float().ravel()
+    size = float(torch.cat([wanted.nan_to_num(0, 0, 0).abs(), torch.tensor([1e-2])]).max())
+    padded = torch.cat([wanted, torch.zeros(len(got) - len(wanted))])
+    torch.testing.assert_close(got, padded, rtol=0, atol=allowed or 1e-4 * size * is_float, equal_nan=True)
+
+
+@contextlib.contextmanager
+def running(compiled, folder, extra_source=""):
+    compiled.save(folder / "bundle")
+    (folder / "main.c").write_text(MAIN + extra_source)
+    sources = ["main.c", *(folder / "bundle").glob("*.c"), "-Ibundle"]
+    run_tool("cc", *STRICT, *SANITIZED, *sources, "-lm", "-o", "main", folder=folder)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(folder / "main", env={"ASAN_OPTIONS": "detect_leaks=0"}, **pipes) as process:
+        yield Program(process, streams_in(folder / "bundle"))
+
+
+def assert_c_agrees(compiled, samples, folder):
+    assert not [each for each in compiled.report.warnings if "C form" in each or "CPU" in each or "yours" in each]
+    with running(compiled, folder) as program:
+        for sample in samples:
+            program.assert_gives(compiled(*(x.clone() for x in sample)), sample)
+        assert program.jobs == len(samples) * len(compiled.report.partitions)
+        assert program.ask(b"t") == 0
+
+
+def assert_file_agrees(compiled, samples, folder, steps=0):
+    """The model's one .tflite file, on TFLite Micro. Its ports must be in PyTorch's order."""
+    data = (folder / "model.tflite").read_bytes()
+    graph, run = read_tflite(data), Interpreter(data, "micro")
+
+    def stored(x, port):
+        return np.asarray(to_integers(x.numpy(), port.type) if port.type.quant else x.numpy(), port.dtype.numpy)
+
+    for sample in samples:
+        results = run(list(map(stored, sample, graph.inputs)))
+        for y, port, wanted in zip(results, graph.outputs, tree_leaves(compiled(*sample)), strict=False):
+            got = torch.tensor(to_reals(y, port.type) if port.type.quant else y).float().ravel()
+            assert_same(got, port.dtype.is_float, wanted, port.type.quant and (steps + 0.01) * port.type.quant.scale)
