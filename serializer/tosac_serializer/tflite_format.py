@@ -74,6 +74,7 @@ _TABLES: dict[str, tuple[int, Any]] = {
     "RESIZE_NEAREST_NEIGHBOR": (74, _SAMPLING),
     "LEAKY_RELU": (75, {"alpha": _FLOAT}),
     "BATCH_MATMUL": (101, {"adj_x": _BYTE, "adj_y": _BYTE}),
+    "CUMSUM": (102, {"exclusive": _BYTE, "reverse": _BYTE}),
     "GELU": (116, {"approximate": _BYTE}),
 }
 OPTIONS = {name: OptionTable(tag, dict(fields)) for names, (tag, fields) in _TABLES.items() for name in names.split()}

@@ -21,7 +21,7 @@ from tosac.ir.structure import output_names, unique
 from tosac.passes.integers import Carried, Grid, keep_integers
 from tosac.passes.peepholes import share_duplicates
 from tosac.runtime.ports import encode
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Graph, Op, Origin, Quant, Shape, TensorType, Value
 from tosac_schemas.manifest import Port
 
@@ -206,9 +206,18 @@ class _Joiner:
         new = Rebuilder(body)
         new.ops, new.producers, new.origin = self.builder.ops, self.builder.producers, op.origin
         for each in body.ops:
-            new.keep(each)
+            require(each.output.type.size, "it works on an empty tensor")
+            if each.output.dtype.is_float and each.output.dtype is not DType.FP32:  # The CPU has one kind of float.
+                attrs = {**each.attrs, "dtype": DType.FP32} if "dtype" in each.attrs else each.attrs
+                new.replace(each, new.emit(each.kind, *(_as_float32(x) for x in new.operands(each)), **attrs))
+            else:
+                new.keep(each)
         parts = (Expr(self.builder, new[value].value) for value in body.outputs)
         return {value: _with_parts(held, parts) for value, held in found.items()}
+
+
+def _as_float32(x: Expr) -> Expr:
+    return x.builder.constant(x.data, DType.FP32) if x.is_constant and x.dtype.is_float else x
 
 
 def _zeros(value: Value) -> Tensor:

@@ -64,11 +64,15 @@ def working_type(dtype: DType) -> str:
 def literal(number: Any, dtype: DType = DType.FP32) -> str:
     if not dtype.is_float:
         return "INT32_MIN" if number == -(2**31) else str(int(number))
-    with np.errstate(over="ignore"):
-        rounded = np.float32(number)
+    rounded = number if isinstance(number, np.float32) else _in_float32(number)
     if math.isfinite(rounded):
         return f"{rounded!s}f"
     return "NAN" if math.isnan(rounded) else "INFINITY" if rounded > 0 else "-INFINITY"
+
+
+@np.errstate(over="ignore")
+def _in_float32(number: float) -> np.float32:
+    return np.float32(number)
 
 
 def operand(number: Any, dtype: DType = DType.FP32) -> str:

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import math
-from collections import ChainMap
+import re
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -28,6 +29,13 @@ class Loops:
 
     def write(self, *lines: str) -> None:
         self.lines += ["    " * self._depth + line for line in lines]
+
+    def body(self) -> tuple[str, ...]:
+        """An index may turn out not to matter, as into a repeated tensor, and compilers warn of unused variables."""
+        uses = Counter(re.findall(r"\bt\d+\b", " ".join(self.lines)))
+        declared = (re.search(r"const \w+ (t\d+) =", line) for line in self.lines)
+        unused = (found[1] if found and uses[found[1]] == 1 else None for found in declared)
+        return tuple(f"{line} (void){name};" if name else line for line, name in zip(self.lines, unused, strict=True))
 
     def let(self, dtype: DType, text: str, changes: bool = False) -> str:
         name = f"t{next(self._numbers)}"

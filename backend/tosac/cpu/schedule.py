@@ -99,7 +99,7 @@ def _step(op: Op, inlined: Mapping[Value, Op]) -> Op:
     arguments = {_stored_form(value) if value.is_constant else value: name for value, name in loops.arguments.items()}
     parameters = [f"const {stored_type(value.dtype)} *{name}" for value, name in arguments.items()]
     parameters += [f"{stored_type(op.output.dtype)} *y", *["void *work"] * bool(loops.work_bytes)]
-    function = Function(op.kind, tuple(parameters), tuple(loops.lines), in_place)
+    function = Function(op.kind, tuple(parameters), loops.body(), in_place)
     inputs = (*op.inputs[:in_place], *arguments)
     outputs = (op.output, scratch(loops.work_bytes)) if loops.work_bytes else op.outputs
     return Op(KERNEL, inputs, outputs, {"function": function}, op.origin)

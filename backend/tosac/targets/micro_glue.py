@@ -17,7 +17,7 @@ def resolver(name: str, operators: Sequence[str], customs: Sequence[str] = ()) -
     added = "".join(f"\n    TF_LITE_ENSURE_STATUS(resolver.{call});" for call in calls)
     return f"""using {name}_resolver = tflite::MicroMutableOpResolver<{max(len(calls), 1)}>;
 
-static inline TfLiteStatus {name}_add_operators([[maybe_unused]] {name}_resolver &resolver)
+{"static " * bool(customs)}inline TfLiteStatus {name}_add_operators([[maybe_unused]] {name}_resolver &resolver)
 {{{added}
     return kTfLiteOk;
 }}"""

@@ -25,6 +25,7 @@ _TABLE = """
     CEIL,COS,FLOOR,NEG,SIN,SQRT              1*   -      -       -     -
     CONCATENATION                            1*   2*     3*      1*    1*
     CONV_2D                                  1*   3*     4*      -     -
+    CUMSUM                                   1*   -      -       1     -
     DEQUANTIZE                               -    2*     3*      -     -
     DEPTHWISE_CONV_2D                        1*   3*     5*      -     -
     DIV                                      1*   -      -       1*    -

@@ -10,6 +10,7 @@ from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import as_int32
 from tosac.tflite.quantized import convert
+from tosac_schemas.errors import require
 from tosac_schemas.graph import DType, Op, TensorType, Value
 from tosac_schemas.shapes import around
 from tosac_serializer.tflite_format import TYPES, VALID
@@ -52,3 +53,10 @@ def _argmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     x = as_int32(b, x) if x.dtype is DType.INT16 else x
     result = op.output.type.with_shape((*x.shape[:axis], *x.shape[axis + 1 :]))
     return b.reshape(b.emit("ARG_MAX", result, x, b.ints([axis]), output_type=TYPES[DType.INT32]), op.output.shape)
+
+
+@lowers(Kind.SCAN, quantized=False)
+def _scan(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    require(op.attrs["reduction"] == Kind.SUM, f"TFLite has no running {op.attrs['reduction']}")
+    rows = b.reshape(x, (-1, x.shape[-1]))
+    return b.reshape(b.emit("CUMSUM", rows.type, rows, b.ints([1])), x.shape)

@@ -191,9 +191,9 @@ def library_function(op: OpOverload, *operands: Operand) -> Expr:
     return first.op(Kind.FUNCTION, *rest, name=str(op), call=op)
 
 
-@cpu_rule("atan2.default hypot.default copysign.Tensor")
-def _of_two_numbers(a: Expr, b: Expr, *, op: OpOverload) -> Expr:
-    return library_function(op, a, b)
+@cpu_rule("atan2.default hypot.default copysign.Tensor copysign.Scalar")
+def _of_two_numbers(a: Expr, b: Operand, *, op: OpOverload) -> Expr:
+    return library_function(torch.ops.aten.copysign.Tensor if op._opname == "copysign" else op, a, b)
 
 
 def _truncated_remainder(a: Operand, b: Operand, like: TensorType) -> tuple[Expr, Expr, Expr]:

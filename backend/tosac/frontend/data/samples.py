@@ -142,8 +142,10 @@ def _rows(
     columns = []
     for value, wanted in zip(values, signature.tensors, strict=True):
         array = image_to_array(value, wanted, mean, std) if isinstance(value, Image.Image) else value
-        array = array if isinstance(array, torch.Tensor) else np.asarray(array)
+        array = array.to_dense() if isinstance(array, torch.Tensor) else np.asarray(array)
         row = _row_shape(wanted, signature)
+        if not math.prod(row):
+            raise TosacError(f"The input {wanted} is empty, so no data fits it. Remove that input from the model.")
         if not fits(array, wanted) or math.prod(array.shape) % math.prod(row):
             advice = layout_advice(array.shape, wanted.shape) or "Only the batch size may differ: reshape the data."
             raise TosacError(f"The model takes {wanted}, but {place} has the shape {list(array.shape)}. {advice}")

@@ -25,7 +25,7 @@ def assumptions(name: str, estimate: Estimate) -> Iterator[str]:
     )
 
     others = " || ".join(f"defined(ETHOSU{other})" for other in _FAMILIES if other != family[1:])
-    yield f"\n/* The driver's macros are checked where the build defines them. */\n#ifndef {upper}_SKIP_DRIVER_CHECKS"
+    yield "\n/* The driver's macros are checked where the build defines them. */\n#ifndef TOSAC_SKIP_DRIVER_CHECKS"
     yield f"#if (({others}) && !defined(ETHOSU{family[1:]})) || (defined(ETHOSU_MACS) && ETHOSU_MACS != {macs})"
     yield f'#error "{name} was compiled for {estimate.accelerator}, and the driver is built for another NPU."\n#endif'
     for macro, region, port in settings:

@@ -88,8 +88,9 @@ class Vela:
         keys = {key: str(value) for key, value in board.system.items()}
         clock = board.clock_mhz and 1e6 * board.clock_mhz
         keys["core_clock"] = str(clock or self._setting(f"System_Config.{self.system_config}", "core_clock"))
-        if board.system_config or not board.system:
-            keys["inherit"] = f"System_Config.{self.system_config}"
+        is_complete = all(f"{keys.get(port)}_clock_scale" in keys for port in ("axi0_port", "axi1_port"))
+        if board.system_config or not is_complete:
+            keys = {"inherit": f"System_Config.{self.system_config}", **keys}  # It overwrites the keys before it.
         self.system_config = "_".join([prefix, *re.findall("[A-Za-z0-9]+", board.name), "Board"])
         self._config[f"System_Config.{self.system_config}"] = keys
 

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import tosac
+from toolkit import settled
+from tosac.cli import main
+from tosac.targets.boards import known_boards
+
+OWN = """
+target = "ethos-u55-64"  # größe
+clock_mhz = 250
+memory_mode = "Shared_Sram"
+sram = "64K"
+"""
+
+
+def build(size=12, **options):
+    images = torch.linspace(-1, 1, 6 * size * size).reshape(2, 3, size, size)
+    return tosac.compile(settled(nn.Conv2d(3, 16, 3)), images[:1], calibration=images, check=False, **options).report
+
+
+@pytest.mark.parametrize("name", known_boards())
+def test_a_board_sets_the_npu_and_names_a_source_for_each_figure(name):
+    board, report = known_boards()[name], build(board=name.upper())
+    assert board.model_fields_set - {"name", "description", "sources"} == board.sources.keys()
+    assert report.target == board.target and f"on {name}:" in str(report)
+    if board.memory_mode:
+        assert report.system.endswith(board.memory_mode)
+        assert report.cycles / report.seconds == pytest.approx(1e6 * board.clock_mhz, rel=0.01)
+
+
+def test_a_boards_memories_set_the_speed():
+    slow, fast = (
+        build(
+            board={
+                "target": "ethos-u55-128",
+                "system": {"axi0_port": "Sram", "axi1_port": "OffChipFlash", "Sram_clock_scale": scale},
+            }
+        )
+        for scale in (0.01, 1)
+    )
+    assert slow.cycles > 2 * fast.cycles
+
+
+def test_an_option_wins_over_the_board():
+    board = {"target": "ethos-u55-128", "sram": 1024, "flash": 100, "memory_mode": "Sram_Only"}
+    with pytest.raises(tosac.TosacError, match=r"does not fit 1\.0 KiB of SRAM on your board"):
+        build(board=board)
+    with pytest.raises(tosac.TosacError, match="of flash on your board"):
+        build(board=board, sram_budget="1M")
+    report = build(board=board, sram_budget="1M", flash_budget="1M", vela=tosac.VelaOptions(memory_mode="Shared_Sram"))
+    assert report.system.endswith("Shared_Sram")
+
+
+@pytest.mark.parametrize("data", [OWN.encode(), OWN.replace("\n", "\r\n").encode("utf-8-sig")])
+def test_a_board_of_ones_own(data, tmp_path):
+    (tmp_path / "my kit *.toml").write_bytes(data)
+    report = build(board=tmp_path / "my kit *.toml", formats="c")
+    assert report.target == "ethos-u55-64" and report.cycles / report.seconds == pytest.approx(250e6, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (OWN.encode("utf-16"), "saved as UTF-8"),
+        (b"", "wrong at target"),
+        (OWN.replace("sram =", "ram =").encode(), "Did you mean sram"),
+        (OWN.replace("250", "0").encode(), "wrong at clock_mhz"),
+        (OWN.replace("64K", "lots").encode(), "'lots' is not a size"),
+        (OWN.encode() + b"system.Sram_clock_scal = 1", "Vela has no key 'Sram_clock_scal'"),
+        (OWN.encode() + b'system.axi0_port = "Sram\\n[x]"', "axi0_port cannot be"),
+        (OWN.replace("Shared_Sram", "Shared").encode(), "no memory mode 'Shared'"),
+    ],
+)
+def test_a_wrong_file_says_what_is_wrong(data, message, tmp_path):
+    (tmp_path / "kit.toml").write_bytes(data)
+    with pytest.raises(tosac.TosacError, match=message):
+        build(board=str(tmp_path / "kit.toml"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Give target="),
+        ({"board": "himax-we"}, "Did you mean himax-we2"),
+        ({"board": "himax-we2", "target": "ethos-u55-128"}, "has the target ethos-u55-64"),
+        ({"board": "imx95", "fetch_constants_to_sram": True}, "not for neutron-imx95"),
+        ({"board": "imxrt700", "sram_budget": "1M"}, "cannot be checked"),
+    ],
+)
+def test_options_that_do_not_go_together(options, message):
+    with pytest.raises(tosac.TosacError, match=message):
+        build(**options)
+
+
+def test_fetching_constants_reaches_nxps_converter():
+    assert "--target imxrt700 --fetch-constants-to-sram" in str(build(board="imxrt700", fetch_constants_to_sram=True))
+
+
+def test_the_command_lists_them(capsys):
+    for arguments in (["boards"], ["boards", "--json"]):
+        with pytest.raises(SystemExit, match="0"):
+            main(arguments)
+    table, _, listing = capsys.readouterr().out.partition("{")
+    assert "ethos-u55-64" in table and "HimaxWiseEyePlus" in json.loads("{" + listing)["himax-we2"]["sources"]["sram"]
