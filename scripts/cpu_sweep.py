@@ -47,6 +47,8 @@ def verdict(info, sample, as_weights, form, folder):
     options = {"target": "ethos-u55-128", "formats": "c"} if form == "c" else {"target": "tflite-micro"}
     try:
         compiled = tosac.compile(program, calibration=[inputs], overrides={"call": "float"}, check=False, **options)
+        if not compiled.report.host_ops:
+            return "whole", ""
         if lacks := [each for each in compiled.report.warnings if "C form" in each or "yours to write" in each]:
             return "lacking", lacks[0]
         if form == "tflite":

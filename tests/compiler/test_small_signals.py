@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import tosac
 from toolkit import U55, U85, Net, assert_whole, build, decibels, draw, settled
+from tosac.quantize.fidelity import worst_db
 
 
 def test_a_division_is_not_folded_into_weights_that_it_would_round_to_zero():
@@ -103,3 +104,8 @@ def test_a_buffer_that_is_reached_through_a_plain_object_is_state():
     samples = draw((1, 8))
     compiled = build(Total().eval(), samples, "tosa-1.0+fp")
     assert decibels(Total().eval(), compiled, samples) > 100
+
+
+def test_rounding_into_the_range_of_probabilities_is_no_noise():
+    actual = torch.tensor([[0.8, 0.3], [0.5, 0.001], [0.99, 0.78]])
+    assert worst_db([[actual.masked_fill(actual < 0.01, -0.005)]], [[actual]]) > 40

@@ -42,6 +42,18 @@ def selections(x):
     return x[chosen] * 2, chosen.nonzero(), x[chosen][:2].amax(1), x.masked_select(x > 1)
 
 
+def after_a_mask(x):
+    rows, labels = x[x[:, 0] > 0], x.argmax(1)
+    totals = rows.sum(0), rows.mean(), rows.shape[0] + labels, 60 // labels[labels > 0]
+    return (
+        rows[:, 1].sort(descending=True),
+        rows[:, [2, 0]],
+        x[torch.where(x > 0)],
+        *totals,
+        labels.unique_consecutive(),
+    )
+
+
 def functions(x, y):
     library = x.atan(), x.atan2(y), x.hypot(y), x.expm1(), x.round(), x.fmod(y), x % y, x // y, x.copysign(-1)
     return *library, x.abs() ** y, torch.bucketize(x, torch.tensor([-1, 0, 0.5])), x.cumprod(1), (x * 9).long()
@@ -58,6 +70,9 @@ KINDS = {
     "writes": (writes, (4, 6), ids(4, 4, 3), (4, 3)),
     "spectra": (spectra, (1, 60)),
     "selections": (selections, (7, 3)),
+    "after_a_mask": (after_a_mask, (7, 3)),
+    "shifts": (lambda x: (x << 3, x >> 2), signed_ids(1000, 9)),
+    "bags": (nn.EmbeddingBag(10, 4), ids(10, 3, 5)),
     "functions": (functions, (4, 5), (4, 5)),
     "integers": (integers, signed_ids(1000, 4, 5), ids(9, 4, 5)),
     "suppression": (

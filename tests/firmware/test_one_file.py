@@ -41,7 +41,13 @@ def test_arms_firmware_runs_the_whole_model(function, tmp_path):
     np.testing.assert_allclose(result, compiled(*samples[1]).ravel(), rtol=0, atol=port.type.quant.scale / 2)
 
 
+def best_classes(x):
+    scores, classes = x.tanh().max(-1)
+    return classes[scores.topk(3).indices], (scores.topk(3).values > 0.5).sum()
+
+
 CASES = {
+    "best_classes": (best_classes, (10, 5)),
     "top_k": (lambda x: x.tanh().topk(3), (2, 20)),
     "median": (lambda x: x.tanh().median(0), (7, 3)),
     "in_float": (lambda x: x.tanh().sort().values.cumsum(0)[:, 1:].relu(), (3, 8)),

@@ -15,6 +15,7 @@ from tosac.cpu.legal import for_the_cpu
 from tosac.ir.builder import Builder, Rebuilder
 from tosac.ir.expr import Expr
 from tosac.ir.held import Complex, Held, Rows
+from tosac.ir.integer_bounds import greatest
 from tosac.ir.primitives import Kind
 from tosac.ir.shuffle import inverse_of
 from tosac.ir.structure import output_names, unique
@@ -164,7 +165,9 @@ class _Joiner:
             assert isinstance(x, Expr)
             operands.append((grid.quantize(x) if grid else x).permute(*port.dim_order).value)
         results = tuple(Value(TensorType(port.shape, port.dtype), port.name) for port in leaving)
-        self.builder.append(Op(Kind.HOST, tuple(operands), results, {"partition": list(self.parts).index(part)}))
+        bounds = [greatest(part.producers(), value) for value in part.outputs]
+        attrs = {"partition": list(self.parts).index(part), "greatest": bounds}
+        self.builder.append(Op(Kind.HOST, tuple(operands), results, attrs))
         found: dict[Value, Held] = {}
         for value, port, result in zip(part.outputs, leaving, results, strict=True):
             y, grid = Expr(self.builder, result).permute(*inverse_of(port.dim_order)), _grid_of(port, value)

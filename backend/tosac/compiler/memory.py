@@ -109,7 +109,8 @@ def check_budgets(memory: Memory | None, target: Target, options: Options) -> No
         }
         raise TosacError(
             f"The model does not fit {kib(options.sram_budget)} of SRAM on {device}. "
-            f"The least that was reached is {describe_sram(memory)}. "
+            f"The least that was reached is {describe_sram(memory)}, "
+            f"which is {memory.sram_bytes - options.sram_budget:,} bytes more. "
             f"To fit: {'; or '.join(remedy for remedy, helps in remedies.items() if helps)}."
         )
     if options.flash_budget and memory.flash_bytes > options.flash_budget:

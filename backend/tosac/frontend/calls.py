@@ -101,7 +101,7 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], wit
     if not variables:
         return _fold(op, args, kwargs, example)
     if _outgrows_32_bits(op, args, example):
-        reason = "it multiplies int64 by a large constant, and an NPU has 32 bits"
+        reason = "it multiplies int64 by a large constant, and the device has 32 bits"
         raise TooWide(reason, "compute hashes outside the model")
     results = pytree.tree_leaves(example)
     if opaque := [each for each in results if each is not None and type_of(each).dtype is DType.OPAQUE]:

@@ -25,10 +25,11 @@ def _are_probabilities(tensor: Tensor) -> bool:
     return bool(((tensor >= 0) & (tensor <= 1)).all())
 
 
-def without_offset(tensor: Tensor) -> Tensor:
-    """Only the differences between logits count. Anything that cannot be logits is returned itself."""
-    axis = class_axis(tensor) or (-1 if tensor.ndim in (1, 3) else None)
-    if axis is None or tensor.shape[axis] < 2 or _are_probabilities(tensor) or not tensor.isfinite().all():
+def without_offset(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """Only the differences between logits count. The tensor itself, if it or else `like` cannot be logits."""
+    like = tensor if like is None else like
+    axis = class_axis(like) or (-1 if like.ndim in (1, 3) else None)
+    if axis is None or like.shape[axis] < 2 or _are_probabilities(like) or not like.isfinite().all():
         return tensor
     return tensor - tensor.mean(axis, keepdim=True)
 
@@ -60,8 +61,7 @@ class Fidelity:
         self._is_unit &= _are_probabilities(expected)
         wanted, got = expected > 0.5, actual > 0.5
         self._same_mask += int((wanted & got).sum()), int((wanted | got).sum())
-        centred = without_offset(expected)
-        self._centred.add(centred, actual if centred is expected else without_offset(actual))
+        self._centred.add(without_offset(expected), without_offset(actual, like=expected))
         signal, error = expected.nan_to_num(0, 0, 0), (actual - expected).nan_to_num(0, 0, 0)
         for (axis, rows), (_, errors) in zip(by_channel(signal), by_channel(error), strict=True):
             sums = [each.norm(dim=1).double().numpy() ** 2 for each in (rows, errors)]

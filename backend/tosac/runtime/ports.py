@@ -22,7 +22,10 @@ def encode(tensor: torch.Tensor, port: Port) -> Array:
         raise TosacError(f"The port {port.name} holds {list(port.shape)}, which does not fit {list(array.shape)}.")
     if port.is_quantized:
         if np.isnan(array).any():
-            raise TosacError(f"{port.name} holds NaN, which {port.dtype} cannot express.")
+            raise TosacError(
+                f"{port.name} holds NaN, which {port.dtype} cannot express. If the model means to handle that, "
+                'keep the module that does in float, with overrides={name: "float"}.'
+            )
         scale, zero_point = grid_in_pytorch_order(port)
         with np.errstate(over="ignore"):
             array = np.clip(np.rint(array / scale) + zero_point, *port.dtype.limits)

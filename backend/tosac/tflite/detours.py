@@ -7,9 +7,10 @@ import numpy as np
 from tosac.ir.builder import Rebuilder, as_pass
 from tosac.ir.compose import gather_in_rows
 from tosac.ir.expr import Expr, concat
-from tosac.ir.primitives import Kind, Role, traits
+from tosac.ir.integer_bounds import greatest
+from tosac.ir.primitives import Kind
 from tosac.passes.legalize import Trial
-from tosac_schemas.graph import DType, Graph, Op, Value
+from tosac_schemas.graph import DType, Graph, Op
 
 _MOST_ROUNDS = 32
 _EXACT_IN_FLOAT = 2**24
@@ -26,7 +27,7 @@ def _without_ranking(new: Rebuilder, op: Op) -> Expr | None:
     if op.kind not in (Kind.SORT, Kind.ARGSORT) or op.attrs["count"] > _MOST_ROUNDS:
         return None
     (x,) = new.operands(op)
-    if not x.dtype.is_float and _greatest(new, x.value) >= _EXACT_IN_FLOAT:
+    if not x.dtype.is_float and greatest(new.producers, x.value) >= _EXACT_IN_FLOAT:
         return None
     rows = x.reshape(-1, x.shape[-1])
     left = (rows.real() if op.attrs["descending"] else -rows.real()).clamp(low=float(np.finfo(np.float32).min))
@@ -36,24 +37,6 @@ def _without_ranking(new: Rebuilder, op: Op) -> Expr | None:
         left = places.eq(picks[-1]).where(left.constant(-math.inf), left)
     indices = concat(picks, 1)
     return (indices if op.kind == Kind.ARGSORT else gather_in_rows(rows, indices)).reshape(*op.output.shape)
-
-
-def _greatest(new: Rebuilder, value: Value, depth: int = 8) -> float:
-    """A bound on the size of an integer tensor's values."""
-    maker = new.producers.get(value)
-    if value.is_constant:
-        return float(np.abs(value.data.astype(np.float64)).max())
-    if value.dtype.is_float or value.dtype.bits <= 16:
-        return math.inf if value.dtype.is_float else 1 if value.dtype is DType.BOOL else 1 << value.dtype.bits
-    if maker is None or maker.kind == Kind.HOST or not depth:
-        return math.inf
-    if maker.kind in (Kind.ARGMAX, Kind.ARGSORT, Kind.NMS):
-        return maker.inputs[0].type.size
-    if maker.kind in (Kind.ADD, Kind.SUB, Kind.CAST) or (
-        traits(maker).role is Role.COPIES and not maker.attrs.get("value")
-    ):
-        return sum(_greatest(new, each, depth - 1) for each in maker.inputs)
-    return math.inf
 
 
 @as_pass
@@ -69,7 +52,7 @@ def _through_floats(new: Rebuilder, op: Op, trial: Trial) -> Expr | None:
     operands = new.operands(op)
     data = operands[1:] if op.kind == Kind.SELECT else operands[:1]
     terms = data[0].type.size // op.output.type.size if op.kind == Kind.SUM else 1
-    if terms * max(_greatest(new, x.value) for x in data) >= _EXACT_IN_FLOAT:
+    if terms * max(greatest(new.producers, x.value) for x in data) >= _EXACT_IN_FLOAT:
         return None
     first, *rest = (x.real() if any(x is each for each in data) else x for x in operands)
     kind = {Kind.ANY: Kind.AMAX, Kind.ALL: Kind.AMIN}.get(Kind(op.kind), op.kind)

@@ -57,7 +57,7 @@ def check_cpu_operators(bundle: Bundle, joined: Joined, sample: Sample, with_bui
             if _differ(values[value], wanted, port.is_quantized):
                 yield (
                     f"In {form}, the CPU's operators give another {port.name} than PyTorch does, on the self-check's "
-                    "sample. Unless that is a near tie, do not ship it, and report it to tosac."
+                    "sample. Do not ship it, unless that is a near tie. One cause is an int64 value beyond 32 bits."
                 )
 
 

@@ -16,7 +16,9 @@ from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
 from tosac_schemas.graph import DType
 
-_SELECTING = ("torchvision.nms.default", "aten.nonzero.default", "aten.nonzero_numpy.default", "aten.where.default")
+_SELECTING = {"torchvision.nms.default", "aten.nonzero.default", "aten.nonzero_numpy.default", "aten.where.default"}
+_SELECTING |= {"aten.unique_consecutive.default"}
+_DIVIDING = ("floor_divide", "div", "remainder", "fmod")
 _KEEP_ROWS = {"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "linear", "view", "reshape"}
 _KEEP_ROWS |= {"copy", "flatten", "zeros_like", "ones_like", "full_like", "empty_like"}
 _MIXES_ROWS = "it works across rows whose number depends on the data"
@@ -63,14 +65,50 @@ def import_rows(builder: CpuBuilder, op: OpOverload, args: list[Any], kwargs: di
             return [_pick(x, places, 1)]
         case "aten.slice.Tensor", [0, None | 0, end, 1] if end is None or (isinstance(end, int) and end > 0):
             return [_first(x, end)]
-        case "aten.argsort.default", [dim, descending] if dim % _expr(x).rank == 0 and _expr(x).rank == 1:
-            keys = x.filled(-math.inf if descending else math.inf) if x.padded.dtype.is_float else None
-            require(keys, _MIXES_ROWS)
-            assert keys
-            return [Rows(keys.op(Kind.ARGSORT, count=keys.shape[0], descending=descending), x.count, torch.int64)]
+        case "aten.index.Tensor", [[Rows(), Rows(), *_] as axes] if isinstance(x, Typed):
+            return [_pick(x, _flat_places(axes, x.expr.shape), len(axes))]
+        case "aten.argsort.default" | "aten.sort.default", [_, descending] if x.padded.rank == 1:
+            order = _order(x, descending)
+            return [order] if op._opname == "argsort" else [_pick(x, order, 1), order]
         case "aten.max.default", [] if x.padded.dtype.is_float:
             return [x.filled(-math.inf).reshape(-1).reduce(Kind.AMAX, [0]).reshape()]
+        case "aten.sum.default" | "aten.sum.dim_IntList" | "aten.mean.default" | "aten.mean.dim", _ if _spans_rows(
+            x, rest
+        ):
+            return [_total(x, op._opname == "mean", *rest)]
+        case "aten.sym_size.int", [0]:
+            return [x.count]
+        case "aten.unique_consecutive.default", [False, False, None] if isinstance(x, Typed):
+            flat = x.expr.reshape(-1)
+            repeats = flat.eq(flat.pad({0: (1, -1)})) & (flat.builder.constant(range(flat.shape[0]), DType.INT32) > 0)
+            return [_pick(Typed(flat, x.dtype), _places(Typed(~repeats, torch.bool)), 1)]
     return _row_by_row(builder, op, args, kwargs)
+
+
+def _order(x: Rows, descending: bool) -> Rows:
+    least, greatest = (-math.inf, math.inf) if x.padded.dtype.is_float else x.padded.dtype.limits
+    keys = x.filled(least if descending else greatest)
+    return Rows(keys.op(Kind.ARGSORT, count=keys.shape[0], descending=descending), x.count, torch.int64)
+
+
+def _spans_rows(x: Any, arguments: list[Any]) -> bool:
+    return isinstance(x, Rows) and (not any(arguments[:1]) or any(dim % x.padded.rank == 0 for dim in arguments[0]))
+
+
+def _total(x: Rows, is_mean: bool, dims: list[int] | None = None, keepdim: bool = False) -> Expr:
+    terms = x.filled(0).cast(x.padded.dtype if x.padded.dtype.is_float else DType.INT32)
+    axes = {terms.axis(dim) for dim in dims or range(terms.rank)}
+    total = terms.reduce(Kind.SUM, axes)
+    total = total / (x.count * math.prod(terms.shape[axis] for axis in axes - {0})) if is_mean else total
+    return total if keepdim else total.reshape(*(size for axis, size in enumerate(terms.shape) if axis not in axes))
+
+
+def _flat_places(axes: list[Any], shape: tuple[int, ...]) -> Rows:
+    require(all(isinstance(each, Rows) and each.padded.shape == axes[0].padded.shape for each in axes), _MIXES_ROWS)
+    flat = axes[0].count.constant(0)
+    for places, size in zip((each.filled(0) for each in axes), shape, strict=False):
+        flat = flat * size + (places < 0).where(places + size, places)
+    return Rows(flat, axes[0].count, torch.int64)
 
 
 def _expr(x: Any) -> Expr:
@@ -129,19 +167,22 @@ def _row_by_row(builder: CpuBuilder, op: OpOverload, args: list[Any], kwargs: di
     first, rank = operands[0], max(each.padded.rank for each in operands)
 
     def padded(leaf: Any) -> Any:
-        # An integer that means nothing might be an index out of range.
-        return (
-            Typed(leaf.filled(0) if "gather" in op._opname else leaf.padded, leaf.dtype)
-            if isinstance(leaf, Rows)
-            else leaf
-        )
+        if not isinstance(leaf, Rows):
+            return leaf
+        # An integer that means nothing might be an index out of range, or a divisor of zero.
+        harmless = 1 if op._opname in _DIVIDING else 0 if op._opname in ("gather", "index") else None
+        return Typed(leaf.padded if harmless is None else leaf.filled(harmless), leaf.dtype)
 
     results = import_plain(builder, op, *replaced(args, padded), **replaced(kwargs, padded))
     names = [argument.name for argument in op._schema.arguments]
     dims = _leaves(dict(zip(names, by_schema(op, args, kwargs)[0], strict=False)).get("dim"))
+    if op._opname == "index" and len(operands) == 1 and len(args[1]) == 2 and args[1][0] is None and args[0] is first:
+        dims = [1]
     adds_an_axis = op._opname in ("stack", "unsqueeze")
     along_other_axes = dims and all(isinstance(dim, int) and dim % (rank + adds_an_axis) for dim in dims)
-    is_pointwise = torch.Tag.pointwise in op.tags and all(each.padded.rank == rank for each in operands)
+    is_pointwise = (torch.Tag.pointwise in op.tags or op._opname in _DIVIDING) and all(
+        each.padded.rank == rank for each in operands
+    )
     is_pointwise = is_pointwise and all(result and result.expr.rank == rank for result in results)
     require(op.namespace == "aten" and (is_pointwise or along_other_axes or op._opname in _KEEP_ROWS), _MIXES_ROWS)
     require(all(not result or result.expr.shape[:1] == first.padded.shape[:1] for result in results), _MIXES_ROWS)

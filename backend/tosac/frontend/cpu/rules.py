@@ -231,3 +231,9 @@ def _rounded_quotient(a: Expr, b: Operand, *, like: TensorType, rounding_mode: s
         dividend, divisor = equal_ranks(*promoted(a.builder, a, b))
         return dividend.op(Kind.INT_DIV, divisor)
     return library_function(torch.ops.aten.trunc.default, a / b) if rounding_mode else a / b
+
+
+@cpu_rule("__lshift__.Scalar __rshift__.Scalar bitwise_left_shift.Tensor_Scalar bitwise_right_shift.Tensor_Scalar")
+def _shift(x: Expr, bits: int, *, like: TensorType, op: OpOverload) -> Expr:
+    require(0 <= bits < x.dtype.bits - 1, f"a shift of {x.dtype} by {bits} bits")
+    return x * (1 << bits) if "lshift" in op._opname or "left" in op._opname else _floor_divide(x, 1 << bits, like=like)

@@ -1,5 +1,6 @@
 """Lookups by index, and operators that only pick elements."""
 
+from tosac.ir.primitives import Kind
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.compose import gather, gather_in_rows, take
 from tosac.ir.expr import Expr, concat
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, TensorType
 
 
@@ -111,3 +112,14 @@ def _index_put(x: Expr, indices: Sequence[Expr | None], values: Expr, accumulate
 @rule("one_hot")
 def _one_hot(x: Expr, _: int, *, like: TensorType) -> Expr:
     return x.reshape(*x.shape, 1).eq(x.constant(np.arange(math.prod(like.shape[-1:]))))
+
+
+@rule("embedding_bag")
+def _embedding_bag(table: Expr, indices: Expr, offsets: Expr, _: bool, mode: int, *options: Any) -> list[Expr | None]:
+    __, weights, has_last_offset, *padding = options
+    ends = offsets.data if offsets.is_constant else np.zeros(0)
+    sizes = set(np.diff(ends if has_last_offset else [*ends, indices.type.size]).tolist())
+    require(len(sizes) == 1 and ends[0] == 0 and padding in ([], [None]), "its bags differ in size", "pad them to one")
+    rows = gather(table, 0, indices.reshape(-1, *sizes))
+    rows = rows if weights is None else rows * weights.reshape(*rows.shape[:2], 1)
+    return [rows.reduce((Kind.SUM, Kind.MEAN, Kind.AMAX)[mode], [1]).reshape(-1, table.shape[1]), None, None, None]
