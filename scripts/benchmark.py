@@ -1,9 +1,10 @@
-"""Measure tosac against the other routes from PyTorch to an Ethos-U, and rewrite docs/performance.md and its chart.
+"""Measure tosac against the other routes from PyTorch to an Ethos-U, and rewrite the figures in the docs.
 
 Nothing is installed: a baseline that cannot be imported is left out. docs/performance.md gives the method.
 """
 
 import argparse
+import functools
 import importlib.metadata
 import json
 import os
@@ -20,11 +21,13 @@ from benchmarks import chart, page
 from benchmarks.models import CALIBRATION_SAMPLES, MODELS, make_case
 from benchmarks.results import TARGETS, Results
 
-from tosac.targets.ethos_u.vela import Vela, VelaError
+from tosac.targets.ethos_u.search import QUICK_AIMS, SAME_SPEED, SMALLEST
+from tosac.targets.ethos_u.vela import Vela, VelaError, VelaResult
 from tosac.targets.settings import VelaOptions
 
 SCRIPTS = Path(__file__).resolve().parent
 PAGE = SCRIPTS.parent / "docs" / "performance.md"
+README = SCRIPTS.parent / "README.md"
 MODULES = {"tosac": "with_tosac", "ExecuTorch": "with_executorch", "litert-torch": "with_litert"}
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
@@ -63,16 +66,22 @@ def find_tools(chosen: dict[str, str | None]) -> dict[str, str]:
     return pythons
 
 
+def with_best_flags(file: Path, target: str) -> VelaResult:
+    """tosac's default search over Vela's memory flags, which any tool's file can have."""
+    run = functools.partial(Vela(target, VelaOptions()).run, file.read_bytes(), output="tflite", suffix=file.suffix)
+    results = [run(()), smallest := run(SMALLEST)]
+    results += [run([f"--arena-cache-size={int(smallest.sram_bytes * aim)}"]) for aim in QUICK_AIMS]
+    fastest = min(result.cycles for result in results)
+    return min((each for each in results if each.cycles <= fastest * SAME_SPEED), key=lambda each: each.sram_bytes)
+
+
 def with_estimates(built: dict[str, Any], target: str) -> dict[str, Any]:
     if "error" in built:
         return built
     if not built["files"]:
         return {"error": "nothing was delegated"}
     try:
-        parts = [
-            Vela(target, VelaOptions()).run(file.read_bytes(), output="tflite", suffix=file.suffix)
-            for file in map(Path, built["files"])
-        ]
+        parts = [with_best_flags(file, target) for file in map(Path, built["files"])]
     except VelaError as error:
         return {"error": str(error)}
     return {
@@ -145,7 +154,9 @@ def main() -> None:
     if arguments.models or arguments.no_scaling:
         progress(f"A partial run leaves {PAGE.name} as it is.")
     else:
-        PAGE.write_text(page.updated(PAGE.read_text("utf-8"), results), "utf-8")
+        PAGE.write_text(page.updated(PAGE.read_text("utf-8"), page.tables(results)), "utf-8")
+        if len(results.tools) == len(MODULES):
+            README.write_text(page.updated(README.read_text("utf-8"), page.headline(results)), "utf-8")
         PAGE.with_suffix(".svg").write_text(chart.draw(results), "utf-8")
 
 

@@ -222,6 +222,8 @@ EVERYWHERE = {
     "windows": (lambda x: x.view(1, 2, 4, 3, 4, 5).transpose(2, 3).reshape(6, 16, 5).softmax(1), (1, 8, 12, 5)),
     "long_transpose": (lambda c: c.t().contiguous() + c.reshape(-1, 2), (2, 70001)),
     "repeat_and_stack": (lambda x: torch.stack([x.repeat(1, 2, 1), x.repeat_interleave(2, 1)], -1), ROWS),
+    "long_cumsum": (lambda x: x.cumsum(1), (2, 300, 3)),
+    "small_bidirectional_lstm": (nn.LSTM(6, 5, 2, bidirectional=True, batch_first=True), (2, 4, 6)),
     "many_parts": (lambda x: torch.cat([x[:, i % 7] * (1 + i / 70) for i in range(70)], 1), ROWS),
     "empty_part": (lambda x: torch.cat([x[:, :0], x, x[:, 7:]], 1) * 2, ROWS),
     "constant_indices": (lambda x: x[:, [5, 0, 2, 2, -1]][..., torch.tensor([[1, 9], [4, 3]])], ROWS),

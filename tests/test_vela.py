@@ -1,14 +1,12 @@
 import dataclasses
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tosac.compiler.options import parse_size
-from tosac.targets.ethos_u.budget import fit_sram
 from tosac.targets.ethos_u.vela import Vela, VelaError
 from tosac.targets.settings import VelaOptions
+from tosac.targets.sizes import parse_size
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, TensorType, Value, constant
 from tosac_schemas.specification import TosaSpecification
@@ -149,22 +147,3 @@ def test_sizes():
     for size in ("", "K", "-1K", "12X", 0):
         with pytest.raises(TosacError, match="not a size"):
             parse_size(size)
-
-
-def test_fitting_a_budget(result):
-    def run(flags):
-        return vela(flags=flags) if flags else result
-
-    assert fit_sram(run, result.sram_bytes) is result
-    smallest = fit_sram(run, 1024)
-    assert 1024 < smallest.sram_bytes < result.sram_bytes // 2
-    fitted = fit_sram(run, result.sram_bytes // 2)
-    assert fitted.sram_bytes <= result.sram_bytes // 2 and fitted.cycles <= smallest.cycles
-
-
-def test_an_overshoot_is_corrected():
-    def run(flags):
-        used = 500 if "--optimise=Size" in flags else int(flags[0].split("=")[1]) + 70 if flags else 5000
-        return SimpleNamespace(sram_bytes=used, cycles=10_000 - used)
-
-    assert fit_sram(run, 1000).sram_bytes == 1000

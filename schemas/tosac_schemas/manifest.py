@@ -65,6 +65,10 @@ class LayerEstimate(_Entry):
     cycles: int
     sram_bytes: int
     macs: int
+    weight_bytes: int = 0  # before compression
+    source: str = ""
+    form: str = ""  # such as "3x3, 16 to 32 channels"
+    advice: str = ""
 
 
 class Estimate(_Entry):
@@ -78,9 +82,18 @@ class Estimate(_Entry):
     fast_scratch_bytes: int
     system_config: str
     memory_mode: str
+    layers: tuple[LayerEstimate, ...]
     accelerator: str = ""
     axi_ports: tuple[int, int, int] | None = None  # that reach the constants, the arena and the fast memory
-    layers: tuple[LayerEstimate, ...]
+
+
+class Candidate(_Entry):
+    """One form of a partition with one set of flags, as Vela judged it."""
+
+    name: str
+    cycles: int
+    sram_bytes: int
+    chosen: bool
 
 
 class Partition(_Entry):
@@ -89,6 +102,8 @@ class Partition(_Entry):
     outputs: tuple[Port, ...]
     operators: dict[str, PositiveInt] = {}
     estimate: Estimate | None = None
+    vela_flags: tuple[str, ...] = ()  # that tosac chose
+    candidates: tuple[Candidate, ...] = ()
     arena_bytes: int | None = None  # TFLite Micro's
 
 

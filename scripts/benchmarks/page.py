@@ -9,9 +9,28 @@ BEGIN, END = "<!-- begin: written by scripts/benchmark.py -->", "<!-- end: writt
 MIB = 1 << 20
 
 
-def updated(page: str, results: Results) -> str:
+def updated(page: str, text: str) -> str:
     before, after = page[: page.index(BEGIN)], page[page.index(END) :]
-    return f"{before}{BEGIN}\n\n{tables(results)}\n\n{after}"
+    return f"{before}{BEGIN}\n\n{text}\n\n{after}"
+
+
+def headline(results: Results) -> str:
+    """For the README."""
+    rows = [
+        [label, *(f"{statistics.geometric_mean(results.cost_ratios(target, key).values()):.2f}" for target in TARGETS)]
+        for label, key in (
+            ("Cycles, as Vela estimates them", "cycles"),
+            ("SRAM, with Vela's memory flags searched for all three", "sram"),
+        )
+    ]
+    gains = (
+        min(statistics.geometric_mean(results.speed_ups(t, tool).values()) for tool in results.baselines)
+        for t in TARGETS
+    )
+    rows.append(["Compile time without Vela", *(f"{gain:.0f} times shorter" for gain in gains)])
+    return table(
+        ["tosac against the better of ExecuTorch and litert-torch", *(f"`{target}`" for target in TARGETS)], rows
+    )
 
 
 def tables(results: Results) -> str:

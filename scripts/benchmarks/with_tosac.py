@@ -1,4 +1,4 @@
-"""tosac, with its default options apart from running Vela."""
+"""tosac, with its default options. The compile that is timed leaves out Vela, as the others' do."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,7 +23,9 @@ def compile_and_save(
 
 def build(case: Case, target: str, folder: Path) -> Built:
     program, bundle = torch.export.export(case.model, (case.calibration[0],)), folder / "bundle"
-    compiled, seconds = timed(lambda: compile_and_save(program, case.calibration, target, bundle))
+    _, seconds = timed(lambda: compile_and_save(program, case.calibration, target, bundle))
+    compiled = tosac.compile(program, target=target, calibration=case.calibration)
+    compiled.save(bundle)
     files = [bundle / partition.files["tosa"] for partition in compiled.report.partitions]
     return Built(seconds, files, len(compiled.report.host_ops), compiled.on("reference"))
 

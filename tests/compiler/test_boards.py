@@ -28,7 +28,7 @@ def test_a_board_sets_the_npu_and_names_a_source_for_each_figure(name):
     assert board.model_fields_set - {"name", "description", "sources"} == board.sources.keys()
     assert report.target == board.target and f"on {name}:" in str(report)
     if board.memory_mode:
-        assert report.system.endswith(board.memory_mode)
+        assert report.system.endswith("Sram_Only" if "spare SRAM" in str(report) else board.memory_mode)
         assert report.cycles / report.seconds == pytest.approx(1e6 * board.clock_mhz, rel=0.01)
 
 

@@ -58,6 +58,10 @@ CASES = {
         U85,
         0.92,
     ),
+    "dilated_image": (Conv(32, 32, 3, padding=(12, 5), dilation=(12, 7)), (1, 32, 30, 23), U55, 0.2),
+    "dilated_depthwise": (Conv(32, 32, 3, padding=6, dilation=6, groups=32), (1, 32, 25, 32), U85, 0.3),
+    "border": (lambda x: F.pad(x, (9, 9, 0, 3), value=0.5).tanh(), (1, 32, 16, 16), U55, 0.5),
+    "shallow_sum": (lambda x: x[..., :2] * 2 + torch.linspace(-1, 1, 1200).reshape(600, 1, 2), (600, 17, 3), U55, 0.5),
     "wide_pool": (nn.MaxPool2d(5, 1, 2), (1, 32, 16, 16), U55, 0.5),
     "attention_u85": (Net(attention, *(nn.Linear(64, 128) for _ in range(3))), (1, 32, 64), U85, 0.88),
 }
@@ -66,6 +70,7 @@ CASES = {
 def with_and_without(model, samples, target, monkeypatch, **options):
     rewritten = build(model, samples, target, **options)
     monkeypatch.setattr(EthosUTarget, "rewrite", lambda self, graph: graph)
+    monkeypatch.setattr("tosac.targets.ethos_u.search.rewrite_for_ethos_u", lambda graph, npu: graph)
     plain = build(model, samples, target, **options)
     for sample in samples[:2]:
         for ours, theirs in zip(tree_leaves(rewritten(*sample)), tree_leaves(plain(*sample)), strict=True):

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import tosac
 from tangled_models import verdict_on
 from toolkit import U55, U85, Net, assert_whole, build, draw, settled
+from tosac.passes.choices import Candidate
 
 U65 = "ethos-u65-256"
 
@@ -92,7 +93,11 @@ def test_the_first_stream_is_exact(name):
 
 @pytest.mark.skipif(not importlib.metadata.version("ethos-u-vela").startswith("5.2."), reason="These are 5.2's faults")
 @pytest.mark.parametrize("name", STEERED_AROUND)
-def test_the_plain_form_is_miscompiled(name, without_steering):
+def test_the_plain_form_is_miscompiled(name, without_steering, monkeypatch):
+    monkeypatch.setattr(
+        "tosac.targets.ethos_u.rewrites.convolutions.gather_taps", lambda *_: iter([Candidate("", bool)])
+    )
+    monkeypatch.setattr("tosac.passes.simplify.drop_idle_taps", lambda graph: graph)
     try:
         assert not stream_is_exact(*STEERED_AROUND[name])
     except tosac.TosacError as error:

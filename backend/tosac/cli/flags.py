@@ -53,6 +53,7 @@ class Flags:
     board: Annotated[Text, _device("--board", "NAME", "One of `tosac boards`, or your own .toml file.")] = None
     sram_budget: Annotated[Text, _device("--sram-budget", "SIZE", "Fit into this much SRAM, such as 256K.")] = None
     flash_budget: Annotated[Text, _device("--flash-budget", "SIZE", "Fail above this much flash.")] = None
+    optimize: Annotated[Text, _device("--optimize", "optimize", "What to make least.")] = None
     no_fallback: Annotated[bool, _device("--no-fallback", "", "Fail if an operator stays on the host.")] = False
     no_npu_compiler: Annotated[bool, _device("--no-npu-compiler", "", "Stop at the .tosa or .tflite file.")] = False
     formats: Annotated[Many, _device("--format", "formats", "Write this too. Repeatable.")] = None

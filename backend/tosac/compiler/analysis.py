@@ -22,7 +22,7 @@ from tosac.quantize.observe import observe
 from tosac.quantize.rules import Precision, Precisions
 from tosac.quantize.scales import Evidence, Quantized, Quantizer
 from tosac.quantize.weights import Rounding, nearest, round_weights
-from tosac_schemas.graph import DType, Graph, Op, Value
+from tosac_schemas.graph import Array, DType, Graph, Op, Value
 from tosac_schemas.manifest import HostOp
 
 
@@ -47,7 +47,12 @@ class Analysis:
         results = in_order(Evaluator(self.graph), self.model.states, samples)
         return [[y.to(dtype) for y, dtype in zip(each, self.model.output_dtypes, strict=False)] for each in results]
 
-    def quantize(self, precisions: Precisions | None = None, rounding: Rounding = nearest) -> Quantized:
+    def quantize(
+        self,
+        precisions: Precisions | None = None,
+        rounding: Rounding = nearest,
+        coarse: Mapping[Value, Array] | None = None,
+    ) -> Quantized:
         graph, placer = self.graph, self.placer
         if placer.numbers is Numbers.FLOAT:
             return Quantized(graph, {}, ())
@@ -58,7 +63,9 @@ class Analysis:
 
         precisions = precisions or placer.precisions
         scaled = Quantizer(graph, self.evidence, rules, precisions, self.options.calibration_method, takes_int16).run()
-        graph = round_weights(scaled.graph, rules, precisions, self.model.weight_scales, scaled.input_means, rounding)
+        graph = round_weights(
+            scaled.graph, rules, precisions, self.model.weight_scales, scaled.input_means, rounding, coarse or {}
+        )
         return replace(scaled, graph=after_pass("quantize", graph))
 
 

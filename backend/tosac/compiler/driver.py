@@ -1,5 +1,6 @@
 """The one driver: place -> calibrate -> quantize -> partition -> lower -> build -> check the command streams."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 
@@ -12,17 +13,20 @@ from tosac.compiler.packaging import Build, package
 from tosac.compiler.placement import Placer
 from tosac.compiler.ports import with_channel_ports
 from tosac.compiler.search.account import with_account
+from tosac.compiler.search.spending import spend
 from tosac.compiler.search.stages import search
 from tosac.compiler.search.trials import Plan
 from tosac.ir.model import Model, Rejections, Sample
 from tosac.passes.channel_ports import without_conversions
 from tosac.passes.partition import Tags
 from tosac.quantize.scales import Quantized
+from tosac.runtime.report import Report
 from tosac.targets.base import Target
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import Origin
 
 _FOR_THE_GOAL = Unsupported("the accuracy that was asked for needs it in float", "ask for less")
+_WORTH_MOVING = 0.95
 _MOST_RETRIES = 16  # Each can cost a dozen runs of Vela, and so many mean that the cause is not in any one layer.
 
 
@@ -46,10 +50,10 @@ def compile_model(
     while True:
         analysis = analyzed()
         try:
-            found = search(analysis, analyzed) if options.has_a_goal else None
+            found = spend(search(analysis, analyzed)) if options.has_a_goal else None
             plan = found.chosen.plan if found else Plan(analysis)
             quantized = plan.quantize()
-            builds = [_build(plan.analysis, quantized, target, tags) for target in targets]
+            builds = [_best_build(plan.analysis, quantized, target, tags) for target in targets]
             return [with_account(build, found) for build in builds] if found else builds
         except LateRejection as late:
             if late.rejections.keys() <= {"", *rejected} or retries == _MOST_RETRIES:
@@ -57,21 +61,43 @@ def compile_model(
             rejected, retries = rejected | late.rejections, retries + 1
 
 
+def _best_build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags) -> Build:
+    """With the weights in SRAM, if the user allows that and there is room."""
+    options, build = analysis.options, _build(analysis, quantized, target, tags)
+    may_move = options.optimize == "cycles" or (options.board and not options.optimize)
+    before, other = Report(build.bundle.manifest), target.with_weights_in_sram()
+    if not (may_move and other and options.sram_budget and before.cycles):
+        return build
+    weights = sum(each.estimate.flash_bytes for each in before.partitions if each.estimate)
+    with contextlib.suppress(TosacError):  # Then they do not fit.
+        moved = _build(analysis, quantized, other, tags) if weights < 2 * options.sram_budget else build
+        if (cycles := Report(moved.bundle.manifest).cycles) and cycles < before.cycles * _WORTH_MOVING:
+            note = (
+                f"The weights are in spare SRAM, which takes the cycles from {before.cycles:,} to {cycles:,}. "
+                "The memory mode is now Sram_Only, and the firmware must match it. Naming a memory mode prevents this."
+            )
+            return moved._replace(bundle=moved.bundle.with_notes(note))
+    return build
+
+
 def _build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags) -> Build:
     """Raises `LateRejection` rather than return a wrong stream."""
-    options, graph, suspects = analysis.options, without_conversions(quantized.graph)[0], dict[str, Origin]()
+    options, graph = analysis.options, without_conversions(quantized.graph)[0]
+    suspects, banned = dict[str, Origin](), set[str]()
     while True:
-        wary = target.wary_of(frozenset(suspects))
-        steps = lower(analysis, graph, wary, tags)
-        build = package(analysis, quantized, steps, wary)
-        bundle, parts, budget = build.bundle, [step for step in steps if isinstance(step, Part)], build.partition_budget
-        fault = find_miscompile(bundle, parts, wary, budget, analysis.sample) if options.check else None
+        wary = target.wary_of(frozenset(suspects), frozenset(banned))
+        build = package(analysis, quantized, lower(analysis, graph, wary, tags), wary)
+        parts = [step for step in build.steps if isinstance(step, Part)]
+        fault = find_miscompile(build.bundle, parts, wary, analysis.sample) if options.check else None
         if fault is None:
             names = map(name_of_layer, suspects.values())
             notes = (f"Vela miscompiled {name}, so it is kept apart from its neighbours." for name in names)
-            return build._replace(bundle=bundle.with_notes(*notes), target=target)
-        if fault.origin.node in suspects or len(suspects) == _MOST_RETRIES:
+            return build._replace(bundle=build.bundle.with_notes(*notes), target=target)
+        if fault.origin.node not in suspects and len(suspects) < _MOST_RETRIES:
+            suspects[fault.origin.node] = fault.origin
+        elif fault.candidate and fault.candidate not in banned:
+            banned.add(fault.candidate)
+        else:
             advice = "try another memory mode or NPU, or another version of ethos-u-vela"
             reason = Unsupported(f"Vela miscompiles it, and the command stream {fault.symptom}", advice)
             raise LateRejection({fault.origin: reason})
-        suspects[fault.origin.node] = fault.origin

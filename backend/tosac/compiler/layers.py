@@ -38,7 +38,9 @@ def layers_of(model: Model, graph: Graph) -> dict[str, SourceLayer]:
         name = " + ".join(dict.fromkeys(node.origin.module for node in folded if node.origin.module)) or key
         operators = " + ".join(dict.fromkeys(_short_name(node.operator) for node in folded))
         reads = tuple(dict.fromkeys(makers[v] for op in ops for v in op.inputs if makers.get(v, key) != key))
-        found[key] = SourceLayer(key, name, operators, folded[0].origin.source, reads, ops[0].kind == Kind.HOST)
+        # No line of the user's calls the layers of a bare Sequential, so their class has to do.
+        source = folded[0].origin.source or "".join(kind.rpartition(".")[2] for _, kind in folded[0].modules[-1:])
+        found[key] = SourceLayer(key, name, operators, source, reads, ops[0].kind == Kind.HOST)
     return found
 
 

@@ -21,6 +21,7 @@ class Part:
     graph: Graph  # its ports are values of the whole graph
     laid_out: LaidOut  # after the target's rewrites
     lowered: Lowered
+    plain: Graph  # with the ports of `laid_out`, before the rewrites
 
 
 def lower(analysis: Analysis, graph: Graph, target: Target, tags: Tags = None) -> list[Op | Part]:
@@ -39,7 +40,7 @@ def _lower_partition(graph: Graph, whole: Graph, analysis: Analysis, target: Tar
         candidate = choice._replace(graph=run_passes(choice.graph, share_weights))
         if isinstance(lowered := _attempt(target, candidate.graph), Lowered):
             dump(f"Lowered for {target.name}:", lowered.graph)
-            return Part(graph, candidate, lowered)
+            return Part(graph, candidate, lowered, (as_tried if choice is as_tried else laid_out).graph)
     assert isinstance(lowered, Unsupported)
     if failing_alone := {op.origin: reason for op in graph.ops if (reason := target.trial(op))}:
         raise LateRejection(failing_alone)

@@ -22,12 +22,10 @@ from tosac_schemas.graph import Array, Graph, Origin
 class Miscompile(NamedTuple):
     origin: Origin
     symptom: str  # a clause about the stream
+    candidate: str | None  # unless it is the usual one
 
 
-def find_miscompile(
-    bundle: Bundle, parts: Sequence[Part], target: Target, budget: int | None, sample: Sample | None
-) -> Miscompile | None:
-    """`budget` is the one that the partitions were built with."""
+def find_miscompile(bundle: Bundle, parts: Sequence[Part], target: Target, sample: Sample | None) -> Miscompile | None:
     if not bundle.manifest.has_command_streams:
         return None
     real = _real_probes(bundle, parts, sample)
@@ -36,7 +34,8 @@ def find_miscompile(
         simulate = functools.partial(simulate_once, part.lowered.graph)
         for probe in probes([value.type for value in graph.inputs], simulate, real.get(index)):
             if symptom := streams.compare(probe).symptom:
-                return Miscompile(_first_wrong_layer(graph, target, budget, probe[0]), symptom)
+                chosen = next((each.name for each in partition.candidates[1:] if each.chosen), None)
+                return Miscompile(_first_wrong_layer(graph, target, partition.vela_flags, probe[0]), symptom, chosen)
     return None
 
 
@@ -59,14 +58,14 @@ def _real_probes(bundle: Bundle, parts: Sequence[Part], sample: Sample | None) -
     return found
 
 
-def _first_wrong_layer(graph: Graph, target: Target, budget: int | None, inputs: Sequence[Array]) -> Origin:
+def _first_wrong_layer(graph: Graph, target: Target, flags: Sequence[str], inputs: Sequence[Array]) -> Origin:
     """Vela fuses layers, so one stream does not show them all."""
     given = dict(zip(graph.inputs, inputs, strict=True))
 
     def is_wrong(beginning: Graph) -> bool:
         lowered, arrays = target.lower(beginning).graph, [given[value] for value in beginning.inputs]
         try:
-            built = target.build(lowered, budget)
+            built = target.build(lowered, flags)
         except TosacError:
             return True
         streams = Streams(built.files, built.details["estimate"])

@@ -18,6 +18,7 @@ CHOICES = {
     "layout": ("npu", "pytorch"),
     "fallback": ("host", "error"),
     "formats": ("mlir", "c", "tflite", "pte"),
+    "optimize": ("cycles", "sram", "flash"),
     "pte_ports": ("int8", "float"),
 }
 
@@ -43,6 +44,7 @@ class Options:
     vela: VelaOptions = field(default_factory=VelaOptions)
     sram_budget: int | None = None
     flash_budget: int | None = None
+    optimize: str | None = None
     pixel_input: bool = False
     tie: Mapping[str, str] = field(default_factory=dict)
     check: bool = True
@@ -54,8 +56,8 @@ class Options:
 
     @property
     def settings(self) -> Settings:
-        saves_sram, fetches = "sram_budget" in self.own_budgets, self.fetch_constants_to_sram
-        return Settings(self.npu_compiler, self.formats, self.vela, saves_sram, self.board, fetches)
+        fetches = self.fetch_constants_to_sram
+        return Settings(self.npu_compiler, self.formats, self.vela, self.optimize, self.board, fetches)
 
     @property
     def own_budgets(self) -> list[str]:
@@ -76,7 +78,7 @@ class Options:
         if isinstance(values.get("formats"), str):
             values["formats"] = (values["formats"],)
         for name, value in values.items():
-            if name in CHOICES:
+            if name in CHOICES and (name, value) != ("optimize", None):
                 for each in value if name == "formats" else [value]:
                     check_choice(name, each)
             elif name.endswith("_budget") and value is not None:

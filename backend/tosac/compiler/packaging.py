@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,6 @@ class Build(NamedTuple):
     analysis: Analysis
     quantized: Quantized
     steps: Sequence[Op | Part]
-    partition_budget: int | None = None  # of SRAM
     device: OnDevice | Unsupported | None = None  # for a split model, or why it cannot run without PyTorch
 
 
@@ -61,7 +61,10 @@ def package(
         lowered = part.lowered.graph
         for value, port in zip((*lowered.inputs, *lowered.outputs), (*inputs, *outputs), strict=True):
             value.name = port.name
-        builts.append(built := target.build(lowered, budget))
+        best, in_dialect, built = target.search(part.plain, part.laid_out.graph, part.lowered, budget)
+        chosen = replace(part, laid_out=part.laid_out._replace(graph=best), lowered=in_dialect)
+        steps, lowered = [chosen if step is part else step for step in steps], in_dialect.graph
+        builts.append(built)
         own = {kind: f"partition{index}.{_SUFFIXES.get(kind, kind.replace('_', '.'))}" for kind in built.files}
         files |= {own[kind]: data for kind, data in built.files.items()}
         notes += [note.format_map(own) for note in built.notes]
@@ -82,6 +85,10 @@ def package(
         "tosac_dequantize apply them; other firmware must read them from the manifest."
         for name in by_channel
     ]
+    if options.optimize and not any(partition.estimate for partition in partitions):
+        notes.append("optimize= searches with Vela, which did not run, so it has chosen no form or flag.")
+    elif options.optimize == "flash" and not options.has_a_goal:
+        notes.append("The weights are as they were. With min_sqnr_db= or a metric as the floor, they can shrink.")
     manifest = Manifest(
         format_version=2 if by_channel else 1,
         target=target.name,
@@ -94,7 +101,7 @@ def package(
         notes=tuple(notes),
         warnings=() if parts else (f"Nothing was delegated to {target.name}: the model runs on the host.",),
     )
-    return Build(Bundle(manifest, files), target, analysis, quantized, steps, budget, device)
+    return Build(Bundle(manifest, files), target, analysis, quantized, steps, device)
 
 
 def _planner(

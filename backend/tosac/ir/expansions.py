@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tosac.ir import compose
+from tosac.ir.dilation import undilated
 from tosac.ir.expr import Expr, binary, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
@@ -16,6 +17,7 @@ from tosac_schemas.shapes import around, resized
 
 EXPANSIONS: Registry[str, Callable[..., Expr]] = Registry("expansion")
 
+_FEW_TO_REVERSE = 8
 _MOST_SLICES = 1024
 _LONG = 1 << 15  # an axis beyond this can overflow an accumulator or a register
 
@@ -99,6 +101,8 @@ def _conv(x: Expr, weight: Expr, bias: Expr, stride: Shape, pad: Shape, dilation
         halves = zip(_halves(x, 3), np.split(weight.data, [x.shape[3] // 2], 3), (bias.data, None), strict=True)
         first, second = (compose.conv(*half, stride, pad, dilation) for half in halves)
         return first + second
+    if dilation[0] > 2 and weight.shape[1] > 1 and (groups == 1 or groups == x.shape[3] == weight.shape[0]):
+        return undilated(Layer.apply, layer, x)
     axis = 1 if weight.shape[1] > 1 else 2
     taps, gap = weight.shape[axis], dilation[axis - 1]
     require(taps * gap > 64, "no simpler convolution does the same")
@@ -165,7 +169,16 @@ def _tile(x: Expr, multiples: Shape) -> Expr:
 
 @EXPANSIONS.entry(Kind.REVERSE)
 def _reverse(x: Expr, axis: int) -> Expr:
-    return concat(x.split(axis, x.shape[axis])[::-1], axis)
+    """A few slices, or else a product with a mirrored identity, or two smaller reversals."""
+    size = x.shape[axis]
+    if size <= _FEW_TO_REVERSE or not x.dtype.is_float:
+        return concat(x.split(axis, size)[::-1], axis)
+    if size <= _FEW_TO_REVERSE**2:
+        return compose.linear(x.move(axis, -1), np.eye(size)[::-1]).move(-1, axis)
+    spare = -size % _FEW_TO_REVERSE**2
+    blocks = x.move(axis, -1).pad({x.rank - 1: (spare, 0)}).reshape(x.type.size // size, -1, _FEW_TO_REVERSE**2)
+    flipped = blocks.op(Kind.REVERSE, axis=2).op(Kind.REVERSE, axis=1)
+    return flipped.reshape(*x.move(axis, -1).shape[:-1], -1).narrow(-1, 0, size).move(-1, axis)
 
 
 @EXPANSIONS.entry(Kind.GATHER)

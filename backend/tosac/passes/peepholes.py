@@ -3,12 +3,16 @@
 import itertools
 import math
 from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
 
 from tosac.ir.builder import Rebuilder, as_pass
 from tosac.ir.compose import log_softmax
 from tosac.ir.evaluate import is_scalar
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr, concat
+from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind, traits
 from tosac_schemas.graph import Graph, Op, Shape, Value
 
@@ -132,3 +136,24 @@ def merge_attention(new: Rebuilder, op: Op) -> Expr | None:
         return None
     new.origin = op.origin.absorbing(source.origin)
     return new[source.inputs[0]].reshape(*op.inputs[0].shape).op(Kind.ATTEND, new[op.inputs[1]])
+
+
+@as_pass
+def drop_idle_taps(new: Rebuilder, op: Op) -> Expr | None:
+    """Those that only ever read padding, as the outer ones do if the dilation is wider than the image."""
+    if op.kind != Kind.CONV or not any(op.attrs["pad"]) or not all(value.is_constant for value in op.inputs[1:]):
+        return None
+    x, layer = new[op.inputs[0]], Layer.of(op)
+    kept, pads = list[slice](), list[int]()
+    for axis, (taps, gap) in enumerate(zip(layer.kernel, layer.dilation, strict=True)):
+        before, after = layer.pad[2 * axis : 2 * axis + 2]
+        starts, reach = np.arange(taps) * gap - before, (op.output.shape[1 + axis] - 1) * layer.stride[axis]
+        used = np.flatnonzero((starts + reach >= 0) & (starts < x.shape[1 + axis])).tolist() or [0, taps - 1]
+        kept.append(slice(used[0], used[-1] + 1))
+        pads += before - used[0] * gap, after - (taps - 1 - used[-1]) * gap
+    weight = layer.weight[:, kept[0], kept[1]]
+    if weight.shape == layer.weight.shape:
+        return None
+    cropped = x.pad({1 + axis: (min(pads[2 * axis], 0), min(pads[2 * axis + 1], 0)) for axis in (0, 1)})
+    dilation = tuple(gap if taps > 1 else 1 for gap, taps in zip(layer.dilation, weight.shape[1:3], strict=True))
+    return replace(layer, weight=weight, pad=tuple(max(each, 0) for each in pads), dilation=dilation).apply(cropped)

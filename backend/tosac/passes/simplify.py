@@ -7,7 +7,13 @@ from tosac.passes import affine
 from tosac.passes.chains import merge_chains
 from tosac.passes.magnitudes import find_magnitudes
 from tosac.passes.norms import find_gains, find_norms
-from tosac.passes.peepholes import apply_peepholes, merge_attention, share_duplicates, wide_pools_as_layers
+from tosac.passes.peepholes import (
+    apply_peepholes,
+    drop_idle_taps,
+    merge_attention,
+    share_duplicates,
+    wide_pools_as_layers,
+)
 from tosac.passes.running import Pass, run_passes
 from tosac.passes.slices import hoist_slices
 from tosac_schemas.graph import Graph, Op
@@ -23,6 +29,7 @@ def simplify(
 
     passes = (
         in_integers(wide_pools_as_layers),  # first, so that the rest see the layers
+        in_integers(drop_idle_taps),
         share_duplicates,  # before any pass that counts a tensor's readers
         apply_peepholes,
         in_integers(find_norms),  # while their arithmetic is as the model wrote it

@@ -48,7 +48,7 @@ def hoist_slices(graph: Graph) -> Graph:
     def rule(op: Op) -> Expr | None:
         for box, boxes in plans.get(op, {}).items():
             operands = [piece(value, read) for value, read in zip(op.inputs, boxes, strict=True) if all(read)]
-            pieces[op.output, box] = _compute(op, box, operands)
+            pieces[op.output, box] = compute_part(op, box, operands)
         return pieces.get((op.outputs[0], whole(op.outputs[0].shape))) if op in plans else None
 
     return new.run(rule)
@@ -78,7 +78,8 @@ def _plan(op: Op, boxes: list[Box], free_to_cut: bool) -> dict[Box, list[Box]] |
     return {box: reads for box, reads in plan.items() if reads} if all(plan.values()) else None
 
 
-def _compute(op: Op, box: Box, operands: list[Expr]) -> Expr:
+def compute_part(op: Op, box: Box, operands: list[Expr]) -> Expr:
+    """`operands` are the parts that `box` reads."""
     x = operands[0]
     if op.kind == Kind.SLICE:
         return x
@@ -88,7 +89,9 @@ def _compute(op: Op, box: Box, operands: list[Expr]) -> Expr:
         return x.reshape(*traced[1]).permute(*traced[2]).reshape(*map(len, box))
     if traits(op).has_weights:
         layer, channels = Layer.of(op), np.array(box[-1])
-        return (layer if len(channels) == len(layer.weight) else layer.with_outputs(channels)).apply(x, kind=op.kind)
+        return (layer if len(channels) == len(layer.weight) else layer.with_outputs(channels)).apply(
+            x, op.output.type, op.kind
+        )
     if op.kind == Kind.CONCAT:
         return concat(operands, op.attrs["axis"])
     return x.op(op.kind, *operands[1:], like=op.output.type, **op.attrs)

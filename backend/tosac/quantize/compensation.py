@@ -4,9 +4,10 @@ This is GPTQ (Frantar et al., 2022), in the form that needs one Cholesky factor 
 It changes no scale and costs no cycle.
 """
 
+import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from tosac_schemas.graph import Graph, Op, Value
 _MOST_INPUTS = 6144  # of one result; the work grows with the cube
 _MOST_NUMBERS = 1 << 24  # kept of each layer's operands
 _MOST_ROWS = 1 << 14
+SPARSE_RUN = 4
 _BLOCK = 64
 _DOUBT = 0.1
 
@@ -34,7 +36,8 @@ class Compensation:
         for op in layers:
             readers[op.inputs[0]].append(op)
         self._seen: defaultdict[Value, list[Tensor]] = defaultdict(list)
-        self._rounded: dict[Value, tuple[Tensor, Tensor]] = {}
+        self._rounded: dict[tuple[Value, bool], tuple[Tensor, Tensor]] = {}
+        self._sparse: Collection[Value] = ()
         chance, evaluate = torch.Generator().manual_seed(0), Evaluator(graph)
 
         def watch(value: Value, tensor: Tensor) -> None:
@@ -46,14 +49,23 @@ class Compensation:
         for _ in in_order(lambda inputs: evaluate(inputs, watch), states, samples):
             pass
 
+    def with_sparse(self, weights: Collection[Value]) -> "Compensation":
+        """It also sets two in every four inputs of those weights to zero (SparseGPT: Frantar and Alistarh, 2023)."""
+        other = copy.copy(self)
+        other._sparse = weights
+        return other
+
+    def knows(self, weight: Value) -> bool:
+        return len({rows.shape[::2] for rows in self._seen.get(weight, ())}) == 1
+
     def __call__(self, weight: Value, steps: Tensor, greatest: int) -> Tensor:
-        if len({rows.shape[::2] for rows in self._seen.get(weight, ())}) != 1:
+        if not self.knows(weight):
             return nearest(weight, steps, greatest)
-        sizes = steps.abs().amax(1)  # They tell whether the scales are those of the last call.
-        if weight not in self._rounded or not torch.allclose(self._rounded[weight][0], sizes, atol=1e-3):
+        key, sizes = (weight, weight in self._sparse), steps.abs().amax(1)  # They tell whether the scales have changed.
+        if key not in self._rounded or not torch.allclose(self._rounded[key][0], sizes, atol=1e-3):
             rows = torch.cat(self._seen[weight], 1).nan_to_num(0, 0, 0)
-            self._rounded[weight] = sizes, _compensated(steps, rows, greatest).to(torch.int8)
-        return self._rounded[weight][1].float()
+            self._rounded[key] = sizes, _compensated(steps, rows, greatest, weight in self._sparse).to(torch.int8)
+        return self._rounded[key][1].float()
 
 
 def _width(op: Op) -> int:
@@ -75,12 +87,14 @@ def _operand_rows(op: Op, x: Tensor, count: int, chance: torch.Generator) -> Ten
     return torch.permute(chosen, (1, 0, 3, 4, 2)).flatten(2)
 
 
-def _compensated(steps: Tensor, rows: Tensor, greatest: int) -> Tensor:
+def _compensated(steps: Tensor, rows: Tensor, greatest: int, is_sparse: bool) -> Tensor:
     groups, count, width = rows.shape
     rows = rows - rows.mean(1, keepdim=True)  # The bias makes up for the mean.
     rows = rows / rows.abs().amax((1, 2), keepdim=True).clamp(min=1e-30)
     variances = rows.square().sum(1)
-    order = variances.argsort(dim=1, stable=True)  # The liveliest inputs are rounded first, from the end.
+    run = SPARSE_RUN if is_sparse else 1
+    order = variances.unflatten(1, (-1, run)).sum(2).argsort(dim=1, stable=True)  # The liveliest are rounded first.
+    order = (order[..., None] * run + torch.arange(run)).flatten(1)
     rows, variances = rows.take_along_dim(order[:, None], 2), variances.take_along_dim(order, 1)
     # From few rows, most of how inputs seem to move together is chance, and other data would pay for trusting it.
     doubt = 0.002 + _DOUBT * width / count
@@ -91,13 +105,34 @@ def _compensated(steps: Tensor, rows: Tensor, greatest: int) -> Tensor:
         return steps.round().clamp(-greatest, greatest)
     feedback = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
     exact = steps.reshape(groups, -1, width).mT.take_along_dim(order[..., None], 1).contiguous()
-    errors = torch.zeros_like(exact)
+    errors, price = torch.zeros_like(exact), factor.diagonal(dim1=1, dim2=2)[..., None]
     for end in range(width, 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
         wanted = exact[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
         for index in reversed(range(start, end)):
-            owed = feedback[:, index, None, index + 1 : end] @ errors[:, index + 1 : end]
-            errors[:, index] = exact[:, index] - (wanted[:, index - start] + owed[:, 0]).round().clamp(
-                -greatest, greatest
+            if index % run == run - 1:
+                together = slice(index + 1 - run, index + 1)
+                due = (
+                    wanted[:, together.start - start : index + 1 - start]
+                    + feedback[:, together, index + 1 : end] @ errors[:, index + 1 : end]
+                )
+                is_kept = _dearer_half(due * price[:, together]) if is_sparse else None
+            level = (
+                due[:, 0]
+                if is_kept is None
+                else (
+                    due[:, index % run]
+                    + (feedback[:, index, None, index + 1 : together.stop] @ errors[:, index + 1 : together.stop])[:, 0]
+                )
+                * is_kept[:, index % run]
             )
-    return (exact - errors).round().take_along_dim(order.argsort(1)[..., None], 1).mT.reshape(steps.shape)
+            errors[:, index] = exact[:, index] - level.round().clamp(-greatest, greatest)
+    result = exact - errors
+    if is_sparse:  # Zeros make each channel quieter, and that would add up from layer to layer.
+        before, after = ((each * (covariance @ each)).sum(1, keepdim=True) for each in (exact, result))
+        result = (result * (before / after.clamp(min=1e-12)).sqrt().clamp(1, 1.5)).clamp(-greatest, greatest)
+    return result.round().take_along_dim(order.argsort(1)[..., None], 1).mT.reshape(steps.shape)
+
+
+def _dearer_half(costs: Tensor) -> Tensor:
+    return costs.abs().argsort(dim=1, stable=True).argsort(dim=1) >= SPARSE_RUN // 2

@@ -30,7 +30,7 @@ class Harm(NamedTuple):
 def harms(graph: Graph, quantized: Quantized, exact: Tensors, outputs: Sequence[Value]) -> Iterator[tuple[Value, Harm]]:
     """Weighs each element's own error by how far it moves the outputs, for all layers in one backward sweep."""
     counterparts, makers = quantized.values, quantized.graph.producers()
-    for value, op, gradient in _gradients(graph, exact, outputs):
+    for value, op, gradient in gradients(graph, exact, outputs):
         if value not in counterparts or not counterparts[value].type.quant:
             continue
         type, tensor = counterparts[value].type, exact[value]
@@ -58,9 +58,11 @@ def _grid(value: Value) -> object:
     return value.dtype, value.type.quant
 
 
-def _gradients(graph: Graph, exact: Tensors, outputs: Sequence[Value]) -> Iterator[tuple[Value, Op | None, Tensor]]:
+def gradients(
+    graph: Graph, exact: Tensors, outputs: Sequence[Value], seed: int = 0
+) -> Iterator[tuple[Value, Op | None, Tensor]]:
     """Of a random projection of the outputs. Where an operator has no gradient, its operands count as outputs."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
 
     def projection(value: Value) -> Tensor:
         signs = torch.randint(2, exact[value].shape, generator=generator) * 2.0 - 1
@@ -68,19 +70,19 @@ def _gradients(graph: Graph, exact: Tensors, outputs: Sequence[Value]) -> Iterat
         signs = signs if signal is exact[value] else without_offset(signs)
         return signs / (math.sqrt(energy(signal)) or 1)
 
-    gradients = {value: projection(value) for value in outputs if value.dtype.is_float and value in exact}
+    pending = {value: projection(value) for value in outputs if value.dtype.is_float and value in exact}
     needed = set(outputs)
     for op in reversed(graph.ops):
         if needed.isdisjoint(op.outputs):
             continue
         needed.update(op.inputs)
-        arriving = {value: gradients.pop(value) for value in op.outputs if value in gradients}
+        arriving = {value: pending.pop(value) for value in op.outputs if value in pending}
         yield from ((value, op, gradient) for value, gradient in arriving.items())
         sources = list(dict.fromkeys(varying(op)))
         pulled = _pull_back(op, sources, exact, arriving) if sources and arriving else None
         for value, gradient in zip(sources, pulled or map(projection, sources), strict=True):
-            gradients[value] = gradient.nan_to_num(0, 0, 0) + gradients.get(value, 0)
-    yield from ((value, None, gradient) for value, gradient in gradients.items())
+            pending[value] = gradient.nan_to_num(0, 0, 0) + pending.get(value, 0)
+    yield from ((value, None, gradient) for value, gradient in pending.items())
 
 
 def _pull_back(op: Op, sources: Sequence[Value], exact: Tensors, arriving: Tensors) -> Sequence[Tensor] | None:

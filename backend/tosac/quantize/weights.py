@@ -38,19 +38,30 @@ def round_weights(
     scales: Mapping[str, Array],
     means: Mapping[Value, Array],
     rounding: Rounding,
+    coarse: Mapping[Value, Array],
 ) -> Graph:
-    """`scales` are those that the program has chosen, by node. Every tensor but the constants keeps its identity."""
+    """`scales` are those that the program has chosen, by node, and `coarse` the least for each weight's channels.
+
+    Every tensor but the constants keeps its identity."""
 
     def rounded(op: Op) -> Op:
         stored, per_tensor = scales.get(op.origin.node), op.kind in rules.per_tensor_weights
         mean = means.get(op.output) if stored is None else None
-        return _round_layer(op, precisions.of(op).weights, per_tensor, stored, mean, rounding)
+        return _round_layer(
+            op, precisions.of(op).weights, per_tensor, stored, mean, rounding, coarse.get(op.inputs[1], 0.0)
+        )
 
     return replace(graph, ops=tuple(rounded(op) if traits(op).has_weights else op for op in graph.ops))
 
 
 def _round_layer(
-    op: Op, dtype: DType, per_tensor: bool, stored_scales: Array | None, input_mean: Array | None, rounding: Rounding
+    op: Op,
+    dtype: DType,
+    per_tensor: bool,
+    stored_scales: Array | None,
+    input_mean: Array | None,
+    rounding: Rounding,
+    least_scales: Array | float,
 ) -> Op:
     """The bias stays real. With `input_mean` it cancels the rounding's drift."""
     x, weight, bias = op.inputs
@@ -60,6 +71,7 @@ def _round_layer(
     if scales is None:
         scales = torch.maximum(rows.amax(1), -rows.amin(1)).numpy() / greatest
         scales = _least_error(rows, scales, greatest) if dtype is DType.INT4 else scales
+        scales = np.maximum(scales, least_scales)
         scales = np.where(scales > 1e-30, scales, scales.max() or 1.0)  # a channel of zeros fits any scale
         scales = np.full_like(scales, scales.max()) if per_tensor else scales
     least = abs(offsets) / scale_of(x.type) / _LARGEST_BIAS[x.dtype]

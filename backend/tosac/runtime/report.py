@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tosac.runtime.costs import dearest, layer_costs
 from tosac_schemas.manifest import HostOp, Manifest, Memory, Partition, Port
+
+_DEAREST = 3
 
 
 def kib(count: int) -> str:
@@ -91,14 +94,30 @@ class Report:
     def __repr__(self) -> str:
         return "\n".join(self._lines())
 
+    def _dearest(self) -> Iterator[str]:
+        costs = layer_costs(self._manifest)
+        shown, total = dearest(costs, _DEAREST), sum(cost.cycles for cost in costs) or 1
+        if shown:
+            yield f"{'Cycles':>8}{'SRAM':>14}{'Flash':>14}  Multipliers  Dearest layers"
+        for cost in shown:
+            figures = (
+                f"{cost.cycles / total:8.0%}{kib(cost.sram_bytes):>14}{kib(cost.flash_bytes):>14}{cost.busy:8.0%} busy"
+            )
+            yield f"{figures}  {cost.name} ({', '.join(filter(None, (cost.what, cost.source)))})"
+        for cost in [cost for cost in costs if cost.advice and cost.cycles > total / 50][:_DEAREST]:
+            yield f"{cost.name}: {cost.advice}"
+
     def _lines(self) -> Iterator[str]:
         count, steps = len(self.partitions), self._manifest.program.steps
         on_host = sum(step.partition is None for step in steps)
         hosted = f"{on_host or 'no'} host operator{'s' * (on_host != 1)}"
         board = f" on {self._manifest.board}" if self._manifest.board else ""
         yield f"{self.target}{board}: {count} partition{'s' * (count != 1)}, {hosted}"
+        yield from self._dearest()
         for partition in self.partitions:
             yield f"{next(iter(partition.files.values()), '')}: {sum(partition.operators.values())} operators"
+            for each in (each for each in partition.candidates[1:] if each.chosen):
+                yield f"  the best of {len(partition.candidates)} candidates: {each.name}"
             yield from (f"  in   {describe_port(port)}" for port in partition.inputs)
             yield from (f"  out  {describe_port(port)}" for port in partition.outputs)
         if self.host_ops:

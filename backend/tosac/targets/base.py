@@ -53,6 +53,12 @@ class Built:
     notes: tuple[str, ...] = ()  # for the user to read
 
 
+class Found(NamedTuple):
+    graph: Graph
+    lowered: Lowered
+    built: Built
+
+
 @dataclass(frozen=True)
 class OneFile:
     """A split model as one .tflite file."""
@@ -98,6 +104,8 @@ class Target(abc.ABC):
     limits: Limits | None = None
     has_tables = True  # a chain of element-wise functions costs no more than one of them
     weights_in_sram = False
+    compresses_weights = False  # so that small integers take less flash
+    skips_zero_weights = False  # if two in every four are
     can_fetch_constants = False
     has_one_arena = False  # A split model's partitions and C operators run from an arena that tosac plans.
 
@@ -118,9 +126,17 @@ class Target(abc.ABC):
     def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
         """`files` are by kind. The "reference" runtime is an outside one, and the default may be tosac's own."""
 
-    def build(self, graph: Graph, sram_budget: int | None) -> Built:
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
         """Serializes a lowered graph. A target with a compiler of its own runs it here, if the settings say so."""
         return Built({self.dialect.kind: self.dialect.write(graph)})
+
+    def search(self, plain: Graph, rewritten: Graph, lowered: Lowered, sram_budget: int | None) -> Found:
+        """Builds the best form of a partition that it can find. `lowered` is that of `rewritten`."""
+        return Found(rewritten, lowered, self.build(lowered.graph))
+
+    def with_weights_in_sram(self) -> Target | None:
+        """The same target in such a memory mode, if there is one and the user has not named another."""
+        return None
 
     def one_file(
         self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
@@ -140,8 +156,8 @@ class Target(abc.ABC):
         """As much of `lower` as can fail. It reads no weights."""
         return self.lower(graph)
 
-    def wary_of(self, nodes: frozenset[str]) -> Target:
-        """The same target, with its plainest lowering for source nodes that its compiler got wrong."""
+    def wary_of(self, nodes: frozenset[str], candidates: frozenset[str]) -> Target:
+        """With its plainest lowering for source nodes that its compiler got wrong, and without those candidates."""
         return self
 
     def trial(self, op: Op, precision: Precision | None = None) -> Unsupported | None:

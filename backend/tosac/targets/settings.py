@@ -23,6 +23,6 @@ class Settings:
     npu_compiler: bool = True
     formats: Sequence[str] = ()
     vela: VelaOptions = field(default_factory=VelaOptions)
-    saves_sram: bool = False  # there is a budget
+    optimize: str | None = None
     board: Board | None = None
     fetch_constants_to_sram: bool = False

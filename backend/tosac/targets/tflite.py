@@ -60,7 +60,7 @@ class MicroTarget(TfliteTarget):
     computes_floats = False
     micro = True
 
-    def build(self, graph: Graph, sram_budget: int | None) -> Built:
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
         data = write_tflite(graph)
         arena = self._arena_bytes(data, graph)
         footprint = None if arena is None else Footprint(arena, len(data), _peak_layer(graph))

@@ -1,7 +1,7 @@
 """A TOSA profile, with no device behind it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -36,7 +36,7 @@ class TosaTarget(Target):
     def lower(self, graph: Graph) -> Lowered:
         return Lowered(*lower_graph(graph, TosaBuilder(self.spec, self.limits)))
 
-    def build(self, graph: Graph, sram_budget: int | None) -> Built:
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
         mlir = {"mlir": write_mlir(graph).encode()} if "mlir" in self.settings.formats else {}
         return Built({"tosa": write_tosa(graph), **mlir})
 

@@ -11,9 +11,11 @@ from pathlib import Path
 from tosac.compiler.layers import SourceLayer
 from tosac.ir.structure import output_names
 from tosac.runtime.bundle import Bundle
+from tosac.runtime.costs import dearest, layer_costs
 from tosac.runtime.report import Report, describe_port, kib
 from tosac.targets import target_class
 from tosac.verify.blueprint import Blueprint
+from tosac.verify.chart import chart
 from tosac.verify.compare import layer_results
 from tosac.verify.drawing import ROW_HEIGHT, draw
 from tosac.verify.verification import LayerResult, Verification
@@ -89,6 +91,7 @@ def _summary(manifest: Manifest, verification: Verification | None) -> Iterator[
     for fault in () if verification is None else verification.faults:
         yield _tag("p", f"Compiler fault: {fault.message}", class_="fault")
     yield from (_tag("p", warning, class_="warning") for warning in manifest.warnings)
+    yield from _costs(manifest)
     yield from (_tag("p", note) for note in manifest.notes)
     if verification is not None:
         yield _tag("h2", f"Outputs against PyTorch, on {verification.samples} samples")
@@ -120,6 +123,30 @@ def _summary(manifest: Manifest, verification: Verification | None) -> Iterator[
             for partition in manifest.partitions
         )
         yield _table(("File", "Inputs", "Outputs"), ports)
+
+
+def _costs(manifest: Manifest) -> Iterator[_Markup]:
+    costs = layer_costs(manifest)
+    rows = [
+        (
+            _tag("a", cost.name, href=f"#{cost.node}"),
+            ". ".join(filter(None, (", ".join(filter(None, (cost.what, cost.source))), cost.advice))),
+            *(f"{cost.cycles:,}", kib(cost.sram_bytes), kib(cost.flash_bytes), f"{cost.busy:.0%}"),
+        )
+        for cost in dearest(costs, 4)
+    ]
+    if rows:
+        yield _tag("h2", "The dearest layers")
+        headings = ("Layer", "On the NPU", "Cycles", "SRAM in use", "Flash, about", "Multipliers busy")
+        yield _tag("div", _table(headings, rows), class_="costs")
+    for number, partition in enumerate(manifest.partitions):
+        if len(partition.candidates) > 1:
+            yield _tag("h2", "Cycles against SRAM" + f", in partition {number}" * (len(manifest.partitions) > 1))
+            chosen = ", ".join(each.name for each in partition.candidates if each.chosen)
+            yield _tag(
+                "p", f"Vela judged {len(partition.candidates)} candidates. The large dot is: {chosen}.", class_="faint"
+            )
+            yield _Markup(chart(partition.candidates))
 
 
 def _estimates(manifest: Manifest) -> Iterator[LayerEstimate]:

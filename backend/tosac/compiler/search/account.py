@@ -45,6 +45,12 @@ def _changes(found: Found) -> Iterator[str]:
         yield f"int16 activations in {listed(plan.wide)}"
     if plan.in_float:
         yield f"float on the host for {listed(plan.in_float)}"
+    if plan.coarse:
+        yield "a coarser step for each channel of weights, by its effect on the result"
+    if plan.packs_tables:
+        yield "embedding tables in 4 bits"
+    if plan.sparse:
+        yield f"two in every four weights at zero in {len(plan.sparse)} layer{'s' * (len(plan.sparse) > 1)}"
     if plan.rounding is not nearest:
         yield "weights rounded to make up for each other's errors"
 

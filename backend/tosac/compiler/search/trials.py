@@ -3,8 +3,8 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,12 +14,14 @@ from tosac.compiler.measuring import results_of_build
 from tosac.compiler.packaging import Build, package
 from tosac.compiler.search.goals import Goal, Results, goals_of
 from tosac.passes.channel_ports import without_conversions
+from tosac.quantize.compensation import Compensation
 from tosac.quantize.fidelity import worst_db
 from tosac.quantize.scales import Quantized
+from tosac.quantize.tables import with_packed_tables
 from tosac.quantize.weights import Rounding, nearest
 from tosac.runtime.simulator import Unpredictable
 from tosac.targets.base import Target
-from tosac_schemas.graph import DType
+from tosac_schemas.graph import Array, DType, Value
 
 _HELD_BACK = 4  # one sample in this many
 _SLIM_MARGIN = 0.25
@@ -32,14 +34,19 @@ class Plan:
     wide: Sequence[str] = ()  # the nodes that get 16-bit activations, the most useful first
     rounding: Rounding = nearest
     in_float: Sequence[str] = ()  # the nodes that `analysis` keeps on the host for the search
+    coarse: Mapping[Value, Array] = field(default_factory=dict)  # the least step for each channel of a weight
+    packs_tables: bool = False
+    sparse: Sequence[Value] = ()  # the weights of which two in every four are zero
 
     def quantize(self) -> Quantized:
         given = self.analysis.placer.precisions
         wide = {node: replace(given.by_node.get(node, given.default), activations=DType.INT16) for node in self.wide}
-        return self.analysis.quantize(replace(given, by_node={**given.by_node, **wide}), self.rounding)
+        rounding = self.rounding.with_sparse(self.sparse) if isinstance(self.rounding, Compensation) else self.rounding
+        quantized = self.analysis.quantize(replace(given, by_node={**given.by_node, **wide}), rounding, self.coarse)
+        return replace(quantized, graph=with_packed_tables(quantized.graph)) if self.packs_tables else quantized
 
     def bare_build(self, quantized: Quantized, target: Target, npu_compiler: bool) -> Build:
-        unbounded = {"formats": (), "sram_budget": None, "flash_budget": None}
+        unbounded = {"formats": (), "optimize": None, "sram_budget": None, "flash_budget": None}
         options = replace(self.analysis.options, npu_compiler=npu_compiler, **unbounded)  # type: ignore[arg-type]
         analysis, target = replace(self.analysis, options=options), type(target)(target.name, options.settings)
         steps = lower(analysis, without_conversions(quantized.graph)[0], target)
@@ -121,6 +128,8 @@ class Judge:
         plan, is_done = trial.plan, trial.has_margin and trial.is_confirmed
         if len(self.trials) > 1 or not is_done:
             rounding = ", compensated weights" * (plan.rounding is not nearest)
+            rounding += ", coarser weights" * bool(plan.coarse) + ", 4-bit tables" * plan.packs_tables
+            rounding += f", {len(plan.sparse)} sparse" * bool(plan.sparse)
             verdict = "holds" if is_done else "little margin" if trial.reaches else "too low"
             choice = f"{len(plan.wide)} widened to int16, {len(plan.in_float)} in float{rounding}"
             outcome = f"{self.show(trial.scores)}, {verdict}"

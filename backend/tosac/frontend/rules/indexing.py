@@ -1,6 +1,5 @@
 """Lookups by index, and operators that only pick elements."""
 
-from tosac.ir.primitives import Kind
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.ir.compose import gather, gather_in_rows, take
 from tosac.ir.expr import Expr, concat
+from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, TensorType
 

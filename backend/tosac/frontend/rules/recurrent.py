@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
@@ -14,6 +15,7 @@ from tosac_schemas.errors import require
 
 # From the projected input, the projected hidden state and the state, the next state. The hidden state is first.
 Cell = Callable[[Expr, Expr, Sequence[Expr]], list[Expr]]
+_SMALL = 16  # units
 
 
 def _is_zero(x: Expr) -> bool:
@@ -74,6 +76,23 @@ def _unroll(
     return concat(outputs[:: -1 if backward else 1], 0), state
 
 
+def _both_ways(kind: str, x: Expr, state: Sequence[Expr], parameters: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+    """Two small directions as one layer of twice the units. The steps, which cost the most, are then half as many."""
+    size, half = state[0].shape[-1], len(parameters) // 2
+
+    def joined(forward: Expr, backward: Expr) -> Expr:
+        first, second = (each.data.reshape(-1, size, *each.shape[1:]) for each in (forward, backward))
+        if forward.rank == 2:
+            first, second = np.concatenate([first, 0 * second], 2), np.concatenate([0 * first, second], 2)
+        return forward.constant(np.concatenate([first, second], 1).reshape(-1, *first.shape[2:]))
+
+    weights = [*map(joined, parameters[:half], parameters[half:]), None, None][:4]
+    both = concat([x, x.op(Kind.REVERSE, axis=0)], 2)
+    y, finals = _unroll(kind, both, [concat(part.split(0, 2), 2) for part in state], weights)
+    forward, backward = y.split(2, 2)
+    return concat([forward, backward.op(Kind.REVERSE, axis=0)], 2), [concat(part.split(2, 2), 0) for part in finals]
+
+
 @rule("lstm.input gru.input rnn_tanh.input rnn_relu.input")
 def _recurrent(
     x: Expr,
@@ -95,11 +114,21 @@ def _recurrent(
     each = len(parameters) // (layers * directions)
     finals = []
     for layer in range(layers):
+        states = [initial] if isinstance(initial, Expr) else initial
+        if bidirectional and each % 2 == 0 and states[0].shape[-1] <= _SMALL and all(p.is_constant for p in parameters):
+            x, both = _both_ways(
+                op._opname,
+                x,
+                [part.narrow(0, 2 * layer, 2) for part in states],
+                parameters[2 * layer * each : 2 * (layer + 1) * each],
+            )
+            finals.append(both)
+            continue
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             own = parameters[index * each : (index + 1) * each]
             weights = own[:4] if has_biases else [*own[:2], None, None]
-            state = [part.narrow(0, index, 1) for part in ([initial] if isinstance(initial, Expr) else initial)]
+            state = [part.narrow(0, index, 1) for part in states]
             projection, is_backward = own[-1] if each % 2 else None, index % directions == 1
             output, state = _unroll(op._opname, x, state, weights, projection, is_backward)
             outputs.append(output)

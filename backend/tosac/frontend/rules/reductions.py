@@ -8,7 +8,7 @@ import numpy as np
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.compose import check_matrix_size, mix
+from tosac.ir.compose import mix
 from tosac.ir.expr import Expr, binary
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported, require
@@ -16,6 +16,8 @@ from tosac_schemas.graph import DType, TensorType
 
 Dims = int | Sequence[int] | None
 _ON_BOOLEANS = {"amax": Kind.ANY, "amin": Kind.ALL}
+
+_BLOCK, _LONGEST_TRIANGLE = 32, 128
 
 
 def _axes(x: Expr, dims: Dims) -> list[int]:
@@ -95,13 +97,23 @@ def _logsumexp(x: Expr, dims: Dims, _: bool, *, like: TensorType) -> Expr:
     return ((x - peak).op(Kind.EXP).reduce(Kind.SUM, axes).op(Kind.LOG) + peak).reshape(*like.shape)
 
 
+def _in_blocks(x: Expr) -> Expr:
+    """Running sums within each block of the last axis, plus the totals of the blocks before it."""
+    size = x.shape[-1]
+    if size <= _LONGEST_TRIANGLE:
+        return mix(x, -1, np.tri(size))
+    blocks = x.pad({x.rank - 1: (0, -size % _BLOCK)}).reshape(x.type.size // size, -1, _BLOCK)
+    within = mix(blocks, -1, np.tri(_BLOCK))
+    totals = _in_blocks(within.narrow(2, _BLOCK - 1, 1).reshape(*blocks.shape[:2])).pad({1: (1, -1)})
+    return (within + totals.reshape(*totals.shape, 1)).reshape(*x.shape[:-1], -1).narrow(-1, 0, size)
+
+
 @rule("cumsum")
 def _cumsum(x: Expr, dim: int, *, like: TensorType, dtype: Any = None) -> Expr:
     x, dim = x.cast(like.dtype), x.axis(dim)
     size = x.shape[dim] if x.rank else 1
     if x.dtype.is_float and size > 1:
-        check_matrix_size(size, size)
-        return mix(x, dim, np.tri(size))
+        return mix(x, dim, np.tri(size)) if size <= _LONGEST_TRIANGLE else _in_blocks(x.move(dim, -1)).move(-1, dim)
     for step in (1 << power for power in range((size - 1).bit_length())):
         x = x + x.pad({dim: (step, -step)})
     return x

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tosac.runtime.executor import Runner
 from tosac.runtime.streams import stored_streams, stream_runner
-from tosac.targets.base import Built, CGlue, DriverGlue, Footprint, Lowered, OneFile
-from tosac.targets.ethos_u.budget import fit_sram
+from tosac.targets.base import Built, CGlue, DriverGlue, Footprint, Found, Lowered, OneFile
+from tosac.targets.ethos_u.estimates import estimate_of
 from tosac.targets.ethos_u.glue import partition_glue, split_glue
 from tosac.targets.ethos_u.limits import check_u55, check_u85
 from tosac.targets.ethos_u.one_file import scratch_of, vela_file
 from tosac.targets.ethos_u.rewrites import rewrite_for_ethos_u
 from tosac.targets.ethos_u.rewrites.cost import Npu
+from tosac.targets.ethos_u.search import Form, Outcome, Search, best_of
 from tosac.targets.ethos_u.vela import Vela, VelaResult
 from tosac.targets.ethos_u.vela_faults import avoid_vela_faults
 from tosac.targets.settings import Settings
@@ -22,11 +23,11 @@ from tosac.targets.tosa import TosaTarget
 from tosac.tflite.splicing import splice
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Graph, Origin, TensorType, Value
-from tosac_schemas.manifest import Estimate, Partition, Port
+from tosac_schemas.graph import Graph, TensorType, Value
+from tosac_schemas.manifest import Candidate, Partition, Port
 from tosac_serializer.ethos_u import read_payload, write_payload
 from tosac_serializer.tflite import with_ports
-from tosac_serializer.tosa import tensor_names
+from tosac_serializer.tosa import write_tosa
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,20 +39,31 @@ class _GraphWithScales(Graph):
 
 class EthosUTarget(TosaTarget):
     backend_id, specification = "EthosUBackend", "TOSA-1.0+INT+int16+int4"
+    compresses_weights = True
 
-    def __init__(self, name: str, settings: Settings, suspects: frozenset[str] = frozenset()) -> None:
+    def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
         if "tflite" in settings.formats and not settings.npu_compiler:
             raise TosacError(f"Vela writes the .tflite file for {name}, so it needs npu_compiler=True.")
-        self._vela, self._suspects = Vela(name, settings.vela, settings.board), suspects
+        self._vela = Vela(name, settings.vela, settings.board)
+        self._suspects = self._banned = frozenset[str]()
         self.weights_in_sram = self._vela.axi_ports == (0, 0, 0)
         self.has_one_arena = settings.npu_compiler
         _, family, macs = name.split("-")
-        self._npu = Npu(family, int(macs), self.weights_in_sram, must_stream=settings.saves_sram)
+        self._npu = Npu(family, int(macs), self.weights_in_sram)
+        self.skips_zero_weights = self._npu.is_u85
         self.limits = check_u85 if self._npu.is_u85 else check_u55
 
-    def wary_of(self, nodes: frozenset[str]) -> EthosUTarget:
-        return EthosUTarget(self.name, self.settings, nodes) if nodes else self
+    def wary_of(self, nodes: frozenset[str], candidates: frozenset[str]) -> EthosUTarget:
+        wary = copy.copy(self)
+        wary._suspects, wary._banned = nodes, candidates
+        return wary
+
+    def with_weights_in_sram(self) -> EthosUTarget | None:
+        given = self.settings.vela
+        if given.memory_mode or given.config or self._vela.axi_ports != (1, 0, 0):
+            return None
+        return EthosUTarget(self.name, replace(self.settings, vela=replace(given, memory_mode="Sram_Only")))
 
     def rewrite(self, graph: Graph) -> Graph:
         return rewrite_for_ethos_u(graph, self._npu)
@@ -65,24 +77,51 @@ class EthosUTarget(TosaTarget):
         types = tuple(value.type for value in (*graph.inputs, *graph.outputs))
         return Lowered(_GraphWithScales(tosa.inputs, tosa.ops, tosa.outputs, types), values)
 
-    def build(self, graph: Graph, sram_budget: int | None) -> Built:
-        built = super().build(graph, sram_budget)
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
+        built = super().build(graph)
+        return (
+            self._with_stream(built, graph, self._vela.run(built.files["tosa"], flags))
+            if self.settings.npu_compiler
+            else built
+        )
+
+    def search(self, plain: Graph, rewritten: Graph, lowered: Lowered, sram_budget: int | None) -> Found:
         if not self.settings.npu_compiler:
-            return built
-        run = functools.partial(self._vela.run, built.files["tosa"])
-        result = fit_sram(run, sram_budget) if sram_budget else run()
+            return super().search(plain, rewritten, lowered, sram_budget)
+
+        def lower(graph: Graph) -> Lowered:
+            other = self.lower(graph)
+            for side in ("inputs", "outputs"):
+                for port, named in zip(getattr(other.graph, side), getattr(lowered.graph, side), strict=True):
+                    port.name = named.name
+            return other
+
+        optimize, may_set_flags = self.settings.optimize, bool(sram_budget) or not self._vela.has_memory_flags
+        search = Search(plain, self._npu, lower, self._vela.run, may_set_flags)
+        usual, is_thorough = (
+            Form("rewritten", rewritten, lowered, write_tosa(lowered.graph)),
+            bool(sram_budget) or optimize in ("sram", "cycles"),
+        )
+        first, *others = search.outcomes(usual, is_thorough, for_flash=optimize == "flash")
+        outcomes = [first, *(each for each in others if each.name not in self._banned)]
+        best = best_of(outcomes, sram_budget, optimize)
+        built = self._with_stream(super().build(best.form.lowered.graph), best.form.lowered.graph, best.result)
+        details = {**built.details, "candidates": [_candidate(each, each is best) for each in outcomes]}
+        return Found(best.form.graph, best.form.lowered, replace(built, details=details))
+
+    def _with_stream(self, built: Built, graph: Graph, result: VelaResult) -> Built:
         assert result.raw
-        raw, estimate = result.raw, _estimate(result, graph, self.name, self._vela.axi_ports)
+        raw, estimate = result.raw, estimate_of(result, graph, self.name, self._vela.axi_ports)
         files = {**built.files, "ethos_u": write_payload(raw)}
         if "tflite" in self.settings.formats:  # the same schedule again, in the other container
-            files["vela_tflite"] = _with_scales(run(result.flags, "tflite"), graph)
+            files["vela_tflite"] = _with_scales(self._vela.run(files["tosa"], result.flags, "tflite"), graph)
         peak = max(estimate.layers, key=lambda layer: layer.sram_bytes, default=None)
         peak_layer = f"{peak.module or peak.node or peak.name} ({peak.op})" if peak else ""
         sram_is_a_cache = raw.fast_scratch_bytes or raw.scratch_bytes > result.sram_bytes
         flash, external = len(raw.command_stream) + len(raw.weights), raw.scratch_bytes if sram_is_a_cache else 0
         resident = len(raw.weights) if self.weights_in_sram else 0
         footprint = Footprint(result.sram_bytes, flash, peak_layer, external, resident, scratch_of(raw))
-        return Built(files, {"estimate": estimate}, footprint)
+        return Built(files, {"estimate": estimate, "vela_flags": result.flags}, footprint)
 
     def one_file(
         self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
@@ -107,6 +146,11 @@ class EthosUTarget(TosaTarget):
         return split_glue(name, partitions, arena_bytes)
 
 
+def _candidate(outcome: Outcome, is_chosen: bool) -> Candidate:
+    figures = {name: getattr(outcome.result, name) for name in ("cycles", "sram_bytes")}
+    return Candidate(name=outcome.name, chosen=is_chosen, **figures)
+
+
 def _with_scales(result: VelaResult, graph: Graph) -> bytes:
     assert result.tflite and isinstance(graph, _GraphWithScales)
     ports = [Value(type, v.name) for type, v in zip(graph.port_types, (*graph.inputs, *graph.outputs), strict=True)]
@@ -114,21 +158,3 @@ def _with_scales(result: VelaResult, graph: Graph) -> bytes:
         return with_ports(result.tflite, ports[: len(graph.inputs)], ports[len(graph.inputs) :])
     except TosacError as error:
         raise TosacError(f"Vela's .tflite file does not fit the model: {error}. Leave out that format.") from None
-
-
-def _estimate(result: VelaResult, graph: Graph, accelerator: str, axi_ports: tuple[int, int, int]) -> Estimate:
-    producers = graph.producers()
-    origins = {name: producers[value].origin for value, name in tensor_names(graph).items() if value in producers}
-    layers = []
-    for layer in result.layers:
-        name = layer.name  # Vela adds suffixes to the names of tensors that it makes
-        while name and name not in origins:
-            name = name[:-1]
-        origin = origins.get(name, Origin())
-        layers.append(layer.model_copy(update={"node": origin.node, "module": origin.module}))
-    figures = ("cycles", "seconds", "macs", "sram_bytes", "flash_bytes", "system_config", "memory_mode")
-    fast_scratch = result.raw.fast_scratch_bytes if result.raw else 0
-    totals = {name: getattr(result, name) for name in figures}
-    return Estimate(
-        fast_scratch_bytes=fast_scratch, layers=tuple(layers), accelerator=accelerator, axi_ports=axi_ports, **totals
-    )

@@ -102,6 +102,11 @@ class Vela:
         return None
 
     @property
+    def has_memory_flags(self) -> bool:
+        """Of the user's own."""
+        return bool(re.search("--(opt|arena)", "".join(self._options.flags)))
+
+    @property
     def axi_ports(self) -> tuple[int, int, int]:
         """Which of the NPU's two ports reaches the constants, the arena and the fast memory."""
         areas = (
@@ -222,7 +227,10 @@ def _read_layers(file: Path) -> tuple[LayerEstimate, ...]:
     rows = (dict(zip(columns, row, strict=True)) for row in cells if len(row) == len(columns))
     figures = {"cycles": "Op Cycles", "sram_bytes": "Staging Usage", "macs": "MAC Count"}
     named = ((row["Name"], row["NNG Operator"], {key: int(row[name]) for key, name in figures.items()}) for row in rows)
-    return tuple(LayerEstimate(name=name, op=op, node="", module="", **costs) for name, op, costs in named)
+    return tuple(
+        LayerEstimate.model_validate({"name": name, "op": op, "node": "", "module": "", **costs})
+        for name, op, costs in named
+    )
 
 
 def _read_raw(file: Path) -> VelaRaw:

@@ -57,7 +57,7 @@ class NeutronTarget(MicroTarget):
                 raise _NeedsWiderTypes(f"Neutron's int8 is too coarse for attention over {count} positions")
         return super().lower(graph)
 
-    def build(self, graph: Graph, sram_budget: int | None) -> Built:
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
         model = write_tflite(graph)
         if not self.settings.npu_compiler:
             return Built({"tflite": model})

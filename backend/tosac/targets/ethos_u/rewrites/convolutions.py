@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tosac.ir.builder import Rebuilder
+from tosac.ir.dilation import undilated
 from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
@@ -47,7 +48,7 @@ class _Block:
 def tune_convolutions(graph: Graph, npu: Npu) -> Graph:
     new, readers = Rebuilder(graph), graph.readers()
     blocks: dict[Op, _Block] = {}  # by the last operator that each replaces
-    for conv in (op for op in graph.ops if op.kind == Kind.CONV and not _is_depthwise(op)):
+    for conv in (op for op in graph.ops if op.kind == Kind.CONV):
         ops = [conv]
         while (reader := _only(readers[ops[-1].output])) and scalar_function(reader) and reader.output.type.quant:
             ops.append(reader)
@@ -60,9 +61,13 @@ def tune_convolutions(graph: Graph, npu: Npu) -> Graph:
             return None
         conv = block.ops[0]
         x, written = new[conv.inputs[0]], Layer.of(conv)
+        if _is_depthwise(conv):
+            return choose(conv, undilate_depthwise, block, written, x)
         layer = choose(conv, join_groups, written, x.shape, npu) or written
         if not block.rows and (wrapped := choose(conv, wrap_sequence, block, written, layer, x)):
             return wrapped
+        if not block.rows and (gathered := choose(conv, gather_taps, block, layer, x)):
+            return gathered
         layer = choose(conv, fill_dilation, layer, x.shape, npu) or layer
 
         def best_form(part: Layer) -> Expr | None:
@@ -122,11 +127,30 @@ def fill_dilation(layer: Layer, shape: Shape, npu: Npu) -> Iterator[Candidate[La
     require(max(layer.dilation) > 2, "the NPU has this dilation")
     kept = tuple(2 - gap % 2 for gap in layer.dilation)
     gaps = tuple(gap // native for gap, native in zip(layer.dilation, kept, strict=True))
-    kernel = tuple((taps - 1) * gap + 1 for taps, gap in zip(layer.kernel, gaps, strict=True))
+    kernel = _with_zeros(layer)
     require(max(kernel[0] * kept[0], kernel[1]) <= _TALLEST_KERNEL, "the kernel would be too large")
     filled, rereading = replace(layer, dilation=gaps), math.prod(layer.dilation) * layer.weight.size
     yield Candidate("zeros", lambda: replace(filled.undilated(), dilation=kept), _cycles(layer, shape, npu, kernel))
     yield Candidate("phases", lambda: layer, max(_cycles(layer, shape, npu), rereading / npu.weight_bytes_per_cycle))
+
+
+def gather_taps(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr | None]]:
+    require(max(layer.dilation) > 2 and layer.groups == 1, "the NPU has this dilation, or it has groups")
+    copying = (1 + layer.kernel[1]) * x.type.size * block.npu.cycles_per_result
+    cycles = 1.2 * _cycles(replace(layer, stride=(1, 1)), x.shape, block.npu) + copying
+    yield Candidate("gathered", functools.partial(undilated, block.apply, layer, x), cycles)
+    yield Candidate("zeros", lambda: None, _cycles(layer, x.shape, block.npu, _with_zeros(layer)))
+
+
+def undilate_depthwise(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr]]:
+    require(max(layer.dilation) > 2, "the NPU has this dilation")
+    yield Candidate("phases", functools.partial(undilated, block.apply, layer, x))
+
+
+def _with_zeros(layer: Layer) -> Shape:
+    """The kernel's size, once zeros make up for all but a dilation of 2."""
+    pairs = zip(layer.kernel, layer.dilation, strict=True)
+    return tuple((taps - 1) * gap // (2 - gap % 2) + 1 for taps, gap in pairs)
 
 
 def wrap_sequence(block: _Block, written: Layer, layer: Layer, x: Expr) -> Iterator[Candidate[Expr | None]]:

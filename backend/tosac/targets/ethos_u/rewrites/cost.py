@@ -13,8 +13,8 @@ class Npu:
     family: str
     macs: int
     weights_in_sram: bool
-    # To meet a budget Vela streams rows from one layer to the next, which a reshape or a concatenation interrupts.
-    must_stream: bool
+    # To save SRAM Vela streams rows from one layer to the next, which a reshape or a concatenation interrupts.
+    must_stream: bool = False
 
     @property
     def is_u85(self) -> bool:

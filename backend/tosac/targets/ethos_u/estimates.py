@@ -1,0 +1,56 @@
+"""Vela's figures, put on the layers of the user's model."""
+
+from collections.abc import Mapping
+
+from tosac.targets.ethos_u.vela import VelaResult
+from tosac_schemas.graph import Graph, Op, Value
+from tosac_schemas.manifest import Estimate, LayerEstimate
+from tosac_serializer.tosa import tensor_names
+
+_FUSED = ("RESCALE", "CLAMP", "TABLE", "RESHAPE")  # Vela names a layer after the last of these that it takes in.
+_STAND_ALONE = ("LUT", "Clamp", "Rescale", "MemoryCopy")
+_BLOCK = 8  # channels that the NPU computes at once
+
+
+def estimate_of(result: VelaResult, graph: Graph, accelerator: str, axi_ports: tuple[int, int, int]) -> Estimate:
+    producers = graph.producers()
+    named = {name: producers[value] for value, name in tensor_names(graph).items() if value in producers}
+    layers, counted = [], set[Value]()
+    for layer in result.layers:
+        name = layer.name  # Vela adds suffixes to the names of tensors that it makes
+        while name and name not in named:
+            name = name[:-1]
+        layers.append(_described(layer, _main_operator(layer, named[name], producers), counted) if name else layer)
+    figures = ("cycles", "seconds", "macs", "sram_bytes", "flash_bytes", "system_config", "memory_mode")
+    totals = {name: getattr(result, name) for name in figures}
+    totals["fast_scratch_bytes"] = result.raw.fast_scratch_bytes if result.raw else 0
+    return Estimate(layers=tuple(layers), accelerator=accelerator, axi_ports=axi_ports, **totals)
+
+
+def _main_operator(layer: LayerEstimate, last: Op, producers: Mapping[Value, Op]) -> Op:
+    op = last
+    while op.kind in _FUSED and op.inputs[0] in producers and layer.op not in _STAND_ALONE:
+        op = producers[op.inputs[0]]
+    return op if op.kind.endswith("2D") == ("Conv" in layer.op or "Pool" in layer.op) else last
+
+
+def _described(layer: LayerEstimate, op: Op, counted: set[Value]) -> LayerEstimate:
+    """`counted` holds the constants of earlier layers, since tiles and the steps of a loop share theirs."""
+    own = {value for value in op.inputs if value.is_constant} - counted
+    counted |= own
+    origin, weight_bytes = op.origin, sum(value.type.nbytes for value in own)
+    fields = {"node": origin.node, "module": origin.module, "source": origin.source, "weight_bytes": weight_bytes}
+    if op.kind in ("CONV2D", "DEPTHWISE_CONV2D"):
+        inputs, outputs, is_plain = op.inputs[0].shape[3], op.output.shape[3], op.kind == "CONV2D"
+        height, width = op.inputs[1].shape[is_plain:][:2]
+        fields["form"] = f"{height}x{width}, {inputs} to {outputs} channels"
+        sides = {"input": inputs if is_plain else 0, "output": outputs}
+        fields["advice"] = " ".join(filter(None, (_cheaper_size(side, count) for side, count in sides.items())))
+    return layer.model_copy(update=fields)
+
+
+def _cheaper_size(side: str, channels: int) -> str | None:
+    below = channels // _BLOCK * _BLOCK
+    if 0 < channels - below <= below / 4 and channels - below <= _BLOCK // 2 and below <= 8 * _BLOCK:
+        return f"Its {channels} {side} channels cost as much as {below + _BLOCK}, and {below} would be cheaper."
+    return None
