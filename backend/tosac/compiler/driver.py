@@ -37,8 +37,12 @@ def compile_model(
     options: Options,
     on_host: Rejections | None = None,
     tags: Tags = None,
+    is_whole_program: bool = True,
 ) -> list[Build]:
-    """`on_host` and `tags` are a partitioner's own choices. If a node fails late, `samples` are read again."""
+    """`on_host` and `tags` are a partitioner's own choices. If a node fails late, `samples` are read again.
+
+    One delegate of a larger program cannot choose the memory mode, which the others share.
+    """
     placer, rejected = Placer.of(model, targets, options, samples is not None), dict(on_host or {})
     retries = 0
 
@@ -53,7 +57,10 @@ def compile_model(
             found = spend(search(analysis, analyzed)) if options.has_a_goal else None
             plan = found.chosen.plan if found else Plan(analysis)
             quantized = plan.quantize()
-            builds = [_best_build(plan.analysis, quantized, target, tags) for target in targets]
+            builds = [
+                (_best_build if is_whole_program else _build)(plan.analysis, quantized, target, tags)
+                for target in targets
+            ]
             return [with_account(build, found) for build in builds] if found else builds
         except LateRejection as late:
             if late.rejections.keys() <= {"", *rejected} or retries == _MOST_RETRIES:

@@ -89,7 +89,8 @@ def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Del
     arguments = [node.meta["val"] for node in inputs]
     results = [node.meta["val"] for node in program.graph.output_node().args[0]]
     _with_ports_as_stored(program, inputs)
-    (build,) = compile_model(import_disguised(program, (), nested=True), [job.target], None, job.options)
+    model = import_disguised(program, (), nested=True)
+    (build,) = compile_model(model, [job.target], None, job.options, is_whole_program=False)
     job.bundle = build.bundle
     manifest = job.bundle.manifest
     if len(manifest.program.steps) != 1 or not manifest.partitions:
