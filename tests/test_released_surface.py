@@ -110,7 +110,7 @@ def bundles():
             yield from keys_of("manifest ", json.loads(Path(folder, "manifest.json").read_text()))
             for file in Path(folder).iterdir():
                 yield f"{target} file {file.name}"
-                if file.suffix == ".h":
+                if file.suffix == ".h" and file.name != "tosac_cpu.h":  # Only generated code uses that one.
                     yield from c_identifiers(f"{target} {file.name} ", file.read_text())
 
 

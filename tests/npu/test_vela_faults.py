@@ -111,6 +111,6 @@ def test_a_camera_before_a_patch_embedding():
     assert torch.equal(compiled.on("npu")(*pixels[0]), compiled.on("reference")(*pixels[0]))
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", [*range(36), 234])
 def test_tangled_models(seed):
     assert verdict_on(seed) == "exact"

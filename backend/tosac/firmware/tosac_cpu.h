@@ -1,4 +1,5 @@
-/* What the CPU operators of a model that tosac compiled have in common. Every model shares this file. */
+/* What the CPU operators of a model that tosac compiled have in common. Every model shares this file.
+ * Only generated code may use it, since it can change. */
 #ifndef TOSAC_CPU_H
 #define TOSAC_CPU_H
 

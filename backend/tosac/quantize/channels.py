@@ -49,7 +49,8 @@ class PortRanges:
         spreads = peaks.sum(0)
         room = spreads * (0.1 + 2 / math.sqrt(self._count / len(spreads)))  # for what calibration has not seen
         # Of a channel that never moved, only its size is known.
-        room = np.where(spreads > 0, room, np.maximum(abs(peaks[1]), np.median(spreads[spreads > 0])))
+        usual = np.median(spreads[spreads > 0]) if spreads.any() else 1.0
+        room = np.where(spreads > 0, room, np.maximum(abs(peaks[1]), usual))
         keeps_sign = (peaks <= 0) & (spreads > 0)
         below, above = np.where(keeps_sign, np.minimum(peaks + room, 0), peaks + room)
         centre = (above - below) / 2

@@ -69,7 +69,8 @@ def needs_fence(view: VelaView, op: Op, index: int) -> bool:
 
 def _ignores_input_slice(view: VelaView, op: Op, index: int) -> bool:
     if op.kind in _WINDOWED:
-        return any(op.attrs["pad"]) and _is_cut_into_pieces(op)
+        has_phases = max(op.attrs.get("dilation", (1,))) > 2  # Some are misplaced even with no padding.
+        return has_phases or (any(op.attrs["pad"]) and _is_cut_into_pieces(op))
     if view.is_u85 or index:
         return _is_reshaped_reduction(view, op)
     if op.kind == "RESCALE":
