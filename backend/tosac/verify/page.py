@@ -101,7 +101,7 @@ def _summary(manifest: Manifest, verification: Verification | None) -> Iterator[
         )
         yield _table(("Output", "Signal to noise", "Top-1 agreement"), rows)
     elif manifest.sqnr_db:
-        yield _tag("h2", "Outputs against PyTorch, on one sample")
+        yield _tag("h2", "Outputs against PyTorch, on some calibration samples")
         yield _table(("Output", "Signal to noise"), ((name, f"{db:.1f} dB") for name, db in manifest.sqnr_db.items()))
     if manifest.host_ops:
         yield _tag("h2", "Why these stay on the host")

@@ -1,6 +1,7 @@
 """Vela's figures, put on the layers of the user's model."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from tosac.targets.ethos_u.vela import VelaResult
 from tosac_schemas.graph import Graph, Op, Value
@@ -8,30 +9,41 @@ from tosac_schemas.manifest import Estimate, LayerEstimate
 from tosac_serializer.tosa import tensor_names
 
 _FUSED = ("RESCALE", "CLAMP", "TABLE", "RESHAPE")  # Vela names a layer after the last of these that it takes in.
-_STAND_ALONE = ("LUT", "Clamp", "Rescale", "MemoryCopy")
 _BLOCK = 8  # channels that the NPU computes at once
 
 
 def estimate_of(result: VelaResult, graph: Graph, accelerator: str, axi_ports: tuple[int, int, int]) -> Estimate:
     producers = graph.producers()
     named = {name: producers[value] for value, name in tensor_names(graph).items() if value in producers}
-    layers, counted = [], set[Value]()
+    layers, counted, turns = [], set[Value](), Counter[tuple[str, str]]()
     for layer in result.layers:
         name = layer.name  # Vela adds suffixes to the names of tensors that it makes
         while name and name not in named:
             name = name[:-1]
-        layers.append(_described(layer, _main_operator(layer, named[name], producers), counted) if name else layer)
+        if not name:
+            layers.append(layer)
+            continue
+        # Layers that write straight into a concatenation all have its name, and come in the order of its parts.
+        own = [op for op in _sources(named[name], producers) if _is_of_its_kind(op, layer)] or [named[name]]
+        layers.append(_described(layer, own[turns[name, layer.op] % len(own)], counted))
+        turns[name, layer.op] += 1
     figures = ("cycles", "seconds", "macs", "sram_bytes", "flash_bytes", "system_config", "memory_mode")
     totals = {name: getattr(result, name) for name in figures}
     totals["fast_scratch_bytes"] = result.raw.fast_scratch_bytes if result.raw else 0
     return Estimate(layers=tuple(layers), accelerator=accelerator, axi_ports=axi_ports, **totals)
 
 
-def _main_operator(layer: LayerEstimate, last: Op, producers: Mapping[Value, Op]) -> Op:
-    op = last
-    while op.kind in _FUSED and op.inputs[0] in producers and layer.op not in _STAND_ALONE:
-        op = producers[op.inputs[0]]
-    return op if op.kind.endswith("2D") == ("Conv" in layer.op or "Pool" in layer.op) else last
+def _sources(op: Op, producers: Mapping[Value, Op]) -> Iterator[Op]:
+    """The operators that compute what `op` only passes on or joins."""
+    if op.kind not in (*_FUSED, "CONCAT"):
+        yield op
+        return
+    for value in dict.fromkeys(op.inputs if op.kind == "CONCAT" else op.inputs[:1]):
+        yield from _sources(producers[value], producers) if value in producers else ()
+
+
+def _is_of_its_kind(op: Op, layer: LayerEstimate) -> bool:
+    return op.kind.replace("_", "").lower().startswith(layer.op.lower())
 
 
 def _described(layer: LayerEstimate, op: Op, counted: set[Value]) -> LayerEstimate:

@@ -87,9 +87,7 @@ class TilePlanner:
     def _peak(self, number: int) -> float:
         end = self._is_fused.index(False, number + 1) - 1
         op, before = self._ops[number], self._live[number]
-        works_in_place = op.kind in (Kind.CONCAT, Kind.SLICE) or (
-            op.kind == Kind.VIEW and not op.attrs["shuffle"].moves
-        )
+        works_in_place = op.kind == Kind.SLICE or (op.kind == Kind.VIEW and not op.attrs["shuffle"].moves)
         if works_in_place:
             return max(sum(map(self._held, live)) for live in (before, self._live[end + 1]))
         return sum(map(self._held, {*before, self._ops[end].output})) + _inside(op)
