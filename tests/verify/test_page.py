@@ -23,7 +23,7 @@ onload = () => {
     foreign: all("script, img, link, iframe, #injected").length,
     fetched: frames[0].performance.getEntriesByType("resource").length,
     rows: all(".layers tr").slice(1).map((row) => ({cells: [...row.cells].map((c) => c.textContent), y: middle(row)})),
-    dots: all("circle").map((dot) => ({fill: getComputedStyle(dot).fill, y: middle(dot)})),
+    dots: all(".layers circle").map((dot) => ({fill: getComputedStyle(dot).fill, y: middle(dot)})),
   });
 };
 </script>"""
