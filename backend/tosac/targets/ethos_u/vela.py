@@ -6,6 +6,7 @@ import importlib.util
 import re
 import tempfile
 import textwrap
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import LayerEstimate
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
+_READING = threading.Lock()  # NumPy parses headers with `ast`, which in Python 3.11 can fail in two threads at once.
 _PROGRAM = "ethosu.vela.vela:main"
 _DEFAULTS = {
     "ethos-u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
@@ -234,7 +236,7 @@ def _read_layers(file: Path) -> tuple[LayerEstimate, ...]:
 
 
 def _read_raw(file: Path) -> VelaRaw:
-    with np.load(file, allow_pickle=False) as arrays:
+    with _READING, np.load(file, allow_pickle=False) as arrays:
 
         def ports(side: str) -> tuple[VelaPort, ...]:
             columns = (arrays[f"{side}_{key}"].tolist() for key in ("shape", "elem_size", "offset", "region"))
