@@ -1,7 +1,6 @@
 """The stages, from the cheapest: int8, compensated weights, int16 for some layers, and float for a few."""
 
 import bisect
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,10 +8,10 @@ from typing import NamedTuple
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.blame import LateRejection
 from tosac.compiler.layers import layers_of
+from tosac.compiler.lowering import Part
 from tosac.compiler.search.ranking import choose_for_float, measure_harms, rank_for_int16
 from tosac.compiler.search.trials import Judge, Plan, Trial
 from tosac.quantize.compensation import Compensation
-from tosac.runtime.report import Report
 from tosac_schemas.errors import TosacError
 
 _MOST_MOVES_TO_FLOAT = 8
@@ -106,10 +105,15 @@ class _Level:
 
 
 def _cycles(plan: Plan) -> int:
+    """From one run of the device's compiler for each partition. The search for a form mostly changes the SRAM."""
     if not plan.analysis.options.npu_compiler:
         return 0
-    build = functools.partial(plan.bare_build, plan.quantize(), npu_compiler=True)
-    return sum(Report(build(target).bundle.manifest).cycles or 0 for target in plan.analysis.placer.targets)
+    quantized, cycles = plan.quantize(), 0
+    for target in plan.analysis.placer.targets:
+        parts = (step for step in plan.bare_build(quantized, target, False).steps if isinstance(step, Part))
+        estimates = (target.build(part.lowered.graph).details.get("estimate") for part in parts)
+        cycles += sum(estimate.cycles for estimate in estimates if estimate)
+    return cycles
 
 
 def _out_of_reach(judge: Judge) -> str:
