@@ -11,9 +11,9 @@ from tosac.runtime.executor import Executor
 from tosac.targets.base import runners
 
 
-def results_of_build(build: Build, samples: Iterable[Sample]) -> Iterator[list[Tensor]]:
+def results_of_build(build: Build, samples: Iterable[Sample], are_many: bool = False) -> Iterator[list[Tensor]]:
     """The model's own outputs for each sample of a sequence."""
     bundle, graphs = build.bundle, [step.lowered.graph for step in build.steps if isinstance(step, Part)]
     program, from_file = bundle.manifest.program, runners(bundle, "default")
-    executor = Executor(bundle, lambda index: build.target.simulator(graphs[index]) or from_file(index))
+    executor = Executor(bundle, lambda index: build.target.simulator(graphs[index], are_many) or from_file(index))
     return (executor.run(sample)[: len(program.outputs) - len(program.states)] for sample in samples)

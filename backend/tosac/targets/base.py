@@ -148,8 +148,8 @@ class Target(abc.ABC):
         """Exact rewrites of a quantized partition that make it cheaper on this target."""
         return graph
 
-    def simulator(self, graph: Graph) -> Runner | None:
-        """For a few runs of a lowered graph, if that is faster than reading its file back."""
+    def simulator(self, graph: Graph, many_runs: bool) -> Runner | None:
+        """Of a lowered graph, if that is faster than reading its file back. For `many_runs` it may spend memory."""
         return None
 
     def lower_on_trial(self, graph: Graph) -> Lowered:

@@ -19,6 +19,8 @@ from tosac_schemas.specification import TosaSpecification
 from tosac_serializer.mlir import write_mlir
 from tosac_serializer.tosa import read_tosa, write_tosa
 
+_MOST_WEIGHTS_KEPT = 1 << 27  # The simulator holds each in up to eight bytes.
+
 
 class TosaTarget(Target):
     dialect = Dialect("tosa", read_tosa, write_tosa)
@@ -40,11 +42,17 @@ class TosaTarget(Target):
         mlir = {"mlir": write_mlir(graph).encode()} if "mlir" in self.settings.formats else {}
         return Built({"tosa": write_tosa(graph), **mlir})
 
-    def simulator(self, graph: Graph) -> Runner:
-        return functools.partial(simulate_once, graph)
+    def simulator(self, graph: Graph, many_runs: bool) -> Runner:
+        weights = sum(value.type.size for value in graph.constants())
+        keeps_weights = many_runs and weights <= _MOST_WEIGHTS_KEPT
+        return _on_signless(Simulator(graph) if keeps_weights else functools.partial(simulate_once, graph))
 
     @classmethod
     def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
         data = files["tosa"]
         run = functools.partial(run_reference, data) if runtime == "reference" else Simulator(read_tosa(data))
-        return lambda arrays: run([array.view(np.int8) if array.dtype == np.uint8 else array for array in arrays])
+        return _on_signless(run)
+
+
+def _on_signless(run: Runner) -> Runner:
+    return lambda arrays: run([array.view(np.int8) if array.dtype == np.uint8 else array for array in arrays])

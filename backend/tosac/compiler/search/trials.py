@@ -117,7 +117,7 @@ class Judge:
     def _results(self, build: Build) -> Results:
         results = []
         with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
-            for outputs in results_of_build(build, self.samples):
+            for outputs in results_of_build(build, self.samples, are_many=True):
                 results.append(outputs)
                 if self._progress:
                     self._progress(len(results), len(self.samples))
