@@ -11,10 +11,10 @@ from tosac.api.compiling import finish, warn
 from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer, forbid
+from tosac.frontend.control_flow import flattened
 from tosac.frontend.importer import import_program
 from tosac.frontend.models import export_model
 from tosac.frontend.original import Original
-from tosac.frontend.program import functional
 from tosac.frontend.tags import delegation_tags
 from tosac.ir.model import Model
 from tosac.targets import get_target
@@ -46,9 +46,9 @@ class Partitioner:
     def partition(self, program: ExportedProgram) -> PartitionResult:
         """Sets `node.meta["delegation_tag"]` on each node that the target takes.
 
-        A program that writes through views is made functional first, and then that copy is the one tagged.
+        A program that writes through views or has control flow is rewritten first, and that copy is the one tagged.
         """
-        program = functional(export_model(program))
+        program = flattened(export_model(program))
         tags, host_ops = self._place(program, import_program(program))
         if self._options.fallback == "error":
             forbid(host_ops)

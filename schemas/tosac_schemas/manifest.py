@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType
 
-FORMAT_VERSION = 2  # The newest. Only a bundle with a scale for each channel of a port has it.
+FORMAT_VERSION = 3  # The newest. A bundle has the oldest version that can describe it.
 MANIFEST = "manifest.json"
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tosac.compiler.placement import Numbers, Placer
+from tosac.frontend.control_flow import flattened
 from tosac.frontend.importer import import_program
 from tosac.frontend.isolation import quiet_tracing
 from tosac.frontend.models import export_model
-from tosac.frontend.program import functional
 from tosac.quantize.rules import Precisions
 from tosac.targets.base import Target
 
@@ -77,7 +77,7 @@ def survey(call: str, targets: Sequence[Target]) -> dict[str, str | None]:
     with quiet_tracing():
         torch.manual_seed(0)
         model = _Call(call).eval()
-    imported = import_program(functional(export_model(model, tuple(INPUTS[name] for name in model.names))))
+    imported = import_program(flattened(export_model(model, tuple(INPUTS[name] for name in model.names))))
     reasons = {}
     for target in targets:
         numbers = Numbers.CALIBRATED if target.activation_types else Numbers.FLOAT

@@ -11,6 +11,7 @@ from tosac.compiler.options import Options
 from tosac.compiler.placement import Numbers, Placer, forbid
 from tosac.compiler.sampling import Sampler
 from tosac.compiler.streaming import Tie, as_sequence, find_ties
+from tosac.ir.arrays import as_result
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.model import Model, Rejections, Sample, in_order
 from tosac.passes.channel_ports import ChannelPorts, with_conversions, without_conversions
@@ -45,7 +46,7 @@ class Analysis:
 
     def float_results(self, samples: Iterable[Sample]) -> list[list[Tensor]]:
         results = in_order(Evaluator(self.graph), self.model.states, samples)
-        return [[y.to(dtype) for y, dtype in zip(each, self.model.output_dtypes, strict=False)] for each in results]
+        return [list(map(as_result, each, self.model.output_dtypes)) for each in results]
 
     def quantize(
         self,

@@ -12,6 +12,7 @@ from torch import Tensor
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import Part
 from tosac.cpu.legal import for_the_cpu
+from tosac.ir.arrays import as_pairs
 from tosac.ir.builder import Builder, Rebuilder
 from tosac.ir.expr import Expr
 from tosac.ir.held import Complex, Held, Rows
@@ -56,7 +57,7 @@ class Joined:
 
     def stored(self, results: Sequence[Tensor]) -> list[Array]:
         """The host's results, as the device's output ports hold them."""
-        tensors = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in results]
+        tensors = list(map(as_pairs, results))
         tensors += [torch.tensor(len(results[index])) for index in self.counted]
         for index in self.counted:
             rows, room = tensors[index], self.outputs[index].shape[0]
@@ -76,7 +77,7 @@ def _plain(type: TensorType) -> TensorType:
 def _parts_of(held: Held) -> list[Expr]:
     if isinstance(held, Expr):
         return [held]
-    return [held.real, held.imaginary] if isinstance(held, Complex) else [held.padded, held.count]
+    return list(held.parts) if isinstance(held, Complex) else [held.padded, held.count]
 
 
 def _with_parts(held: Held, parts: Iterator[Expr]) -> Held:
@@ -109,7 +110,7 @@ class _Joiner:
     def run(self) -> Joined:
         model, ties, graph = self.analysis.model, self.analysis.ties, self.graph
         if any(value.dtype is DType.OPAQUE or not value.type.size for value in graph.inputs):
-            raise Unsupported("one of its inputs is empty, complex or float64")
+            raise Unsupported("one of its inputs is empty or sparse")
         input_orders, output_orders = ([self._order(value) for value in side] for side in (graph.inputs, graph.outputs))
         inputs = [
             Value(_plain(v.type).with_shape(v.shape[i] for i in order))
@@ -132,7 +133,7 @@ class _Joiner:
         start = (*(self.analysis.samples[0] if self.analysis.samples else map(_zeros, graph.inputs)),)
         start = (*start[: len(inputs) - len(model.states)], *(state.initial for state in model.states))
         returned = len(graph.outputs) - len(model.states)
-        states = [Carried(tie.input, tie.output, start[tie.input], tie.output < returned) for tie in ties]
+        states = [Carried(tie.input, tie.output, as_pairs(start[tie.input]), tie.output < returned) for tie in ties]
         whole, input_grids, output_grids = keep_integers(share_duplicates(self.builder.graph(inputs, outputs)), states)
 
         buffers = [state.name for state in model.states]

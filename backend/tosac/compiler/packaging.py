@@ -10,6 +10,7 @@ import torch
 
 from tosac.compiler import memory
 from tosac.compiler.analysis import Analysis
+from tosac.compiler.branches import notes_on_branches
 from tosac.compiler.device import OnDevice, Planner, memory_of
 from tosac.compiler.joining import Ports, join
 from tosac.compiler.lowering import Part
@@ -21,7 +22,7 @@ from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.targets.base import Built, Target
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Graph, Op, Shape, Value
+from tosac_schemas.graph import DType, Graph, Op, Shape, Value
 from tosac_schemas.manifest import Manifest, Partition, Port, Program, State, Step
 
 _CONSTANTS = "constants.npz"
@@ -85,12 +86,13 @@ def package(
         "tosac_dequantize apply them; other firmware must read them from the manifest."
         for name in by_channel
     ]
+    notes += notes_on_branches(analysis.model, partitions)
     if options.optimize and not any(partition.estimate for partition in partitions):
         notes.append("optimize= searches with Vela, which did not run, so it has chosen no form or flag.")
     elif options.optimize == "flash" and not options.has_a_goal:
         notes.append("The weights are as they were. With min_sqnr_db= or a metric as the floor, they can shrink.")
     manifest = Manifest(
-        format_version=2 if by_channel else 1,
+        format_version=_format_version(analysis, parts, partitions),
         target=target.name,
         board=options.board.name if options.board else None,
         partitions=tuple(partitions),
@@ -102,6 +104,18 @@ def package(
         warnings=() if parts else (f"Nothing was delegated to {target.name}: the model runs on the host.",),
     )
     return Build(Bundle(manifest, files), target, analysis, quantized, steps, device)
+
+
+def _format_version(analysis: Analysis, parts: Sequence[Part], partitions: Sequence[Partition]) -> int:
+    dtypes = (*(each.dtype for each in analysis.model.signature.tensors), *analysis.model.output_dtypes)
+    needs_third = any(dtype.is_complex for dtype in dtypes)
+    for part, partition in zip(parts, partitions, strict=True):  # An int8 of the file may stand for other bytes.
+        entering = zip(part.lowered.graph.inputs, partition.inputs, strict=True)
+        leaving = zip(part.lowered.graph.outputs, partition.outputs, strict=True)
+        needs_third |= any(port.dtype is DType.BOOL and value.dtype is DType.INT8 for value, port in entering)
+        needs_third |= any(port.dtype is not value.dtype for value, port in leaving)
+    has_channel_scales = any(port.scales for each in partitions for port in (*each.inputs, *each.outputs))
+    return 3 if needs_third else 2 if has_channel_scales else 1
 
 
 def _planner(

@@ -13,6 +13,7 @@ from tosac.ir.model import Model, Node, Rejections
 from tosac.ir.primitives import Kind, traits
 from tosac.passes.channel_ports import ChannelPorts, with_unit_ports
 from tosac.passes.constants import share_weights
+from tosac.passes.floats import in_float32
 from tosac.passes.guards import exact_for_the_host
 from tosac.passes.inline import inline_nodes
 from tosac.passes.layout import Ports, choose_layouts
@@ -25,7 +26,7 @@ from tosac.quantize.rules import Precision, Precisions
 from tosac.runtime.report import describe_host_op
 from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError, Unsupported
-from tosac_schemas.graph import Graph, Op, Value
+from tosac_schemas.graph import DType, Graph, Op, Value
 from tosac_schemas.manifest import HostOp
 
 _OVERRIDDEN = Unsupported('an override keeps it in "float"', "remove the override")
@@ -75,6 +76,9 @@ class Placer:
         rejections = {**overridden, **model.rejections, **(on_host or {})}
         while True:
             graph = after_pass("inline_nodes", inline_nodes(model, rejections))
+            if self.numbers is Numbers.FLOAT and model.converts_at_ports:
+                shared = frozenset.intersection(*(target.float_types for target in self.targets))
+                graph = after_pass("in_float32", in_float32(graph, shared | {DType.FP32}))
             if self.numbers is Numbers.CALIBRATED and (needed := exact_for_the_host(graph)):
                 rejections |= dict.fromkeys(needed)
                 continue

@@ -95,6 +95,7 @@ class _Whole(nn.Module):
 
 
 def _encode(x: Tensor, port: Port) -> Tensor:
+    x = torch.view_as_real(x) if x.is_complex() else x
     if port.scales:  # ExecuTorch's own operator for this wants zero points within the type
         scale, zero_point = map(torch.from_numpy, grid_in_pytorch_order(port))
         x = ((x.float() / scale).round() + zero_point).clamp(*port.dtype.limits).to(_dtype(port))

@@ -118,4 +118,4 @@ def import_disguised(program: ExportedProgram, on_host: Iterable[str], nested: b
         for node, target in targets.items():
             node.target = target
     unmasked = {node.name: replace(model.nodes[node.name], operator=str(operator_of(node))) for node in targets}
-    return replace(model, nodes={**model.nodes, **unmasked})
+    return replace(model, nodes={**model.nodes, **unmasked}, converts_at_ports=False)

@@ -12,6 +12,7 @@ from tosac.cpu.schedule import RESHAPE
 from tosac.firmware import spelling
 from tosac.firmware.functions import Externs, Kernels, starts_from_its_operand
 from tosac.firmware.units import Unit, check_ports, self_test_input
+from tosac.ir.arrays import as_result
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor
@@ -29,7 +30,8 @@ def split_unit(name: str, bundle: Bundle, sample: Sequence[Tensor], device: OnDe
     inputs = [self_test_input(port, given.get(index)) for index, port in enumerate(joined.inputs)]
     signature = InputSignature.from_json(bundle.manifest.program.signature).tensors
     tensors = [
-        decode(x, port).to(wanted.dtype) for x, port, wanted in zip(inputs, joined.inputs, signature, strict=False)
+        as_result(decode(x, port), wanted.dtype)
+        for x, port, wanted in zip(inputs, joined.inputs, signature, strict=False)
     ]
     outputs = joined.stored(Executor(bundle, runners(bundle, "default")).run(tensors))
     if device.arena:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import operator
 import re
 from collections.abc import Callable
@@ -13,24 +14,26 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
-from tosac.frontend import rules  # noqa: F401 (they register)
 from tosac.frontend.program import operator_of, out_of_place
-from tosac.frontend.registry import CPU_RULES, DECOMPOSITIONS, RULES, pytorch_decomposition, registered
+from tosac.frontend.registry import COMPLEX_RULES, CPU_RULES, DECOMPOSITIONS, RULES, pytorch_decomposition, registered
 from tosac.frontend.tracing import trace
 from tosac.ir.builder import Builder
+from tosac.ir.compose import check_matrix_size
 from tosac.ir.expr import Expr
+from tosac.ir.held import Complex
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import TosacError, Unsupported, require
 from tosac_schemas.graph import DType, TensorType
 
-# What a node stands for: a constant tensor, an `Expr`, a Python value or a list of those.
+# What a node stands for: a constant tensor, an `Expr`, a `Complex`, a Python value or a list of those.
 Meaning = Any
 Nesting = tuple[OpOverload, ...]  # the operators whose decompositions a call is in
 
 _DTYPES = {
     getattr(torch, dtype.value): dtype for dtype in DType if dtype not in (DType.INT4, DType.INT48, DType.OPAQUE)
 }
-_DTYPES[torch.int64] = DType.INT32
+_DTYPES |= {torch.int64: DType.INT32, torch.float64: DType.FP32}
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 _NO_EFFECT = {"memory_format", "layout", "device", "pin_memory", "non_blocking", "dim_order", "implicit", "sparse_grad"}
 _READS_ONLY_THE_TYPE = re.compile(r"(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full)|zero$|sym_(size|numel)")
 _RANDOM_ONLY_IN_TRAINING = re.compile(r"dropout|attention|lstm|gru|rnn_|rrelu")
@@ -46,6 +49,22 @@ def type_of(example: Any) -> TensorType:
     return TensorType((), DType.OPAQUE)
 
 
+def part_type_of(example: Any) -> TensorType:
+    """As `type_of`, but that of either part if it is complex."""
+    is_dense = _is_complex(example) and isinstance(example, torch.Tensor) and example.layout == torch.strided
+    is_static = is_dense and all(isinstance(size, int) for size in example.shape)
+    return TensorType(tuple(example.shape), DType.FP32) if is_static else type_of(example)
+
+
+def _is_complex(leaf: Any) -> bool:
+    return isinstance(leaf, Complex | complex) or (isinstance(leaf, torch.Tensor) and leaf.is_complex())
+
+
+def variables_of(meaning: Meaning) -> list[Expr]:
+    parts = (part for leaf in leaves_of(meaning) for part in (leaf.parts if isinstance(leaf, Complex) else (leaf,)))
+    return [part for part in parts if isinstance(part, Expr) and not part.is_constant]
+
+
 def arguments_of(node: Node, substitute: Callable[[Node], Any]) -> Any:
     return map_arg((node.args, node.kwargs), substitute)
 
@@ -57,15 +76,38 @@ def leaves_of(arguments: Any) -> list[Any]:
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = next(theirs for theirs, ours in reversed(_DTYPES.items()) if ours is dtype)
+    found: torch.dtype = torch.int64 if dtype is DType.INT32 else getattr(torch, dtype.value)
     return found
 
 
 def as_expr(builder: Builder, tensor: torch.Tensor) -> Expr:
-    if tensor.is_complex() or tensor.layout != torch.strided:
-        raise Unsupported(f"a {tensor.dtype} {tensor.layout} constant has no NPU type")
+    if tensor.layout != torch.strided:
+        check_matrix_size(tensor.numel() // tensor.shape[-1], tensor.shape[-1])
+        tensor = tensor.to_dense()
+    require(not tensor.is_complex() and not tensor.is_quantized, f"a {tensor.dtype} constant has no NPU type")
     dtype = _DTYPES.get(tensor.dtype, DType.FP32 if tensor.is_floating_point() else DType.INT32)
-    return builder.constant((tensor.float() if dtype.is_float else tensor).resolve_neg().numpy(), dtype)
+    return builder.constant((_in_float32(tensor) if dtype.is_float else tensor).resolve_neg().numpy(), dtype)
+
+
+def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
+    """A mask of float64's least number must stay finite, because it is multiplied by zero."""
+    if tensor.dtype == torch.float64:
+        tensor = tensor.where(tensor.isinf(), tensor.clamp(-_LARGEST_FLOAT, _LARGEST_FLOAT))
+    return tensor.float()
+
+
+def _as_operand(builder: Builder, tensor: torch.Tensor) -> Expr | Complex:
+    if tensor.is_complex():
+        return Complex.constant(builder, tensor.to_dense().resolve_conj().numpy())
+    return as_expr(builder, tensor)
+
+
+def as_tensor_if_known(found: Meaning, dtype: torch.dtype) -> Meaning:
+    if not isinstance(found, Expr | Complex) or variables_of(found):
+        return found
+    if isinstance(found, Complex):
+        return torch.complex(*(torch.tensor(part.data) for part in found.parts)).to(dtype)
+    return torch.from_numpy(found.data).to(dtype)
 
 
 class CpuBuilder(Builder):
@@ -86,9 +128,9 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], wit
     example: Any = node.meta.get("val")
     if op is operator.getitem:
         return args[0][args[1]]
-    variables = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Expr)]
+    variables = variables_of((args, kwargs))
     if any(x.dtype is DType.OPAQUE for x in variables):
-        raise OpaqueInput("an input has a data-dependent size or a dtype that no NPU has, such as float64")
+        raise OpaqueInput("an input has a data-dependent size or a type that no NPU has")
     if not isinstance(op, OpOverload):
         require(not variables, "it is not an ATen operator")
         return op(*args, **kwargs)
@@ -104,7 +146,9 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], wit
         reason = "it multiplies int64 by a large constant, and the device has 32 bits"
         raise TooWide(reason, "compute hashes outside the model")
     results = pytree.tree_leaves(example)
-    if opaque := [each for each in results if each is not None and type_of(each).dtype is DType.OPAQUE]:
+    if getattr(example, "dtype", None) == torch.float64:
+        args = pytree.tree_map_only(float, _within_float32, args)
+    if opaque := [each for each in results if each is not None and part_type_of(each).dtype is DType.OPAQUE]:
         raise _no_type(opaque[0])
     if results and all(each is not None and not each.numel() for each in results):
         return pytree.tree_map(lambda each: torch.zeros(each.shape, dtype=each.dtype), example)
@@ -125,6 +169,10 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], wit
     return [_conform(each, like, op) for each, like in zip(found, example, strict=True)]
 
 
+def _within_float32(number: float) -> float:
+    return math.copysign(_LARGEST_FLOAT, number) if _LARGEST_FLOAT < abs(number) < math.inf else number
+
+
 def _outgrows_32_bits(op: OpOverload, args: Any, example: Any) -> bool:
     if op._opname != "mul" or example.dtype != torch.int64:
         return False
@@ -134,13 +182,13 @@ def _outgrows_32_bits(op: OpOverload, args: Any, example: Any) -> bool:
 def _is_a_function_of_one_tensor(op: OpOverload, args: Any, kwargs: Any, example: Any) -> bool:
     """An integer target can tabulate such a function without knowing what it is."""
     others = leaves_of((args[1:], kwargs))
-    if torch.Tag.pointwise not in op.tags or any(isinstance(each, Expr | torch.Tensor) for each in others):
+    if torch.Tag.pointwise not in op.tags or any(isinstance(each, Expr | torch.Tensor | Complex) for each in others):
         return False
     return isinstance(args[0], Expr) and args[0].dtype.is_float and type_of(example) == args[0].type
 
 
 def _no_type(example: Any) -> Unsupported:
-    if isinstance(example, torch.Tensor) and example.dtype not in _DTYPES:
+    if isinstance(example, torch.Tensor) and example.dtype not in _DTYPES and not example.is_complex():
         return Unsupported(f"its result is {example.dtype}, which no NPU has", "compute in float32")
     return Unsupported("the size or value of its result depends on the data", "use a mask of fixed size instead")
 
@@ -153,6 +201,8 @@ def _fold(op: OpOverload, args: Any, kwargs: Any, example: Any) -> Meaning:
         raise Unsupported(f"PyTorch cannot compute it ahead of time: {str(error).partition(chr(10))[0]}") from error
     if not isinstance(result, torch.Tensor):
         return result
+    if result.is_quantized:  # which export takes for the floats that it stands for
+        return result.dequantize()
     if "empty" in op._opname:  # whatever memory held would make the output differ from run to run
         return torch.zeros_like(result)
     return result.to(example.dtype) if isinstance(example, torch.Tensor) else result
@@ -160,31 +210,42 @@ def _fold(op: OpOverload, args: Any, kwargs: Any, example: Any) -> Meaning:
 
 def _conform(found: Meaning, example: Any, op: OpOverload) -> Meaning:
     """Gives a result the dtype that PyTorch gives it, and turns a constant back into a tensor."""
-    if not isinstance(found, Expr) or example is None:
+    if not isinstance(found, Expr | Complex) or example is None:
         return found
-    assert found.shape == example.shape, f"{op} was imported as {found.type}, not {list(example.shape)}"
-    found = found.cast(_DTYPES[example.dtype])
-    return torch.from_numpy(found.data).to(example.dtype) if found.is_constant else found
+    assert found.shape == example.shape, f"{op} was imported as {list(found.shape)}, not {list(example.shape)}"
+    if isinstance(found, Expr):
+        found = Complex.of_reals(found.in_float32()) if example.is_complex() else found.cast(_DTYPES[example.dtype])
+    return as_tensor_if_known(found, example.dtype)
+
+
+def _by_rule(builder: Builder, node: Node, op: OpOverload, arguments: Any) -> Meaning:
+    """`NotImplemented` if there is none that takes the call."""
+    examples = pytree.tree_leaves(node.meta["val"])
+    if any(map(_is_complex, (*leaves_of(arguments), *examples))):
+        entry = registered(COMPLEX_RULES, op)
+    else:
+        entry = (registered(CPU_RULES, op) if isinstance(builder, CpuBuilder) else None) or registered(RULES, op)
+    if entry is None:
+        return NotImplemented
+    args, kwargs = by_schema(op, *arguments)
+    offered = {"like": part_type_of(examples[0]), "op": op, "node": node}
+    kwargs |= {name: value for name, value in offered.items() if name in _signature(entry).parameters}
+    if not _accepts(entry, len(args), tuple(kwargs)):
+        return NotImplemented
+    args, kwargs = pytree.tree_map_only(torch.Tensor, functools.partial(_as_operand, builder), (args, kwargs))
+    return entry(*args, **kwargs)
 
 
 def _compute(builder: Builder, node: Node, op: OpOverload, arguments: Any, within: Nesting) -> Meaning:
     users = None if op in within else registered(DECOMPOSITIONS, op)
-    for_the_cpu = registered(CPU_RULES, op) if isinstance(builder, CpuBuilder) else None
-    if not users and (entry := for_the_cpu or registered(RULES, op)):
-        args, kwargs = by_schema(op, *arguments)
-        if "like" in _signature(entry).parameters:
-            kwargs["like"] = type_of(pytree.tree_leaves(node.meta["val"])[0])
-        if "op" in _signature(entry).parameters:
-            kwargs["op"] = op
-        if _accepts(entry, len(args), tuple(kwargs)):
-            args, kwargs = pytree.tree_map_only(torch.Tensor, functools.partial(as_expr, builder), (args, kwargs))
-            return entry(*args, **kwargs)
+    if not users and (found := _by_rule(builder, node, op, arguments)) is not NotImplemented:
+        return found
     require(op not in within, f"{op} has no lowering, and its decomposition uses it again", _WRITE_ONE)
     function = users or pytorch_decomposition(op)
     if function is None or len(within) > _DEEPEST_DECOMPOSITION:
         raise Unsupported(f"{op} has no lowering and no decomposition", _WRITE_ONE)
     leaves = pytree.tree_leaves(arguments)
-    traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Expr | torch.Tensor)]
+    traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Expr | Complex | torch.Tensor)]
     examples = pytree.tree_leaves(arguments_of(node, lambda source: source.meta["val"]))
     try:
         module = trace(function, arguments, traced, [examples[index] for index in traced])

@@ -22,10 +22,20 @@ _DEEPEST = 6
 _LATER_COUNTS = (1, 2, 3, 100_003)  # A counter may matter only at some of its values.
 
 
-def check_for_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    names: list[str] = []
-    with contextlib.suppress(Exception):  # Export will say what is wrong with a model that does not run.
-        names = _Probe(module, args, kwargs).state()
+def expose_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Makes a buffer of each such attribute that is a tensor of fixed shape. The caller must undo that."""
+
+    def hidden() -> dict[str, Any]:
+        with contextlib.suppress(Exception):  # Export will say what is wrong with a model that does not run.
+            return _Probe(module, args, kwargs).state()
+        return {}
+
+    names = hidden()
+    while movable := [name for name, later in names.items() if _is_alike(_attributes(module).get(name), later)]:
+        for owner, _, attribute in (name.rpartition(".") for name in movable):
+            holder = module.get_submodule(owner)
+            holder.register_buffer(attribute, vars(holder).pop(attribute).detach().clone())
+        names = hidden()
     if names:
         raise TosacError(
             f"The model keeps state between calls in the plain attribute{'s' * (len(names) > 1)} {', '.join(names)}, "
@@ -38,9 +48,10 @@ class _Probe:
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._module, self._inputs = module, (args, kwargs)
 
-    def state(self) -> list[str]:
+    def state(self) -> dict[str, Any]:
+        """The attributes that matter, each with a later value."""
         if (used := copy_of(self._module)) is None:
-            return []
+            return {}
         held = dict(used.named_buffers())
         self._call(used, seed=1)
         for name, buffer in self._module.named_buffers():  # What a plain object shares with a buffer is not hidden.
@@ -48,7 +59,7 @@ class _Probe:
         before, after = _attributes(self._module), _attributes(used)
         written = {name: value for name, value in after.items() if name not in before or not _same(before[name], value)}
         if not written:
-            return []
+            return {}
         counters = {name: value for name, value in written.items() if type(value) is type(before.get(name)) is int}
         unchanged = self._result_with({})
         for count in _LATER_COUNTS if counters else (1,):
@@ -56,8 +67,8 @@ class _Probe:
             if not _same(self._result_with(values), unchanged):
                 alone = {name: self._result_with({name: value}) for name, value in values.items()}
                 culprits = [name for name, result in alone.items() if result and not _same(result, unchanged)]
-                return culprits or list(values)
-        return []
+                return {name: values[name] for name in culprits or values}
+        return {}
 
     def _result_with(self, values: Mapping[str, Any]) -> list[Tensor] | None:
         """Of a fresh copy. None if it fails."""
@@ -82,6 +93,10 @@ class _Probe:
             return call(module, args, kwargs)
 
 
+def _is_alike(a: Any, b: Any) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
 def _attributes(module: nn.Module) -> dict[str, Any]:
     held = ((path, *item) for path, part in module.named_modules() for item in vars(part).items())
     return {f"{path}.{name}".lstrip("."): value for path, name, value in held if name not in _PYTORCHS_OWN}
@@ -92,8 +107,7 @@ def _same(a: Any, b: Any, depth: int = 0) -> bool:
     if a is b or depth > _DEEPEST or isinstance(a, nn.Module | nn.Parameter):
         return True
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        alike = (a.shape, a.dtype) == (b.shape, b.dtype)
-        return alike and torch.allclose(a.to_dense(), b.to_dense(), rtol=1e-5, atol=1e-7, equal_nan=True)
+        return _is_alike(a, b) and torch.allclose(a.to_dense(), b.to_dense(), rtol=1e-5, atol=1e-7, equal_nan=True)
     if type(a) is not type(b):
         return False
     if isinstance(a, np.ndarray | np.generic):

@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,27 +14,42 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
-from tosac.frontend.calls import Meaning, OpaqueInput, TooWide, as_expr, import_call, leaves_of, type_of
+from tosac.frontend import rules  # noqa: F401 (they register)
+from tosac.frontend.calls import (
+    Meaning,
+    OpaqueInput,
+    TooWide,
+    as_expr,
+    import_call,
+    leaves_of,
+    part_type_of,
+    type_of,
+    variables_of,
+)
+from tosac.frontend.control_flow import BRANCH
 from tosac.frontend.cpu.host_calls import import_for_cpu
 from tosac.frontend.interface import example_of, signature_of
 from tosac.frontend.program import operator_of, origin_of, out_of_place, stored_tensors
 from tosac.ir import model
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
+from tosac.ir.held import Complex
 from tosac.ir.host import HostCall, Operand, name_of
 from tosac.ir.model import Buffer, Model, Rejections
 from tosac.ir.primitives import Kind
 from tosac.ir.shuffle import Shuffle
 from tosac.ir.structure import describe
 from tosac_schemas.errors import TosacError, Unsupported
-from tosac_schemas.graph import Array, DType, Graph, Op, Shape, Value
+from tosac_schemas.graph import Array, DType, Graph, Op, Shape, TensorType, Value
 
 MOST_NODES = 200_000
+_HAS_SCALES = re.compile("dequantize_per|fake_quantize_per|aten.quantize_per")
+_FAKE = ("aten.fake_quantize", "aten.quantize_per")
 _GROWS = re.compile(r"aten\.(add|sub|mul|bitwise_xor|__xor__)\.")
 
 
 def import_program(program: ExportedProgram, rejections: Rejections | None = None, nested: bool = True) -> Model:
-    """`program` must be `functional`. The nodes in `rejections` are not tried. `nested` is as in `signature_of`."""
+    """`program` must be `flattened`. The nodes in `rejections` are not tried. `nested` is as in `signature_of`."""
     if (count := len(program.graph.nodes)) > MOST_NODES:
         raise TosacError(f"The model has {count} nodes, and the limit is {MOST_NODES}. Compile it in parts.")
     return _Importer(program, rejections or {}).run(nested)
@@ -69,8 +85,7 @@ class _Importer:
             elif node.name in stored:
                 self.meanings[node] = stored[node.name]
             elif node.op == "placeholder" and isinstance(node.meta["val"], torch.Tensor):
-                inputs[node.name] = Value(type_of(node.meta["val"]), node.name)
-                self.meanings[node] = Expr(self.builder, inputs[node.name])
+                inputs[node.name], self.meanings[node] = self.input(node)
             else:
                 self.meanings[node] = node.meta.get("val")
 
@@ -95,29 +110,77 @@ class _Importer:
             rejections=self.rejections,
             constant_nodes=constant,
             weight_scales=self.weight_scales,
-            is_quantized=any(node.operator.startswith("quantized_decomposed.") for node in self.nodes.values()),
+            is_quantized=self.is_quantized(),
             has_floats=any(dtype is not None and dtype.is_floating_point for dtype in dtypes),
             import_for_cpu=import_for_cpu,
         )
 
+    def is_quantized(self) -> bool:
+        """Fake quantization counts if it has both the weights and the activations."""
+        faked = {name in self.weight_scales for name, node in self.nodes.items() if node.operator.startswith(_FAKE)}
+        return len(faked) == 2 or any(node.operator.startswith("quantized_decomposed.") for node in self.nodes.values())
+
+    def input(self, node: Node) -> tuple[Value, Meaning]:
+        """A complex one enters as pairs."""
+        type, part = type_of(node.meta["val"]), part_type_of(node.meta["val"])
+        if type == part or not part.size:
+            return (port := Value(type, node.name)), Expr(self.builder, port)
+        port = Value(part.with_shape((*part.shape, 2)), node.name)
+        self.builder.origin, self.builder.ops = origin_of(node), []
+        number = Complex.of_pairs(Expr(self.builder, port))
+        body, self.builder.ops = self.builder.graph((), [each.value for each in number.parts]), []
+        picks = [self.helper("aten.select.int", [Expr(self.builder, port), -1, index], part) for index in (0, 1)]
+        return port, self.record(node, number, body, self.builder.graph((), picks))
+
     def call(self, node: Node) -> Meaning:
-        """Adds the node to the table. Its results are values of its own, which stand for those of either way."""
         self.builder.origin, self.builder.ops = origin_of(node), []
         meaning = self.attempt(node)
-        varying = {index: leaf.value for index, leaf in enumerate(leaves_of(meaning)) if isinstance(leaf, Expr)}
-        body = fallback = Graph((), tuple(self.builder.ops), tuple(varying.values()))
-        if varying and node.name not in self.rejections and node.target is not operator.getitem:
-            call = self.host_call(node)
-            fallback = Graph((), (call,), tuple(call.outputs[index] for index in varying))
-        name = node.name if isinstance(meaning, Expr) else ""  # One of several is named by the node that picks it.
-        results = iter(self.record(node, tuple(Value(value.type, name) for value in body.outputs), body, fallback))
-        return map_aggregate(meaning, lambda x: Expr(self.builder, next(results)) if isinstance(x, Expr) else x)
+        body = fallback = Graph((), tuple(self.builder.ops), tuple(x.value for x in variables_of(meaning)))
+        if body.outputs and node.name not in self.rejections and node.target is not operator.getitem:
+            self.builder.ops = []
+            pairs = zip(leaves_of(meaning), self.host_call(node), strict=False)
+            results = [value for leaf, whole in pairs for value in self.taken_apart(whole, leaf)]
+            fallback = Graph((), tuple(self.builder.ops), tuple(results))
+        return self.record(node, meaning, body, fallback)
 
-    def record(self, node: Node, results: tuple[Value, ...], body: Graph, fallback: Graph) -> tuple[Value, ...]:
-        modules = tuple((node.meta.get("nn_module_stack") or {}).values())
-        entry = model.Node(self.builder.origin, str(operator_of(node)), modules, results, body, fallback)
-        self.nodes[node.name] = entry
-        return results
+    def record(self, node: Node, meaning: Meaning, body: Graph, fallback: Graph) -> Meaning:
+        """Adds the node to the table. Its results are values of its own, which stand for those of either way."""
+        name = node.name if isinstance(meaning, Expr) else ""  # One of several is named by the node that picks it.
+        results = tuple(Value(value.type, name) for value in body.outputs)
+        modules, origin = tuple((node.meta.get("nn_module_stack") or {}).values()), self.builder.origin
+        self.nodes[origin.node] = model.Node(
+            origin, str(operator_of(node)), modules, results, body, fallback, node.meta.get(BRANCH)
+        )
+        fresh = iter(results)
+
+        def renewed(leaf: Any) -> Any:
+            if isinstance(leaf, Complex):
+                return leaf.map(renewed)
+            return Expr(self.builder, next(fresh)) if variables_of(leaf) else leaf
+
+        return map_aggregate(meaning, renewed)
+
+    def taken_apart(self, whole: Value, leaf: Meaning) -> list[Value]:
+        """A host call's result, as the values that stand for `leaf`."""
+        if not isinstance(leaf, Complex):
+            return [whole] * len(variables_of(leaf))
+        parts = (each for each in zip(("real", "imag"), leaf.parts, strict=True) if not each[1].is_constant)
+        return [self.helper(f"aten.{name}.default", [Expr(self.builder, whole)], part.type) for name, part in parts]
+
+    def helper(self, name: str, args: list[Any], result: TensorType) -> Value:
+        """A host call that the program lacks, on float32 and opaque tensors."""
+        operands = [x.value for x in variables_of(args)]
+
+        def argument(x: Any) -> Any:
+            if not isinstance(x, Expr):
+                return x
+            if x.is_constant:
+                return torch.tensor(x.data)
+            return Operand(operands.index(x.value), None if x.dtype is DType.OPAQUE else torch.float32)
+
+        call = HostCall(name, map_aggregate(args, argument), {})
+        self.builder.append(Op(Kind.HOST, tuple(operands), (Value(result),), {"call": call}, self.builder.origin))
+        return self.builder.ops[-1].output
 
     def attempt(self, node: Node) -> Meaning:
         name = getattr(node.target, "__name__", "")
@@ -138,23 +201,29 @@ class _Importer:
             else:
                 self.follow_weight_scales(node)
                 return meaning
-        self.builder.ops = [call := self.host_call(node)]
-        return pytree.tree_structure(node.meta.get("val")).unflatten([Expr(self.builder, y) for y in call.outputs])
+        self.builder.ops = []
+        results = [Expr(self.builder, y) for y in self.host_call(node)]
+        return pytree.tree_structure(node.meta.get("val")).unflatten(results)
 
     def follow_weight_scales(self, node: Node) -> None:
         constants = [source for source in node.all_input_nodes if not _varies(self.meanings[source])]
-        if "dequantize_per" in str(node.target) and node.args[0] in constants:
+        if _HAS_SCALES.search(str(node.target)) and node.args[0] in constants:
             scales = map_arg(node.args[1], self.meanings.__getitem__)
             self.weight_scales[node.name] = np.asarray(scales, np.float64).ravel()
         elif quantized := [source for source in constants if source.name in self.weight_scales]:
-            weight = max(quantized, key=lambda source: source.meta["val"].dim())
+            weight = max(quantized, key=lambda source: leaves_of(source.meta["val"])[0].dim())
             self.weight_scales[node.name] = self.weight_scales[weight.name]
 
-    def host_call(self, node: Node) -> Op:
+    def host_call(self, node: Node) -> tuple[Value, ...]:
         operands: list[Value] = []
 
         def argument(source: Node) -> Any:
             def operand(meaning: Meaning) -> Any:
+                if isinstance(meaning, Complex):
+                    meaning = Expr(self.builder, self.helper("aten.complex.default", [*meaning.parts], type_of(None)))
+                    if source.meta["val"].dtype == torch.complex128:
+                        widened = self.helper("aten.to.dtype", [meaning, torch.complex128], type_of(None))
+                        meaning = Expr(self.builder, widened)
                 if not isinstance(meaning, Expr):
                     return meaning
                 operands.append(meaning.value)
@@ -169,11 +238,14 @@ class _Importer:
         stays_wide = any(value.dtype is DType.OPAQUE for value in operands) and _GROWS.match(str(op))
         too_wide = isinstance(self.rejections.get(node.name), TooWide) or stays_wide
         outputs = tuple(Value(type_of(None if too_wide else example), node.name) for example in examples)
-        return Op(Kind.HOST, tuple(operands), outputs, {"call": call}, self.builder.origin)
+        self.builder.append(Op(Kind.HOST, tuple(operands), outputs, {"call": call}, self.builder.origin))
+        return outputs
 
     def output(self, node: Node) -> Value:
         """What no port can carry is returned by a host operator."""
         meaning, type = self.meanings[node], type_of(node.meta["val"])
+        if isinstance(meaning, Complex):
+            return self.paired(node, meaning)
         fits_a_port = type.dtype is not DType.OPAQUE and type.size
         if isinstance(meaning, Expr) and (fits_a_port or node.op != "placeholder"):
             return meaning.value
@@ -186,11 +258,20 @@ class _Importer:
         call = HostCall("aten.clone.default", [Operand(0, None) if operands else meaning], {})
         self.builder.origin, copies = origin_of(node), (Value(type_of(None), node.name),)
         body = Graph((), (Op(Kind.HOST, operands, copies, {"call": call}, self.builder.origin),), copies)
-        return self.record(node, copies, body, body)[0]
+        returned: Expr = self.record(node, Expr(self.builder, copies[0]), body, body)
+        return returned.value
+
+    def paired(self, node: Node, number: Complex) -> Value:
+        self.builder.origin, self.builder.ops = replace(origin_of(node), nodes=(f"{node.name}.pairs",)), []
+        pairs = number.as_real()
+        body, self.builder.ops = self.builder.graph((), [pairs.value]), []
+        stacked = self.helper("aten.stack.default", [[*number.parts], -1], pairs.type)
+        returned: Expr = self.record(node, pairs, body, self.builder.graph((), [stacked]))
+        return returned.value
 
 
 def _varies(meaning: Meaning) -> bool:
-    return any(isinstance(leaf, Expr) for leaf in leaves_of(meaning))
+    return bool(variables_of(meaning))
 
 
 def _owns_its_memory(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """From a module, a .pt2 file or a factory's name to a checked ExportedProgram."""
 
+import functools
 import traceback
 import zipfile
 from collections.abc import Mapping
@@ -14,16 +15,18 @@ from torch.utils import _pytree as pytree
 
 from tosac.frontend.aliases import read_buffers_by_name
 from tosac.frontend.checks import check_module, check_program
-from tosac.frontend.hidden_state import check_for_hidden_state
+from tosac.frontend.eager_quantization import check_for_packed_kernels, freeze_fake_quantizers
+from tosac.frontend.hidden_state import expose_hidden_state
 from tosac.frontend.interface import signature_of
 from tosac.frontend.isolation import attributes_restored, quiet_tracing
 from tosac.frontend.named_objects import find_object
+from tosac.frontend.packed_sequences import ConstantLengths
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
 from tosac_schemas.errors import TosacError
 
 _ACCEPTED = "Give the nn.Module, or a .pt2 file from torch.export.save(torch.export.export(model, inputs), path)."
 _STATE_DICT = f"holds weights but no model. Build the model and call load_state_dict on it. {_ACCEPTED}"
-_TORCHSCRIPT = f"is TorchScript, which cannot be compiled. {_ACCEPTED}"
+_TORCHSCRIPT = f"is TorchScript, which has lost the Python code that torch.export reads. {_ACCEPTED}"
 _ONNX = f"is an ONNX model, which cannot be compiled. {_ACCEPTED}"
 
 
@@ -92,18 +95,47 @@ def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
         float_type = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         # Copies, because export would take one tensor passed twice for one input, and would record odd strides.
         args, kwargs = pytree.tree_map_only(is_array, lambda array: to_tensor(array, float_type), (args, kwargs))
-        check_for_hidden_state(model, args, kwargs)
+        check_for_packed_kernels(model)
+        expose_hidden_state(model, args, kwargs)
+        freeze_fake_quantizers(model)
         try:
-            program = torch.export.export(model, args, kwargs, strict=False)
+            program = _export(model, args, kwargs)
+        except TosacError:
+            raise
         except Exception as error:
             raise _export_failure(error, pytree.tree_leaves((args, kwargs))) from error
-    read_buffers_by_name(program, model)
+        read_buffers_by_name(program, model)
     # Running a program with state updates its buffers, which so far are the user's own.
     for table in (program.state_dict, program.constants):
         for name, value in table.items():
             if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
                 table[name] = value.detach().clone()
     return program
+
+
+def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+    """A second attempt follows the lengths of packed sequences, which slows every call down."""
+    try:
+        with attributes_restored(model):
+            program = torch.export.export(model, args, kwargs, strict=False)
+        if not any(
+            "_packed_sequence" in (name := str(node.target)) or "_padded_sequence" in name
+            for node in program.graph.nodes
+        ):
+            return program
+    except Exception as error:
+        files = (Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__))
+        if "rnn.py" not in files:
+            raise
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def following_lengths(*inputs: Any, **named: Any) -> Any:
+        with ConstantLengths():
+            return forward(*inputs, **named)
+
+    vars(model)["forward"] = following_lengths
+    return torch.export.export(model, args, kwargs, strict=False)
 
 
 def _export_failure(error: Exception, examples: list[Any]) -> TosacError:

@@ -1,5 +1,6 @@
 """What results are judged against: the model as the user passed it, so that a fault of the importer shows too."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx import Node
 from torch.utils._pytree import TreeSpec, tree_unflatten
 
+from tosac.frontend.control_flow import flattened
 from tosac.frontend.copies import call, copy_of
 from tosac.frontend.data.images import PerChannel
 from tosac.frontend.interface import user_inputs
 from tosac.frontend.isolation import quiet_tracing
 from tosac.frontend.pixels import as_normalized_image, with_pixel_input
-from tosac.frontend.program import functional, stored_tensors, writes_are_private
+from tosac.frontend.program import stored_tensors, writes_are_private
+
+_RANKS = re.compile(r"\.(topk|sort|argsort|(batched_)?nms)\.")
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ class UserModule:
 
 
 class Original:
-    """The user's module, or else their `functional` program. `program.module()` is slow, and writes to the buffers."""
+    """The user's module, or else their `flattened` program. `program.module()` is slow, and writes to the buffers."""
 
     def __init__(self, program: ExportedProgram, module: UserModule | None) -> None:
         self.program, self._module, self._stored = program, module, stored_tensors(program)
@@ -78,12 +83,22 @@ class Original:
     @classmethod
     def of(cls, model: Any, exported: ExportedProgram, pixels: bool, mean: PerChannel, std: PerChannel) -> "Original":
         module = UserModule.of(model, exported, mean, std)
-        return cls(functional(with_pixel_input(exported, mean, std) if pixels else exported), module)
+        return cls(flattened(with_pixel_input(exported, mean, std) if pixels else exported), module)
 
     @property
     def has_changed(self) -> bool:
         """The weights are still the user's own, and training goes on writing to them."""
         return self._count_writes() != self._versions
+
+    @property
+    def ranked_outputs(self) -> set[int]:
+        """Those whose order a ranking decides, by their places among the tensors that the model returns."""
+        ranked = set[Node]()
+        for node in self.program.graph.nodes:
+            if _RANKS.search(str(node.target)) or not ranked.isdisjoint(node.all_input_nodes):
+                ranked.add(node)
+        results = (self.program.graph.output_node().args[0][index] for index in self._outputs)
+        return {index for index, node in enumerate(y for y in results if isinstance(y, Node)) if node in ranked}
 
     def _count_writes(self) -> int:
         return sum(tensor._version for tensor in self._stored.values() if not tensor.is_inference())

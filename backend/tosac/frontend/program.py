@@ -5,6 +5,7 @@ import itertools
 import operator
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, cast
 
@@ -113,11 +114,17 @@ def origin_of(node: Node) -> Origin:
     return Origin((node.name,), module, *_users_line(node.meta.get("stack_trace") or ""))
 
 
+def source_of(meta: Mapping[str, Any]) -> str:
+    return Origin((), "", *_users_line(meta.get("stack_trace") or "")).source
+
+
 @functools.lru_cache(maxsize=1024)
 def _users_line(stack_trace: str) -> tuple[str, int]:
     """The innermost frame outside PyTorch, if there is one."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
-    file, line = next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), ("", 0))
+    file, line = next(
+        (frame for frame in reversed(frames) if not frame[0].startswith((_TORCH, "<eval_with_key"))), ("", 0)
+    )
     return _from_its_package(file), line
 
 

@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # A key is one overload, "aten.add.Tensor", or all of an operator's, "aten.add".
 RULES: Registry[str, Callable[..., Any]] = Registry("rule")
 CPU_RULES: Registry[str, Callable[..., Any]] = Registry("CPU rule")  # in place of those, for a host operator
+COMPLEX_RULES: Registry[str, Callable[..., Any]] = Registry("complex rule")  # if an operand or a result is
 DECOMPOSITIONS: Registry[str, Callable[..., Any]] = Registry("decomposition")  # the user's, in PyTorch operators
 
 
@@ -22,7 +23,8 @@ def rule(names: str, table: Registry[str, Callable[..., Any]] = RULES) -> Callab
     """Register a rule for ATen operators, named with spaces between them.
 
     It gets the schema's arguments, with `Expr`s for tensors, and keyword-only ones only where they are not the default.
-    It may also ask for `like`, the result's type, and `op`, the overload. It raises `Unsupported` to decline.
+    It may also ask for `like`, the result's type, `op`, the overload, and the FX `node`. It raises `Unsupported` to
+    decline, or returns `NotImplemented` to leave the call to PyTorch's decomposition.
     """
 
     return table.entry(*(name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names.split()))

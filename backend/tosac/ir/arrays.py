@@ -38,3 +38,14 @@ def layout_advice(found: Sequence[int], wanted: Sequence[int]) -> str:
         if (second, third, first) == tuple(wanted[1:]):
             return "The data looks like NCHW and the model takes NHWC: use torch.movedim(x, -3, -1)."
     return ""
+
+
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """Complex numbers as graphs and ports hold them: with a last axis for their two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.resolve_neg()
+
+
+def as_result(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """From what a graph or a port holds to the model's own type."""
+    is_pairs = dtype.is_complex and not tensor.is_complex()
+    return (torch.complex(*tensor.float().unbind(-1)) if is_pairs else tensor).to(dtype)

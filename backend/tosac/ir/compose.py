@@ -92,6 +92,16 @@ def take(x: Expr, axis: int, indices: Array | Sequence[int]) -> Expr:
     return gather(x, axis, x.builder.constant(picks, DType.INT32))
 
 
+def frames_of(x: Expr, size: int, hop: int) -> Expr:
+    """Windows along the last axis, as [..., frames, size]."""
+    count, depth = (x.shape[-1] - size) // hop + 1, -(-size // hop)
+    if depth > _MOST_SLICES:
+        positions = np.add.outer(np.arange(count) * hop, np.arange(size))
+        return take(x, -1, positions.ravel()).reshape(*x.shape[:-1], count, size)
+    hops = x.pad({x.rank - 1: (0, (count + depth - 1) * hop - x.shape[-1])}).reshape(*x.shape[:-1], -1, hop)
+    return concat([hops.narrow(-2, index, count) for index in range(depth)], -1).narrow(-1, 0, size)
+
+
 def gather(x: Expr, axis: int, indices: Expr) -> Expr:
     """`x` at `indices` along an axis, whose place the indices' axes take."""
     front = x.move(axis, 0)
@@ -123,6 +133,31 @@ def matmul(a: Expr, b: Expr) -> Expr:
         return a.reshape(1, -1, a.shape[-1]).op(Kind.MATMUL, b.reshape(1, *b.shape[-2:])).reshape(*shape)
     left, right = (x.broadcast((*batch, *x.shape[-2:])).reshape(-1, *x.shape[-2:]) for x in (a, b))
     return left.op(Kind.MATMUL, right).reshape(*shape)
+
+
+def as_rows(x: Expr, axis: int) -> Expr:
+    return x.with_rank(max(x.rank, 1)).move(axis, -1)
+
+
+def scan(x: Expr, axis: int, reduction: Kind) -> Expr:
+    return as_rows(x, axis).op(Kind.SCAN, reduction=reduction).move(-1, axis).reshape(*x.shape)
+
+
+def positions_along(x: Expr, axis: int) -> Expr:
+    """0, 1, 2 and so on, shaped to broadcast against `x`."""
+    return x.builder.constant(np.arange(as_rows(x, axis).shape[-1]), DType.INT32).along(x.axis(axis), x.rank)
+
+
+def neutral_of(reduction: str, dtype: DType) -> float:
+    least, greatest = (-math.inf, math.inf) if dtype.is_float else (0, 1) if dtype is DType.BOOL else dtype.limits
+    return {"prod": 1, "amax": least, "amin": greatest}.get(reduction, 0)
+
+
+def rounded(x: Expr) -> Expr:
+    """Halves go to the even neighbour."""
+    below = x.op(Kind.FLOOR)
+    odd = below - (below * 0.5).op(Kind.FLOOR) * 2
+    return (x - below).eq(0.5).where(below + odd, (x - below > 0.5).where(below + 1, below))
 
 
 def log_softmax(x: Expr, axis: int) -> Expr:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tosac.ir.arrays import as_pairs
 from tosac.ir.liveness import expiring
 from tosac.ir.primitives import traits
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
@@ -17,7 +18,7 @@ def as_mid(tensor: Tensor, dtype: DType) -> Tensor:
     """`tensor` as the mid IR holds values of `dtype`."""
     if dtype is DType.OPAQUE:
         return tensor
-    return tensor.to(torch.float32 if dtype.is_float else getattr(torch, dtype.numpy.name))
+    return as_pairs(tensor).to(torch.float32 if dtype.is_float else getattr(torch, dtype.numpy.name))
 
 
 def results_of(op: Op, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Mid operators in terms of simpler ones, for targets that reject them as they are."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -11,14 +12,15 @@ from tosac.ir.expr import Expr, binary, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
-from tosac_schemas.graph import Array, Graph, Shape
+from tosac_schemas.graph import Array, DType, Graph, Shape
 from tosac_schemas.registry import Registry
 from tosac_schemas.shapes import around, resized
 
 EXPANSIONS: Registry[str, Callable[..., Expr]] = Registry("expansion")
+PAIRWISE = {Kind.SUM: Kind.ADD, Kind.PROD: Kind.MUL, Kind.AMAX: Kind.MAXIMUM, Kind.AMIN: Kind.MINIMUM}
+PAIRWISE |= {Kind.ANY: Kind.LOGICAL_OR, Kind.ALL: Kind.LOGICAL_AND}
 
 _FEW_TO_REVERSE = 8
-_MOST_SLICES = 1024
 _LONG = 1 << 15  # an axis beyond this can overflow an accumulator or a register
 
 
@@ -81,7 +83,12 @@ def _map(x: Expr, body: Graph) -> Expr:
 
 @EXPANSIONS.entry(Kind.SELECT)
 def _select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
-    require(condition.is_constant and chosen.dtype.is_float, "the condition is only known at run time")
+    if chosen.dtype is DType.BOOL:
+        return (condition & chosen) | (~condition & otherwise)
+    if chosen.dtype.is_integer:
+        ones = condition.cast(chosen.dtype)
+        return chosen * ones + otherwise * (1 - ones)
+    require(condition.is_constant, "the condition is only known at run time")
     shape = np.broadcast_shapes(condition.shape, chosen.shape, otherwise.shape)
     first, second = (
         x.constant(np.where(kept, x.data, 0)) if x.is_constant else x * x.constant(kept)
@@ -141,15 +148,42 @@ def _mean(x: Expr, axes: Shape) -> Expr:
 
 @EXPANSIONS.entry(Kind.SUM)
 def _sum(x: Expr, axes: Shape) -> Expr:
-    require(x.dtype.is_float, "a sum of integers has no simpler form")
+    if not x.dtype.is_float:
+        return by_halves(Kind.SUM, x, axes)
     return _mean(x, axes) * math.prod(x.shape[axis] for axis in axes)
+
+
+def by_halves(reduction: Kind, x: Expr, axes: Shape) -> Expr:
+    for axis in axes:
+        odd_ones = []
+        while (size := x.shape[axis]) > 1:
+            odd_ones += [x.narrow(axis, size - 1, 1)] if size % 2 else []
+            x = binary(PAIRWISE[reduction], *(x.narrow(axis, start, size // 2) for start in (0, size // 2)))
+        x = functools.reduce(functools.partial(binary, PAIRWISE[reduction]), odd_ones, x)
+    return x
+
+
+for _kind in PAIRWISE.keys() - {Kind.SUM}:
+    EXPANSIONS.entry(_kind)(functools.partial(by_halves, _kind))
+
+
+@EXPANSIONS.entry(Kind.SCAN)
+def _scan(x: Expr, reduction: Kind) -> Expr:
+    for step in (1 << power for power in range((x.shape[-1] - 1).bit_length())):
+        later = binary(PAIRWISE[reduction], *(x.narrow(-1, start, x.shape[-1] - step) for start in (0, step)))
+        x = concat([x.narrow(-1, 0, step), later], -1)
+    return x
 
 
 @EXPANSIONS.entry(Kind.ARGMAX)
 def _argmax(x: Expr, axes: Shape) -> Expr:
-    rows = x.reshape(*around(x.shape, axes[0])).move(1, 2).reshape(-1, x.shape[axes[0]])
-    halves = [half.op(Kind.ARGMAX, axes=(1,)) for half in _halves(rows, 0)]
-    return concat(halves, 0).reshape(*resized(x.shape, axes[0], 1))
+    (axis,), shape = axes, resized(x.shape, axes[0], 1)
+    if math.prod(shape) <= _LONG:
+        to_the_end = x.shape[axis] - compose.positions_along(x, axis)
+        marked = x.eq(x.reduce(Kind.AMAX, axes)).cast(DType.INT32) * to_the_end
+        return x.shape[axis] - marked.reduce(Kind.AMAX, axes)
+    rows = x.reshape(*around(x.shape, axis)).move(1, 2).reshape(-1, x.shape[axis])
+    return concat([half.op(Kind.ARGMAX, axes=(1,)) for half in _halves(rows, 0)], 0).reshape(*shape)
 
 
 @EXPANSIONS.entry(Kind.PAD)
@@ -179,15 +213,6 @@ def _reverse(x: Expr, axis: int) -> Expr:
     blocks = x.move(axis, -1).pad({x.rank - 1: (spare, 0)}).reshape(x.type.size // size, -1, _FEW_TO_REVERSE**2)
     flipped = blocks.op(Kind.REVERSE, axis=2).op(Kind.REVERSE, axis=1)
     return flipped.reshape(*x.move(axis, -1).shape[:-1], -1).narrow(-1, 0, size).move(-1, axis)
-
-
-@EXPANSIONS.entry(Kind.GATHER)
-def _gather(x: Expr, indices: Expr) -> Expr:
-    require(indices.is_constant, "the indices are only known at run time")
-    flat = indices.data.reshape(x.shape[0], -1) + np.arange(x.shape[0])[:, None] * x.shape[1]
-    runs = compose.runs_of(flat.ravel().tolist())
-    require(len(runs) <= _MOST_SLICES, f"the indices would need {len(runs)} slices")
-    return compose.take_runs(x.reshape(1, -1, x.shape[2]), 1, runs).reshape(x.shape[0], -1, x.shape[2])
 
 
 def windows(x: Expr, axis: int, kernel: int, stride: int, dilation: int = 1) -> list[Expr]:

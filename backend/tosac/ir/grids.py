@@ -87,3 +87,8 @@ def integer_bias(x: TensorType, weight: TensorType, bias: Array) -> Array:
 def most_steps(type: TensorType) -> int:
     """The farthest that a stored value lies from the zero point."""
     return max(abs(limit - zero_of(type)) for limit in type.dtype.limits)
+
+
+def whole_part(reals: Array) -> Array:
+    """Of a grid's levels, among which a whole number may have come out just too small."""
+    return np.asarray(np.trunc(reals * (1 + 1e-6)))

@@ -1,13 +1,15 @@
-"""How the CPU holds the tensors that no NPU has a type for."""
+"""The tensors that the mid IR has no type for, in terms of those that it has."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr, concat
 from tosac.ir.host import HostCall
+from tosac_schemas.graph import Array, DType, Shape
 
 
 @dataclass(frozen=True)
@@ -15,16 +17,57 @@ class Complex:
     real: Expr
     imaginary: Expr
 
+    @property
+    def shape(self) -> Shape:
+        return self.real.shape
+
+    @property
+    def parts(self) -> tuple[Expr, Expr]:
+        return self.real, self.imaginary
+
     def map(self, function: Callable[[Expr], Expr]) -> "Complex":
         return Complex(function(self.real), function(self.imaginary))
 
     def as_real(self) -> Expr:
         """As `torch.view_as_real`."""
-        return concat([part.reshape(*part.shape, 1) for part in (self.real, self.imaginary)], -1)
+        return concat([part.reshape(*part.shape, 1) for part in self.parts], -1)
 
     @classmethod
     def of_pairs(cls, pairs: Expr) -> "Complex":
         return cls(*(part.reshape(*pairs.shape[:-1]) for part in pairs.split(-1, 2)))
+
+    @classmethod
+    def of_reals(cls, x: Expr) -> "Complex":
+        return cls(x.real(), x.real().constant(np.zeros(x.shape)))
+
+    @classmethod
+    def constant(cls, builder: Builder, numbers: complex | Array) -> "Complex":
+        return cls(*(builder.constant(part(numbers), DType.FP32) for part in (np.real, np.imag)))
+
+    def plus(self, other: "Complex") -> "Complex":
+        shape = np.broadcast_shapes(self.shape, other.shape)
+        return Complex(*(_total(pair, shape) for pair in zip(self.parts, other.parts, strict=True)))
+
+    def times(self, other: "Complex", product: Callable[[Expr, Expr], Expr] = Expr.__mul__) -> "Complex":
+        """Nothing is computed for a part that is known to be zero."""
+        (a, b), (c, d) = self.parts, other.parts
+        shape = (whole := product(a, c)).shape
+
+        def term(x: Expr, y: Expr) -> Expr:
+            return whole.constant(np.zeros(shape)) if is_zero(x) or is_zero(y) else product(x, y)
+
+        ac, bd = term(a, c), term(b, d)
+        real = ac if is_zero(bd) else -bd if is_zero(ac) else ac - bd
+        return Complex(real, _total((term(a, d), term(b, c)), shape))
+
+
+def is_zero(x: Expr) -> bool:
+    return x.is_constant and not x.data.any()
+
+
+def _total(terms: tuple[Expr, Expr], shape: Shape) -> Expr:
+    first, second = terms
+    return (first if is_zero(second) else second if is_zero(first) else first + second).broadcast(shape)
 
 
 @dataclass(frozen=True)

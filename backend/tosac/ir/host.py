@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tosac.ir.arrays import as_pairs
 from tosac.ir.ranking import WITH_TIES_SETTLED
 from tosac_schemas.errors import TosacError
 
@@ -77,12 +78,14 @@ class HostCall:
         def tensor(operand: Operand) -> Any:
             value = operands[operand.index]
             value = value.clone(memory_format=torch.contiguous_format) if "as_strided" in self.name else value
-            return value if operand.dtype is None else value.to(operand.dtype)
+            return value if operand.dtype is None else as_pairs(value).to(operand.dtype)
 
         args, kwargs = self.arguments(tensor)
         settled = WITH_TIES_SETTLED.get(self.name) if settles_ties else None
         function: Callable[..., Any] = settled or self.function
-        return tree_leaves(function(*args, **kwargs))
+        # Export takes a quantized tensor for the floats that it stands for.
+        results = tree_leaves(function(*args, **kwargs))
+        return [y.dequantize() if getattr(y, "is_quantized", False) else y for y in results]
 
     def to_json(self, store: Callable[[torch.Tensor], str]) -> dict[str, Any]:
         """`store` keeps a constant tensor and returns its key."""

@@ -85,7 +85,7 @@ def scan(x: Tensor, reduction: str) -> Tensor:
     return running if isinstance(running, Tensor) else running[0]
 
 
-def scatter(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+def scatter(x: Tensor, indices: Tensor, rows: Tensor, distinct: bool = False) -> Tensor:
     return x.scatter(1, indices.long()[..., None].expand_as(rows), rows)
 
 

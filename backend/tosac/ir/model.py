@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,14 @@ Rejections = Mapping[str, Unsupported | None]
 _NOTHING = Graph((), (), ())
 
 
+class Branch(NamedTuple):
+    """One side of a choice. Both are computed."""
+
+    choice: int
+    source: str
+    is_taken_if_true: bool
+
+
 @dataclass(frozen=True)
 class Node:
     """One call in the source, with two ways to compute it. Both read the model's inputs and earlier `results`."""
@@ -27,7 +36,8 @@ class Node:
     modules: tuple[tuple[str, str], ...]  # the path and the class of each module around it, the outermost first
     results: tuple[Value, ...] = ()  # none if they were computed on import
     body: Graph = _NOTHING  # in mid operators, unless the importer rejected it
-    fallback: Graph = _NOTHING  # as one host call
+    fallback: Graph = _NOTHING  # as host calls
+    branch: Branch | None = None  # the innermost
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class Model:
     is_quantized: bool  # it has quantize or dequantize nodes
     has_floats: bool
     import_for_cpu: CpuImporter
+    converts_at_ports: bool = True  # A delegate of ExecuTorch does not: its ports must have the program's own types.
 
 
 def in_order(

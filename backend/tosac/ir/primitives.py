@@ -285,7 +285,7 @@ _define(Kind.AVG_POOL, _pool_shape, meanings.avg_pool, Role.BLENDS, passes_facto
 _define(Kind.RESIZE, _resize_shape, meanings.resize, Role.BLENDS, passes_factors=_always, approximated=True)
 
 
-# Operators that only the CPU has. `reduction` is SUM, PROD, AMAX or AMIN.
+# Operators that the CPU has, and an NPU only as others. `reduction` is SUM, PROD, AMAX or AMIN.
 
 
 def _first(x: Shape, count: int, descending: bool) -> Shape:
@@ -298,7 +298,7 @@ _define(
     Kind.ARGSORT, _first, lambda x, count, descending: ranking.first(x, count, -1, descending)[1], dtype=DType.INT32
 )
 _define(Kind.SCAN, _same, meanings.scan)  # along the last axis
-# Rows of [N, W, C] into a copy of [N, K, C], in order, at indices of [N, W].
+# Rows of [N, W, C] into a copy of [N, K, C], in order, at indices of [N, W]. With `distinct`, none repeats in a row.
 _define(Kind.SCATTER, _same, meanings.scatter, Role.COPIES)
 _define(Kind.ACCUMULATE, _same, meanings.accumulate)
 # The first `count` bins of each row, from its real and imaginary parts to a last axis that holds both.

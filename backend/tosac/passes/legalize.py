@@ -1,15 +1,17 @@
 """Making a graph fit its targets. Support is a trial of the real lowering, and there is no list of operators."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tosac.ir import indexed  # noqa: F401 (its expansions register)
 from tosac.ir.builder import Builder, Rebuilder
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr
-from tosac.ir.primitives import Kind
+from tosac.ir.primitives import Kind, traits
 from tosac.passes.running import after_pass
-from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Graph, Op
+from tosac_schemas.errors import Unsupported, require
+from tosac_schemas.graph import DType, Graph, Op
 
 Trial = Callable[[Op], Unsupported | None]
 _DEEPEST_EXPANSION = 8
@@ -42,12 +44,14 @@ def legalize(graph: Graph, trial: Trial) -> Legalized:
 
 
 def _expand(new: Builder, op: Op, operands: list[Expr], trial: Trial, depth: int) -> Expr | None:
-    if op.kind not in EXPANSIONS or not depth:
+    has_bytes = op.kind != Kind.CAST and any(value.dtype is DType.UINT8 for value in op.inputs)
+    expansion = functools.partial(_without_bytes, op) if has_bytes else EXPANSIONS.get(op.kind)
+    if expansion is None or not depth:
         return None
     scratch = Builder()
     scratch.origin = op.origin
     try:
-        result = EXPANSIONS[op.kind](*(Expr(scratch, x.value) for x in operands), **op.attrs).value
+        result = expansion(*(Expr(scratch, x.value) for x in operands), **op.attrs).value
     except Unsupported:
         return None
     inner = Rebuilder(scratch.graph((), [result]))
@@ -60,3 +64,10 @@ def _expand(new: Builder, op: Op, operands: list[Expr], trial: Trial, depth: int
         else:
             return None
     return Expr(new, inner[result].value)
+
+
+def _without_bytes(op: Op, *operands: Expr, **attrs: Any) -> Expr:
+    """No target computes in unsigned numbers."""
+    require(not traits(op).on_grid, "its bytes stand for real numbers")
+    first, *rest = (x.cast(DType.INT32) if x.dtype is DType.UINT8 else x for x in operands)
+    return first.op(op.kind, *rest, **attrs).cast(op.output.dtype)

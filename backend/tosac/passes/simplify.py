@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tosac.passes import affine
 from tosac.passes.chains import merge_chains
+from tosac.passes.floats import round_in_float
 from tosac.passes.magnitudes import find_magnitudes
 from tosac.passes.norms import find_gains, find_norms
 from tosac.passes.peepholes import (
@@ -14,6 +15,7 @@ from tosac.passes.peepholes import (
     share_duplicates,
     wide_pools_as_layers,
 )
+from tosac.passes.phases import angles_by_polynomial, skip_angles
 from tosac.passes.running import Pass, run_passes
 from tosac.passes.slices import hoist_slices
 from tosac_schemas.graph import Graph, Op
@@ -30,6 +32,8 @@ def simplify(
     passes = (
         in_integers(wide_pools_as_layers),  # first, so that the rest see the layers
         in_integers(drop_idle_taps),
+        skip_angles if quantized else angles_by_polynomial,
+        None if quantized else round_in_float,
         share_duplicates,  # before any pass that counts a tensor's readers
         apply_peepholes,
         in_integers(find_norms),  # while their arithmetic is as the model wrote it

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tosac.ir.arrays import as_result
 from tosac.ir.host import HostCall
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.ports import decode, encode
@@ -21,7 +22,7 @@ def run_steps(program: Program, actions: Iterable[Action], slots: dict[int, Any]
     for step, action in zip(program.steps, actions, strict=True):
         slots.update(zip(step.outputs, action([slots[slot] for slot in step.inputs]), strict=True))
     dtypes = (vars(torch)[name] for name in program.output_dtypes)
-    return [slots[slot].to(dtype) for slot, dtype in zip(program.outputs, dtypes, strict=True)]
+    return [as_result(slots[slot], dtype) for slot, dtype in zip(program.outputs, dtypes, strict=True)]
 
 
 class Executor:

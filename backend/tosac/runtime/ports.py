@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from tosac.ir.arrays import as_pairs
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType
 from tosac_schemas.manifest import Port
@@ -17,6 +18,7 @@ def grid_in_pytorch_order(port: Port) -> tuple[Array, Array]:
 
 
 def encode(tensor: torch.Tensor, port: Port) -> Array:
+    tensor = as_pairs(tensor)
     array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
     if array.ndim != len(port.shape) or tuple(array.shape[axis] for axis in port.dim_order) != port.shape:
         raise TosacError(f"The port {port.name} holds {list(port.shape)}, which does not fit {list(array.shape)}.")
@@ -37,6 +39,7 @@ def encode(tensor: torch.Tensor, port: Port) -> Array:
 def decode(array: Array, port: Port) -> torch.Tensor:
     if array.size != np.prod(port.shape):
         raise TosacError(f"The port {port.name} holds {list(port.shape)}, but its file gives {list(array.shape)}.")
+    array = array.view(port.dtype.numpy) if array.itemsize == 1 else array  # TOSA has int8 for any kind of byte.
     array = array.reshape(port.shape).transpose(np.argsort(port.dim_order))
     if port.is_quantized:
         scale, zero_point = grid_in_pytorch_order(port)

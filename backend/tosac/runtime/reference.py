@@ -39,6 +39,8 @@ def checked_inputs(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
         raise TosacError(f"the graph takes {len(graph.inputs)} inputs, not {len(arrays)}")
     checked = [np.asarray(array) for array in arrays]
     for index, (value, array) in enumerate(zip(graph.inputs, checked, strict=True)):
+        if value.dtype is DType.INT8 and array.dtype in (np.uint8, np.bool_):  # which such a port may stand for
+            array = checked[index] = array.view(np.int8)
         if array.shape != value.shape or array.dtype != value.dtype.numpy:
             raise TosacError(f"input {value.name or index} must be {value.type}, not {array.dtype}{list(array.shape)}")
     return checked

@@ -98,6 +98,7 @@ class Target(abc.ABC):
     device: ClassVar[str] = "NPU"  # what a report says that the partitions run on
     backend_id: ClassVar[str | None] = None  # in ExecuTorch's runtime
     computes_floats = False
+    float_types = frozenset[DType]()  # beside float32
     activation_types: tuple[DType, ...] = ()
     weight_types: tuple[DType, ...] = ()
     rules = QuantRules()

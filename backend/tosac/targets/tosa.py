@@ -4,8 +4,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-import numpy as np
-
 from tosac.runtime.executor import Runner
 from tosac.runtime.reference import run_reference
 from tosac.runtime.simulator import Simulator, simulate_once
@@ -25,18 +23,20 @@ _MOST_WEIGHTS_KEPT = 1 << 27  # The simulator holds each in up to eight bytes.
 class TosaTarget(Target):
     dialect = Dialect("tosa", read_tosa, write_tosa)
     backend_id: ClassVar[str | None] = "TOSABackend"
+    builder = TosaBuilder
     specification: ClassVar[str] = ""  # of a device. Otherwise the name is one
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.spec = spec = TosaSpecification.create_from_string(self.specification or name)
         super().__init__(name if self.specification else str(spec).lower(), settings)
         self.computes_floats = spec.support_float()
+        self.float_types = frozenset((DType.FP16, DType.BF16) if spec.support_extension("bf16") else (DType.FP16,))
         if spec.support_integer():
             self.activation_types = (DType.INT8, *[DType.INT16] * spec.support_extension("int16"))
             self.weight_types = (DType.INT8, *[DType.INT4] * spec.support_extension("int4"))
 
     def lower(self, graph: Graph) -> Lowered:
-        return Lowered(*lower_graph(graph, TosaBuilder(self.spec, self.limits)))
+        return Lowered(*lower_graph(graph, self.builder(self.spec, self.limits)))
 
     def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
         mlir = {"mlir": write_mlir(graph).encode()} if "mlir" in self.settings.formats else {}
@@ -45,14 +45,9 @@ class TosaTarget(Target):
     def simulator(self, graph: Graph, many_runs: bool) -> Runner:
         weights = sum(value.type.size for value in graph.constants())
         keeps_weights = many_runs and weights <= _MOST_WEIGHTS_KEPT
-        return _on_signless(Simulator(graph) if keeps_weights else functools.partial(simulate_once, graph))
+        return Simulator(graph) if keeps_weights else functools.partial(simulate_once, graph)
 
     @classmethod
     def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
         data = files["tosa"]
-        run = functools.partial(run_reference, data) if runtime == "reference" else Simulator(read_tosa(data))
-        return _on_signless(run)
-
-
-def _on_signless(run: Runner) -> Runner:
-    return lambda arrays: run([array.view(np.int8) if array.dtype == np.uint8 else array for array in arrays])
+        return functools.partial(run_reference, data) if runtime == "reference" else Simulator(read_tosa(data))

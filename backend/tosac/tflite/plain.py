@@ -8,8 +8,8 @@ import numpy as np
 from tosac.ir.grids import to_integers
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
-from tosac.tflite.lowering import lowers
-from tosac_schemas.errors import Unsupported, require
+from tosac.tflite.lowering import lowers, signed
+from tosac_schemas.errors import require
 from tosac_schemas.graph import DType, Op, TensorType, Value
 
 _NAMES: dict[str, str] = {Kind.SIGMOID: "LOGISTIC", Kind.HARDSWISH: "HARD_SWISH", Kind.LOGICAL_XOR: "NOT_EQUAL"}
@@ -71,7 +71,7 @@ def _erf(b: TfliteBuilder, op: Op, x: Value) -> Value:
 @lowers(Kind.CAST, quantized=False, unsigned=True)
 def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
     if op.output.dtype is DType.UINT8:
-        raise Unsupported("TFLite has no unsigned arithmetic", "return int8, int32 or float instead")
+        return b.emit("CAST", signed(op.output.type), as_int32(b, x, -128))
     return b.cast(as_int32(b, x, 128) if op.inputs[0].dtype is DType.UINT8 else x, op.output.dtype)
 
 

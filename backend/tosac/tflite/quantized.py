@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.grids import range_of, scale_of, to_integers, to_reals, zero_of
+from tosac.ir.grids import range_of, scale_of, to_integers, to_reals, whole_part, zero_of
 from tosac.ir.lowering import TABLE, first_of, lazy
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
@@ -148,16 +148,34 @@ def _reinterpret(b: TfliteBuilder, op: Op, x: Value) -> Value:
     return convert(b, _relabel(b, x, source), result)
 
 
+def _truncated(b: TfliteBuilder, x: Value) -> Value:
+    """In int32, by a table for each byte: TFLite Micro looks up nothing wider."""
+    assert x.type.quant
+    if scale_of(x.type) == 1:
+        return as_int32(b, x, -zero_of(x.type))
+    low, high = map(int, whole_part(np.array(range_of(x.type.quant, x.dtype))))
+    require(high - low < 2**31, f"casting to integers, which would span {low} to {high}", "cast on the host")
+
+    def digit(place: int) -> Value:
+        byte = TensorType(x.shape, DType.INT8, Quant(1.0, -128))
+        wide = as_int32(b, _tabulate(b, x, byte, lambda reals: (whole_part(reals) - low).clip(0) // place % 256), 128)
+        return binary(b, "MUL", wide, place) if place > 1 else wide
+
+    total = binary(b, "ADD", digit(1), low)
+    for place in (256**power for power in (1, 2, 3) if 256**power <= high - low):
+        total = binary(b, "ADD", total, digit(place))
+    return total
+
+
 @lowers(Kind.CAST, quantized=True, unsigned=True)
 def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
     source, result = op.inputs[0].type, op.output.type
     if source.quant and result.quant:
         return convert(b, x, result)
     if source.quant:
-        if result.dtype is DType.UINT8 or max(map(abs, range_of(source.quant, source.dtype))) > 127:
-            raise Unsupported("casting to integers needs values from -127 to 127 once quantized", "cast on the host")
-        whole = TensorType(x.shape, DType.INT8, Quant(1.0))
-        return b.cast(_tabulate(b, x, whole, lambda reals: np.trunc(reals * (1 + 1e-6))), result.dtype)
+        if result.dtype is DType.UINT8:
+            return _tabulate(b, x, signed(result), whole_part)
+        return b.cast(_truncated(b, x), result.dtype)
     assert result.quant
     if source.dtype is DType.INT32:  # by way of int16, in steps large enough to span the result's range
         step = math.ceil(max(map(abs, range_of(result.quant, result.dtype))) / 32767)

@@ -15,6 +15,8 @@ from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value
 from tosac_schemas.manifest import Port
 
+_BETTER_IN_C = (Kind.SCATTER, Kind.ACCUMULATE, Kind.SCAN)  # One loop there is many passes of builtins.
+
 
 def splice(
     graph: Graph, ports: Sequence[Port], partitions: Sequence[Graph] | None, micro: bool, in_c: bool = True
@@ -25,7 +27,11 @@ def splice(
     attribute `function`, or without `in_c` stays a mid operator.
     """
     splicer = _Splicer(micro)
-    graph = legalize(with_detours(graph, splicer.trial), splicer.trial).graph
+
+    def worth_expanding(op: Op) -> Unsupported | None:
+        return None if op.kind in _BETTER_IN_C else splicer.trial(op)
+
+    graph = legalize(with_detours(graph, splicer.trial), worth_expanding).graph
     graph = share_duplicates(with_detours(graph, splicer.trial))
     typed = [Value(_type_of(port), port.name) for port in ports]
     inputs, outputs = typed[: len(graph.inputs)], typed[len(graph.inputs) :]

@@ -13,7 +13,7 @@ from tosac_schemas.specification import TosaSpecification
 from tosac_schemas.tosa import make_op
 
 _DATA_OPERANDS = dict.fromkeys(("RESHAPE", "TRANSPOSE", "SLICE", "TILE", "REVERSE", "CONCAT"), slice(None))
-_DATA_OPERANDS |= {"GATHER": slice(1), "SELECT": slice(1, None)}
+_DATA_OPERANDS |= {"GATHER": slice(1), "SCATTER": slice(0, 3, 2), "SELECT": slice(1, None)}
 
 
 class TosaBuilder(DialectBuilder):
@@ -23,6 +23,10 @@ class TosaBuilder(DialectBuilder):
         self._scalars: dict[tuple[str, DType, int], Value] = {}
         self._were_unsigned: set[Value] = set()
         self._transposed: dict[tuple[Value, tuple[int, ...], tuple[int, ...]], Value] = {}
+
+    def stored_as(self, dtype: DType) -> DType:
+        """TOSA's integers have no sign of their own."""
+        return DType.INT8 if dtype is DType.UINT8 else dtype
 
     def emit(self, kind: str, *inputs: Value, **attrs: Any) -> Value:
         moves_integers = kind in _DATA_OPERANDS and inputs[_DATA_OPERANDS[kind]][0].dtype.is_integer

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.grids import most_steps, scale_of, to_integers, to_reals, zero_of
+from tosac.ir.grids import most_steps, scale_of, to_integers, to_reals, whole_part, zero_of
 from tosac.ir.lowering import TABLE
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lowers
 from tosac.tosa.rescaling import is_safe
-from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value
 
 _NAMES: dict[str, str] = {Kind.EQ: "EQUAL", Kind.GT: "GREATER", Kind.GE: "GREATER_EQUAL", Kind.INT_DIV: "INTDIV"}
@@ -81,7 +80,7 @@ def _arithmetic(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
 @lowers(Kind.CAST, quantized=False, unsigned=True)
 def _cast(b: TosaBuilder, op: Op, x: Value) -> Value:
     dtype = op.output.dtype
-    if DType.UINT8 in (op.inputs[0].dtype, dtype):
+    if op.inputs[0].dtype is DType.UINT8:
         return _from_unsigned(b, op, x)
     if x.dtype is DType.BOOL and (dtype.is_float or not b.spec.support_integer()):
         x = b.emit("SELECT", x, b.scalar(1, DType.FP32, x.rank), b.scalar(0, DType.FP32, x.rank))
@@ -89,11 +88,21 @@ def _cast(b: TosaBuilder, op: Op, x: Value) -> Value:
         x = b.emit("SELECT", b.binary("GREATER", x, 0), b.emit("FLOOR", x), b.emit("CEIL", x))
     elif {x.dtype, dtype} == {DType.FP16, DType.BF16}:
         x = b.cast(x, DType.FP32)
-    return b.cast(x, dtype)
+    return _lowest_byte(b, x) if dtype is DType.UINT8 else b.cast(x, dtype)
+
+
+def _lowest_byte(b: TosaBuilder, x: Value) -> Value:
+    """Of whole numbers. A cast of an integer drops the other bits, but one of a float saturates."""
+    if x.dtype.is_integer and b.spec.support_integer():
+        return b.cast(x, DType.INT8)
+    if x.dtype is DType.INT32:
+        x = b.emit("SUB", x, b.binary("MUL", b.binary("INTDIV", x, 256), 256))
+    x = b.cast(x, DType.FP32)
+    wraps = b.emit("FLOOR", b.binary("MUL", b.binary("ADD", x, 128), 1 / 256))
+    return b.cast(b.emit("SUB", x, b.binary("MUL", wraps, 256)), DType.INT8)
 
 
 def _from_unsigned(b: TosaBuilder, op: Op, x: Value) -> Value:
-    require(op.output.dtype is not DType.UINT8, "TOSA has no unsigned tensors", "return int8, int32 or float instead")
     if b.spec.support_integer():
         return b.cast(b.binary("ADD", b.cast(b.signed(x), DType.INT32), 128), op.output.dtype)
     signed = b.cast(x, DType.FP32)
@@ -155,16 +164,29 @@ def _cast_quantized(b: TosaBuilder, op: Op, x: Value) -> Value:
     if source.quant and result.quant:
         return convert(b, x, source, result)
     if source.quant:
-        require(result.dtype is not DType.UINT8, "TOSA has no unsigned tensors", "return int8, int32 or float instead")
-        if scale_of(source) >= 1:
-            return b.cast(to_int32(b, x, source, scale_of(source)), result.dtype)
-        fine = to_int32(b, x, source, 256 * scale_of(source))  # just under a half towards zero makes rounding truncate
-        nudge = b.binary("MAXIMUM", b.binary("MINIMUM", fine, 127), -127)
-        return b.cast(b.rescale(b.emit("SUB", fine, nudge), 1 / 256, DType.INT32), result.dtype)
+        return (
+            _as_bytes(b, x, source) if result.dtype is DType.UINT8 else b.cast(_truncated(b, x, source), result.dtype)
+        )
     if source.dtype is DType.UINT8:
         return convert(b, b.signed(x), TensorType(x.shape, DType.INT8, Quant(1.0, -128)), result)
     x = b.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
     return convert(b, x, TensorType(x.shape, x.dtype, Quant(1.0)), result)
+
+
+def _truncated(b: TosaBuilder, x: Value, source: TensorType) -> Value:
+    if scale_of(source) >= 1:
+        return to_int32(b, x, source, scale_of(source))
+    fine = to_int32(b, x, source, 256 * scale_of(source))  # just under a half towards zero makes rounding truncate
+    nudge = b.binary("MAXIMUM", b.binary("MINIMUM", fine, 127), -127)
+    return b.rescale(b.emit("SUB", fine, nudge), 1 / 256, DType.INT32)
+
+
+def _as_bytes(b: TosaBuilder, x: Value, source: TensorType) -> Value:
+    """They saturate, so that one step of noise on white does not give black."""
+    if x.dtype is not DType.INT8:
+        return b.cast(b.binary("MINIMUM", b.binary("MAXIMUM", _truncated(b, x, source), 0), 255), DType.INT8)
+    table = whole_part(to_reals(np.arange(-128, 128), source)).clip(0, 255).astype(np.uint8)
+    return b.emit("TABLE", x, b.lazy([256], DType.INT8, lambda: table.view(np.int8)))
 
 
 def tabulate(

@@ -27,11 +27,14 @@ def lower_graph(graph: Graph, b: TosaBuilder) -> tuple[Graph, dict[Value, Value]
     """The TOSA graph and, for each mid tensor, the one that holds it."""
     from tosac.tosa import elementwise, layers, movement, reductions, rows  # noqa: F401 (they register)
 
-    values = {value: Value(_signless(value.type), value.name) for value in graph.inputs}
+    def stored(type: TensorType) -> TensorType:
+        return TensorType(type.shape, b.stored_as(type.dtype))
+
+    values = {value: Value(stored(value.type), value.name) for value in graph.inputs}
 
     def operand(value: Value) -> Value:
         if value not in values:
-            values[value] = b.lazy(value.shape, _signless(value.type).dtype, lambda: value.data)
+            values[value] = b.lazy(value.shape, stored(value.type).dtype, lambda: value.data)
         return values[value]
 
     for op in graph.ops:
@@ -39,7 +42,7 @@ def lower_graph(graph: Graph, b: TosaBuilder) -> tuple[Graph, dict[Value, Value]
         if op.kind not in _RULES.take_unsigned and any(v.dtype is DType.UINT8 for v in (*op.inputs, op.output)):
             raise Unsupported("TOSA has no unsigned arithmetic", "cast the tensor to float or int32 first")
         result = values[op.output] = _rule_for(op)(b, op, *map(operand, op.inputs))
-        assert result.type == _signless(op.output.type), f"{op.kind} {op.output.type} was lowered to {result.type}"
+        assert result.type == stored(op.output.type), f"{op.kind} {op.output.type} was lowered to {result.type}"
         result.name = result.name or op.output.name
 
     inputs, outputs = [values[value] for value in graph.inputs], list[Value]()
@@ -47,7 +50,3 @@ def lower_graph(graph: Graph, b: TosaBuilder) -> tuple[Graph, dict[Value, Value]
         needs_a_copy = value.is_constant or value in inputs or value in outputs
         outputs.append(b.emit("IDENTITY", value) if needs_a_copy else value)
     return Graph(tuple(inputs), tuple(b.ops), tuple(outputs)).pruned(), values
-
-
-def _signless(type: TensorType) -> TensorType:
-    return TensorType(type.shape, DType.INT8 if type.dtype is DType.UINT8 else type.dtype)

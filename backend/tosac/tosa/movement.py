@@ -13,6 +13,8 @@ from tosac.tosa.lowering import lowers
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Op, Shape, Value
 
+_FEW_PAIRS = 1 << 12  # of a row and an index
+
 
 @lowers(Kind.VIEW, unsigned=True)
 def _view(b: TosaBuilder, op: Op, x: Value) -> Value:
@@ -75,3 +77,11 @@ def _reverse(b: TosaBuilder, op: Op, x: Value) -> Value:
 @lowers(Kind.GATHER, unsigned=True)
 def _gather(b: TosaBuilder, op: Op, x: Value, indices: Value) -> Value:
     return b.emit("GATHER", x, b.reshape(indices, op.output.shape[:2]))
+
+
+@lowers(Kind.SCATTER, unsigned=True)
+def _scatter(b: TosaBuilder, op: Op, x: Value, indices: Value, rows: Value) -> Value:
+    require(op.attrs.get("distinct"), "TOSA's SCATTER is unpredictable if an index repeats", "use index_copy")
+    is_worth_it = not indices.is_constant and indices.shape[1] > 1 and indices.type.size * x.shape[1] > _FEW_PAIRS
+    require(is_worth_it, "a selection does the same")
+    return b.emit("SCATTER", x, indices, rows)

@@ -28,6 +28,9 @@ class Reference(Protocol):
     @property
     def has_changed(self) -> bool: ...
 
+    @property
+    def ranked_outputs(self) -> set[int]: ...
+
     def start(self) -> Callable[[Sequence[Tensor]], list[Tensor]]: ...
 
 

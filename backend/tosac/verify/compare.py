@@ -16,7 +16,7 @@ from tosac.runtime.executor import Executor, Runner
 from tosac.targets.base import runners
 from tosac.verify.blueprint import Blueprint, Reference
 from tosac.verify.faults import Audit
-from tosac.verify.ranked import aligned, ranked_outputs
+from tosac.verify.ranked import aligned
 from tosac.verify.streams import StreamAudit
 from tosac.verify.verification import Fault, LayerResult, OutputResult, Verification
 from tosac_schemas.errors import TosacError
@@ -45,7 +45,7 @@ def verify(
     """Layer by layer too, if there is a `blueprint`."""
     manifest, program = bundle.manifest, bundle.manifest.program
     names = list(output_names(program.output_structure))
-    judged, ranked = [Fidelity() for _ in names], ranked_outputs(program)
+    judged, ranked = [Fidelity() for _ in names], original.ranked_outputs
     inspection = blueprint and _Inspection(bundle, blueprint, names)
 
     streams = StreamAudit(bundle)
@@ -108,7 +108,7 @@ class _Inspection:
         self._audits = [Audit(bundle, index, emitted) for index, emitted in enumerate(blueprint.partitions)]
         # For each output: the float graph against the program, and the real results against that graph.
         self._noises = [(Noise(), Noise()) for _ in names]
-        self._ranked = ranked_outputs(bundle.manifest.program)
+        self._ranked = blueprint.original.ranked_outputs
         self._samples, self._floats = list[Sample](), list[list[Tensor]]()
 
     def audited(self, index: int, run: Runner) -> Runner:

@@ -1,23 +1,11 @@
 """Outputs that a ranking orders, such as detections. Rows of near-equal score may rightly swap places."""
 
-import re
 from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from tosac_schemas.manifest import Program
-
-_RANKS = re.compile(r"\.(topk|sort|argsort|(batched_)?nms)\.")
 _MOST_ROWS = 4096
-
-
-def ranked_outputs(program: Program) -> set[int]:
-    slots = set[int]()
-    for step in program.steps:
-        if _RANKS.search(str((step.call or {}).get("op"))) or not slots.isdisjoint(step.inputs):
-            slots.update(step.outputs)
-    return {index for index, slot in enumerate(program.outputs) if slot in slots}
 
 
 def aligned(expected: Sequence[Tensor], actual: Sequence[Tensor], ranked: Collection[int]) -> list[Tensor]:

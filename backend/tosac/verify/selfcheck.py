@@ -18,7 +18,7 @@ from tosac.runtime.litert import RuntimeMissing, RuntimeRefusal
 from tosac.runtime.simulator import Unpredictable
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import POOR_IN_INTEGERS_DB, poor_db
-from tosac.verify.ranked import aligned, ranked_outputs
+from tosac.verify.ranked import aligned
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType
 
@@ -59,7 +59,7 @@ def _compared(build: Build, blueprint: Blueprint, samples: Sequence[Sample]) -> 
     """Each output's signal to noise, and a warning about the worst."""
     options, program = build.analysis.options, build.bundle.manifest.program
     calls = list(itertools.islice(itertools.cycle(samples), max(len(samples), _LEAST_CALLS)))
-    expected, ranked = list(map(blueprint.original.start(), calls)), ranked_outputs(program)
+    expected, ranked = list(map(blueprint.original.start(), calls)), blueprint.original.ranked_outputs
     actual = (aligned(*pair, ranked) for pair in zip(expected, results_of_build(build, calls), strict=True))
     names, judged = list(output_names(program.output_structure)), fidelities(expected, actual)
     figures = {name: round(each.plain.db, 1) for name, each in zip(names, judged, strict=True)}

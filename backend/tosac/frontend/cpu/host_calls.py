@@ -6,8 +6,8 @@ from typing import Any
 from torch._ops import OpOverload
 
 from tosac.frontend.calls import CpuBuilder
-from tosac.frontend.cpu import complex_numbers, rows
-from tosac.frontend.cpu.plain import Typed, import_plain
+from tosac.frontend.cpu import rows, rules  # noqa: F401 (the rules register)
+from tosac.frontend.plain import Typed, import_plain
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
 from tosac.ir.held import Complex, Held, Rows
@@ -36,6 +36,4 @@ def import_for_cpu(outer: Builder, call: HostCall, operands: Sequence[Held]) -> 
     args, kwargs = call.arguments(argument)
     if rows.takes(op, args, kwargs):
         return rows.import_rows(builder, op, args, kwargs)
-    if complex_numbers.takes(op, args, kwargs):
-        return complex_numbers.import_complex(builder, op, args, kwargs)
-    return [result and result.expr for result in import_plain(builder, op, *args, **kwargs)]
+    return [each.expr if isinstance(each, Typed) else each for each in import_plain(builder, op, *args, **kwargs)]

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from tosac.frontend.calls import CpuBuilder, as_expr, by_schema
-from tosac.frontend.cpu.plain import Typed, import_plain, replaced
+from tosac.frontend.plain import Typed, import_plain, replaced
 from tosac.ir.compose import gather
 from tosac.ir.expr import Expr, concat
 from tosac.ir.held import Held, Rows
@@ -173,7 +173,9 @@ def _row_by_row(builder: CpuBuilder, op: OpOverload, args: list[Any], kwargs: di
         harmless = 1 if op._opname in _DIVIDING else 0 if op._opname in ("gather", "index") else None
         return Typed(leaf.padded if harmless is None else leaf.filled(harmless), leaf.dtype)
 
-    results = import_plain(builder, op, *replaced(args, padded), **replaced(kwargs, padded))
+    found = import_plain(builder, op, *replaced(args, padded), **replaced(kwargs, padded))
+    results = [each for each in found if each is None or isinstance(each, Typed)]
+    require(len(results) == len(found), "it makes complex rows whose number depends on the data")
     names = [argument.name for argument in op._schema.arguments]
     dims = _leaves(dict(zip(names, by_schema(op, args, kwargs)[0], strict=False)).get("dim"))
     if op._opname == "index" and len(operands) == 1 and len(args[1]) == 2 and args[1][0] is None and args[0] is first:

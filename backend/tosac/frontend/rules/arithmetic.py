@@ -8,7 +8,8 @@ from typing import Any, cast
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.expr import Expr, Operand, binary, promoted
+from tosac.ir.compose import rounded
+from tosac.ir.expr import Expr, Operand, binary, equal_ranks, promoted
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, TensorType
@@ -59,11 +60,7 @@ def _trunc(x: Expr) -> Expr:
 
 @rule("round.default prims::round")
 def _round_half_to_even(x: Expr) -> Expr:
-    if not x.dtype.is_float:
-        return x
-    below = x.op(Kind.FLOOR)
-    odd = below - (below * 0.5).op(Kind.FLOOR) * 2
-    return (x - below).eq(0.5).where(below + odd, (x - below > 0.5).where(below + 1, below))
+    return rounded(x) if x.dtype.is_float else x
 
 
 @rule("abs prims::abs")
@@ -234,3 +231,14 @@ def _clamp_max(x: Expr, high: Operand, *, like: TensorType) -> Expr:
 @rule("to _to_copy type_as prims::convert_element_type dim_order_ops::_to_dim_order_copy")
 def _cast(x: Expr, *_: Any, like: TensorType, **__: Any) -> Expr:
     return x.cast(like.dtype)
+
+
+def library_function(op: OpOverload, *operands: Operand) -> Expr:
+    builder = next(x.builder for x in operands if isinstance(x, Expr))
+    first, *rest = equal_ranks(*(x.real() for x in promoted(builder, *operands)))
+    return first.op(Kind.FUNCTION, *rest, name=str(op), call=op)
+
+
+@rule("atan2.default")
+def _atan2(y: Expr, x: Expr, *, op: OpOverload) -> Expr:
+    return library_function(op, y, x)

@@ -2,18 +2,58 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.compose import gather, gather_in_rows, take
+from tosac.ir.compose import frames_of, gather, gather_in_rows, take
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
-from tosac_schemas.errors import Unsupported, require
-from tosac_schemas.graph import DType, TensorType
+from tosac_schemas.errors import require
+from tosac_schemas.graph import Array, DType, TensorType
+
+
+class Merged(NamedTuple):
+    """Indexing by several tensors, as one lookup along one axis."""
+
+    tensor: Expr
+    axis: int
+    indices: Expr
+    order: Sequence[int]  # of the original axes, before those with an index were merged
+
+
+def is_a_mask(index: Expr | None) -> bool:
+    return index is not None and index.dtype in (DType.BOOL, DType.UINT8)
+
+
+def from_the_start(indices: Expr, size: int) -> Expr:
+    indices = indices.cast(DType.INT32)
+    return indices + (indices < 0).cast(DType.INT32) * size
+
+
+def _without_masks(index: Expr | None) -> list[Expr | None]:
+    if index is None or not is_a_mask(index):
+        return [index]
+    require(index.is_constant and index.rank, "it selects by a mask that is only known at run time", "use torch.where")
+    return [index.builder.constant(places, DType.INT32) for places in index.data.nonzero()]
+
+
+def merge_indices(x: Expr, indices: Sequence[Expr | None]) -> Merged:
+    by_axis = enumerate(each for index in indices for each in _without_masks(index))
+    given = {axis: from_the_start(index, x.shape[axis]) for axis, index in by_axis if index is not None}
+    first, *rest = axes = list(given)
+    flat = given[first]
+    for axis in rest:
+        flat = flat * x.shape[axis] + given[axis]
+    # The indexed axes keep their place if they are adjacent, and go first if not.
+    place = first if axes[-1] - first < len(axes) else 0
+    others = [axis for axis in range(x.rank) if axis not in given]
+    order = [*others[:place], *axes, *others[place:]]
+    moved = x.permute(*order)
+    return Merged(moved.reshape(*moved.shape[:place], -1, *moved.shape[place + len(axes) :]), place, flat, order)
 
 
 def _look_up(x: Expr, axis: int, indices: Expr) -> Expr:
@@ -43,24 +83,29 @@ def _gather(x: Expr, dim: int, indices: Expr) -> Expr:
 
 @rule("index.Tensor _unsafe_index")
 def _index(x: Expr, indices: Sequence[Expr | None]) -> Expr:
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (DType.BOOL, DType.UINT8) for index in given.values()):
-        raise Unsupported("it selects by a mask", "use torch.where")
-    axes, flat = list(given), None
-    for axis, index in given.items():
-        index = index.cast(DType.INT32)
-        index = index + (index < 0).cast(DType.INT32) * x.shape[axis]
-        flat = index if flat is None else flat * x.shape[axis] + index
-    assert flat is not None
-    # The indexed axes keep their place if they are adjacent, and go first if not.
-    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    others = [axis for axis in range(x.rank) if axis not in given]
-    x = x.permute(*others[:place], *axes, *others[place:])
-    return _look_up(x.reshape(*x.shape[:place], -1, *x.shape[place + len(axes) :]), place, flat)
+    merged = merge_indices(x, indices)
+    return _look_up(merged.tensor, merged.axis, merged.indices)
+
+
+@rule("masked_select")
+def _masked_select(x: Expr, mask: Expr) -> Expr:
+    shape = np.broadcast_shapes(x.shape, mask.shape)
+    return _index(x.broadcast(shape).reshape(-1), [mask.broadcast(shape).reshape(-1)])
+
+
+@rule("take")
+def _take(x: Expr, indices: Expr) -> Expr:
+    return _index(x.reshape(-1), [indices])
+
+
+@rule("repeat_interleave.self_Tensor")
+def _repeat_each(x: Expr, repeats: Expr, dim: int | None, *, output_size: int | None = None) -> Expr:
+    require(repeats.is_constant, "its counts are only known at run time")
+    return _repeat_interleave(x, repeats.data, dim)
 
 
 @rule("repeat_interleave.self_int")
-def _repeat_interleave(x: Expr, repeats: int, dim: int | None, *, output_size: int | None = None) -> Expr:
+def _repeat_interleave(x: Expr, repeats: int | Array, dim: int | None, *, output_size: int | None = None) -> Expr:
     x, dim = (x.reshape(-1), 0) if dim is None else (x.with_rank(max(x.rank, 1)), dim)
     return take(x, dim, np.arange(x.shape[dim]).repeat(repeats))
 
@@ -69,9 +114,7 @@ def _repeat_interleave(x: Expr, repeats: int, dim: int | None, *, output_size: i
 def _unfold(x: Expr, dim: int, size: int, step: int, *, like: TensorType) -> Expr:
     if not x.rank:
         return x.reshape(*like.shape)
-    dim = x.axis(dim)
-    picks = np.arange(like.shape[dim])[:, None] * step + np.arange(size)
-    return _look_up(x, dim, x.builder.constant(picks, DType.INT32)).move(dim + 1, -1)
+    return frames_of(x.move(dim, -1), size, step).move(-2, x.axis(dim))
 
 
 @rule("diagonal diagonal_copy diagonal_scatter diag diag_embed diagflat im2col block_diag")
@@ -92,21 +135,6 @@ def _picks_elements(*args: Any, op: OpOverload, like: TensorType) -> Expr:
     picks = op(*numbered(args)).long().numpy().ravel()
     pool = concat(sources, 0)
     return (take(pool, 0, picks - 1) if picks.all() else take(pool.pad({0: (1, 0)}), 0, picks)).reshape(*like.shape)
-
-
-@rule("index_put _unsafe_index_put")
-def _index_put(x: Expr, indices: Sequence[Expr | None], values: Expr, accumulate: bool) -> Expr:
-    values = values.cast(x.dtype)
-    mask = indices[0]
-    if len(indices) == 1 and mask is not None and mask.dtype is DType.BOOL and values.type.size == 1:
-        mask = mask.reshape(*mask.shape, *[1] * (x.rank - mask.rank))
-        return mask.where(x + values.reshape() if accumulate else values.reshape(), x)
-    if accumulate or not all(index is None or index.is_constant for index in indices):
-        raise Unsupported("it accumulates, or its indices are only known at run time", "use torch.where or torch.cat")
-    picks = np.arange(x.type.size).reshape(x.shape)
-    where = tuple(slice(None) if index is None else index.data for index in indices)
-    picks[where] = x.type.size + np.arange(values.type.size).reshape(values.shape)
-    return take(concat([x.reshape(-1), values.reshape(-1)], 0), 0, picks.ravel()).reshape(*x.shape)
 
 
 @rule("one_hot")

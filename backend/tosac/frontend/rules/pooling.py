@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch._ops import OpOverload
+from torch.fx import Node
 
 from tosac.frontend.registry import rule
 from tosac.frontend.rules.convolution import Ints, per_axis
+from tosac.frontend.rules.pool_indices import needs_indices, places_of_maxima
 from tosac.ir.compose import mix
 from tosac.ir.expansions import max_over_windows
 from tosac.ir.expr import Expr, concat
@@ -71,9 +73,27 @@ def _average(x: Expr, kernel: Shape, stride: Shape, pad: Shape, _: Shape) -> Exp
 
 @rule(_names("max_pool{0} max_pool{0}_with_indices"))
 def _max_pool(
-    x: Expr, kernel: Ints, stride: Ints, pad: Ints, dilation: Ints, _: bool, *, like: TensorType, op: OpOverload
-) -> list[Expr]:
-    return [_pool(x, _windows(x, like, _axis_count(op), kernel, stride, pad, dilation), _max)]
+    x: Expr,
+    kernel: Ints,
+    stride: Ints,
+    pad: Ints,
+    dilation: Ints,
+    _: bool,
+    *,
+    like: TensorType,
+    op: OpOverload,
+    node: Node,
+) -> list[Expr | None]:
+    windows = _windows(x, like, _axis_count(op), kernel, stride, pad, dilation)
+    maxima = _pool(x.real() if x.dtype.bits <= 8 else x, windows, _max)
+    if not needs_indices(node):
+        return [maxima]
+    axes = zip(windows, x.shape[-len(windows) :], like.shape[-len(windows) :], strict=True)
+    cells = [
+        [[cell for cell in range(i * s - p, i * s - p + k * d, d) if 0 <= cell < size] for i in range(count)]
+        for (k, s, p, _, d), size, count in axes
+    ]
+    return [maxima, places_of_maxima(x.real(), maxima, cells)]
 
 
 @rule(_names("avg_pool{}"))
@@ -101,18 +121,29 @@ def _avg_pool(
 
 
 @rule(_names("adaptive_avg_pool{0} _adaptive_avg_pool{0} adaptive_max_pool{0}"))
-def _adaptive_pool(x: Expr, _: Ints, *, like: TensorType, op: OpOverload) -> list[Expr]:
-    axes, averages = range(x.rank - _axis_count(op), x.rank), "avg" in op._opname
+def _adaptive_pool(x: Expr, _: Ints, *, like: TensorType, op: OpOverload, node: Node) -> list[Expr | None]:
+    axes = range(x.rank - _axis_count(op), x.rank)
+    pooled = _adapted(x, axes, like, averages="avg" in op._opname)
+    if not needs_indices(node):
+        return [pooled]
+    return [pooled, places_of_maxima(x, pooled, [_spans(x.shape[axis], like.shape[axis]) for axis in axes])]
+
+
+def _spans(size: int, count: int) -> list[range]:
+    return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+
+
+def _adapted(x: Expr, axes: range, like: TensorType, averages: bool) -> Expr:
     if all(like.shape[axis] == 1 for axis in axes) and math.prod(x.shape[axes[0] :]) > _FEW_CELLS:
-        return [x.reduce(Kind.MEAN if averages else Kind.AMAX, axes)]
+        return x.reduce(Kind.MEAN if averages else Kind.AMAX, axes)
     steps = [1 if x.shape[axis] % like.shape[axis] else x.shape[axis] // like.shape[axis] for axis in axes]
     if max(steps) > 1:
         x = _pool(x, [(step, step, 0, 0, 1) for step in steps], _average if averages else _max)
     for axis in axes:
         size, count = x.shape[axis], like.shape[axis]
-        spans = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+        spans = [(span.start, span.stop) for span in _spans(size, count)]
         if averages:
             x = mix(x, axis, np.array([[(a <= i < b) / (b - a) for i in range(size)] for a, b in spans]))
         elif size != count:
             x = concat([x.narrow(axis, a, b - a).reduce(Kind.AMAX, [axis]) for a, b in spans], axis)
-    return [x]
+    return x

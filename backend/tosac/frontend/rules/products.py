@@ -14,7 +14,7 @@ from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
 from tosac_schemas.graph import DType, TensorType
 
-rule("matmul mm bmm mv dot")(lambda a, b: matmul(a, b))
+rule("matmul mm bmm mv dot _sparse_mm.default")(lambda a, b: matmul(a, b))
 
 
 @rule("linear")
@@ -26,10 +26,18 @@ def linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
     return product if bias is None else product + bias
 
 
-@rule("addmm baddbmm addmv")
+@rule("addmm baddbmm addmv _sparse_addmm")
 def _addmm(bias: Expr, a: Expr, b: Expr, *, beta: float = 1, alpha: float = 1) -> Expr:
     product = matmul(a, b) * alpha
     return product + bias * beta if beta else product
+
+
+@rule("bilinear")
+def _bilinear(a: Expr, b: Expr, weight: Expr, bias: Expr | None, *, like: TensorType) -> Expr:
+    outputs, first, second = weight.shape
+    matrices = matmul(a.reshape(-1, first), weight.move(1, 0).reshape(first, -1)).reshape(-1, outputs, second)
+    product = matmul(matrices, b.reshape(-1, second, 1)).reshape(*like.shape)
+    return product if bias is None else product + bias
 
 
 @rule("einsum")

@@ -8,8 +8,8 @@ import numpy as np
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.compose import mix
-from tosac.ir.expr import Expr, binary
+from tosac.ir.compose import as_rows, matmul, mix, neutral_of, positions_along, scan, take
+from tosac.ir.expr import Expr, binary, concat
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, TensorType
@@ -18,6 +18,7 @@ Dims = int | Sequence[int] | None
 _ON_BOOLEANS = {"amax": Kind.ANY, "amin": Kind.ALL}
 
 _BLOCK, _LONGEST_TRIANGLE = 32, 128
+_MOST_ROUNDS, _MOST_DIFFERENCES = 300, 1 << 18
 
 
 def _axes(x: Expr, dims: Dims) -> list[int]:
@@ -46,10 +47,14 @@ def _prod(x: Expr, dim: int | None = None, _: bool = False, *, like: TensorType,
 @rule("argmax argmin")
 def _argmax(x: Expr, dim: int | None, _: bool, *, like: TensorType, op: OpOverload) -> Expr:
     x, dim = (x.reshape(-1), 0) if dim is None or not x.rank else (x, x.axis(dim))
-    x = x.cast(DType.INT8) if x.dtype is DType.BOOL else x
-    if "min" in op._opname:
+    return _place_of_extreme(x, dim, "max" in op._opname).reshape(*like.shape)
+
+
+def _place_of_extreme(x: Expr, axis: int, largest: bool) -> Expr:
+    x = x.cast({DType.BOOL: DType.INT8, DType.UINT8: DType.INT16}.get(x.dtype, x.dtype))
+    if not largest:
         x = -x if x.dtype.is_float else -1 - x
-    return x.op(Kind.ARGMAX, axes=(dim,)).reshape(*like.shape)
+    return x.op(Kind.ARGMAX, axes=(axis,))
 
 
 @rule("max.default min.default max.dim min.dim")
@@ -117,3 +122,51 @@ def _cumsum(x: Expr, dim: int, *, like: TensorType, dtype: Any = None) -> Expr:
     for step in (1 << power for power in range((size - 1).bit_length())):
         x = x + x.pad({dim: (step, -step)})
     return x
+
+
+@rule("cumprod")
+def _cumprod(x: Expr, dim: int, *, like: TensorType, dtype: Any = None) -> Expr:
+    return scan(x.cast(like.dtype), dim, Kind.PROD)
+
+
+@rule("cummax cummin")
+def _running_extreme(x: Expr, dim: int, *, op: OpOverload) -> list[Expr]:
+    extremes = scan(x, dim, Kind(op._opname.replace("cum", "a")))
+    return [extremes, scan(x.eq(extremes).where(positions_along(x, dim), 0), dim, Kind.AMAX)]
+
+
+@rule("topk")
+def _topk(x: Expr, count: int, dim: int, largest: bool, _: bool, *, like: TensorType) -> list[Expr]:
+    """Each round takes the first of the best that are left.
+
+    In integers the stand-in for one that was taken is a level like any other, so a mask tells the two apart.
+    """
+    require(count <= _MOST_ROUNDS, f"it takes {count} values, and an NPU needs a pass for each", "take fewer")
+    rows, kind = as_rows(x, dim), Kind.AMAX if largest else Kind.AMIN
+    flat = rows.reshape(-1, rows.shape[-1])
+    values, indices = [flat.reduce(kind, [1])], [_place_of_extreme(flat, 1, largest)]
+    is_left, positions = flat.builder.constant([[True]], DType.BOOL), positions_along(flat, 1)
+    for round_ in range(1, count):
+        is_another = ~positions.eq(indices[-1])
+        is_left = is_another if round_ == 1 else is_left & is_another
+        values.append(is_left.where(flat, flat.constant(neutral_of(kind, x.dtype))).reduce(kind, [1]))
+        indices.append((flat.eq(values[-1]) & is_left).real().op(Kind.ARGMAX, axes=(1,)))
+    joined = (concat(each, 1).reshape(*rows.shape[:-1], count) for each in (values, indices))
+    return [each.move(-1, dim).reshape(*like.shape) for each in joined]
+
+
+@rule("cdist _cdist_forward")
+def _distances(a: Expr, b: Expr, order: float, _: int | None, *, like: TensorType) -> Expr:
+    """From the differences while they fit. A product needs less memory, but loses the digits of a short distance."""
+    if like.size * a.shape[-1] > _MOST_DIFFERENCES and order == 2:
+        first, second = ((x * x).reduce(Kind.SUM, [-1]) for x in (a, b))
+        return (first + second.move(-1, -2) - matmul(a, b.move(-1, -2)) * 2).clamp(low=0).op(Kind.SQRT)
+    left, right = (x.broadcast((*like.shape[:-2], *x.shape[-2:])) for x in (a, b))
+    differences = left.reshape(-1, a.shape[-2], 1, a.shape[-1]) - right.reshape(-1, 1, *b.shape[-2:])
+    return _vector_norm(differences, order, [-1], False, like=like)
+
+
+@rule("pdist _pdist_forward")
+def _distances_within(x: Expr, order: float, *, like: TensorType) -> Expr:
+    first, second = (take(x, 0, picks) for picks in np.triu_indices(x.shape[0], 1))
+    return _vector_norm(first - second, order, [-1], False, like=like)

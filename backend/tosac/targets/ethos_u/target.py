@@ -21,6 +21,7 @@ from tosac.targets.ethos_u.vela_faults import avoid_vela_faults
 from tosac.targets.settings import Settings
 from tosac.targets.tosa import TosaTarget
 from tosac.tflite.splicing import splice
+from tosac.tosa.arithmetic import ArithmeticBuilder
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, TensorType, Value
@@ -52,7 +53,7 @@ class EthosUTarget(TosaTarget):
         _, family, macs = name.split("-")
         self._npu = Npu(family, int(macs), self.weights_in_sram)
         self.skips_zero_weights = self._npu.is_u85
-        self.limits = check_u85 if self._npu.is_u85 else check_u55
+        self.limits, self.builder = (check_u85, TosaBuilder) if self._npu.is_u85 else (check_u55, ArithmeticBuilder)
 
     def wary_of(self, nodes: frozenset[str], candidates: frozenset[str]) -> EthosUTarget:
         wary = copy.copy(self)

@@ -9,10 +9,11 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from tosac.frontend.calls import CpuBuilder, Meaning, as_expr, import_call, leaves_of, torch_dtype
-from tosac.frontend.cpu import rules  # noqa: F401 (they register)
+from tosac.frontend.calls import Meaning, as_expr, as_tensor_if_known, import_call, leaves_of, torch_dtype
 from tosac.frontend.isolation import quiet_tracing
+from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
+from tosac.ir.held import Complex
 from tosac_schemas.errors import Unsupported
 
 
@@ -36,19 +37,19 @@ def _fakes() -> FakeTensorMode:
     return FakeTensorMode()
 
 
-def import_plain(builder: CpuBuilder, op: OpOverload, *args: Any, **kwargs: Any) -> list[Typed | None]:
+def import_plain(builder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> list[Typed | Complex | None]:
     graph, meanings = Graph(), dict[Node, Meaning]()
 
     def as_node(leaf: Any) -> Any:
         if isinstance(leaf, Expr):
             leaf = Typed(leaf, torch_dtype(leaf.dtype))
-        if not isinstance(leaf, Typed | torch.Tensor):
+        if not isinstance(leaf, Typed | Complex | torch.Tensor):
             return leaf
         meaning, node = leaf.expr if isinstance(leaf, Typed) else leaf, graph.placeholder("x")
+        dtype = torch.complex64 if isinstance(leaf, Complex) else leaf.dtype
         with _fakes():
-            node.meta["val"] = torch.empty(tuple(meaning.shape), dtype=leaf.dtype)
-        is_known = isinstance(meaning, Expr) and meaning.is_constant
-        meanings[node] = torch.tensor(meaning.data).to(leaf.dtype) if is_known else meaning
+            node.meta["val"] = torch.empty(tuple(meaning.shape), dtype=dtype)
+        meanings[node] = as_tensor_if_known(meaning, dtype)
         return node
 
     node = graph.call_function(op, tuple(replaced(args, as_node)), replaced(kwargs, as_node))
@@ -59,7 +60,11 @@ def import_plain(builder: CpuBuilder, op: OpOverload, *args: Any, **kwargs: Any)
     except Exception as error:  # It ran when the model was exported, so its shape depends on the data.
         raise Unsupported("the size or value of its result depends on the data") from error
 
-    def typed(found: Meaning, example: Any) -> Typed | None:
+    def typed(found: Meaning, example: Any) -> Typed | Complex | None:
+        if isinstance(found, Complex):
+            return found
+        if isinstance(found, torch.Tensor) and found.is_complex():
+            return Complex.constant(builder, found.resolve_conj().numpy())
         if not isinstance(found, Expr | torch.Tensor):
             return None
         return Typed(found if isinstance(found, Expr) else as_expr(builder, found), example.dtype)
@@ -68,9 +73,11 @@ def import_plain(builder: CpuBuilder, op: OpOverload, *args: Any, **kwargs: Any)
         return list(map(typed, leaves_of(import_call(builder, node, meanings)), leaves_of(node.meta["val"])))
 
 
+def real_results(builder: Builder, op: OpOverload, *args: Any) -> list[Expr]:
+    return [each.expr for each in import_plain(builder, op, *args) if isinstance(each, Typed)]
+
+
 def aten(op: OpOverload, x: Expr, *args: Any) -> Expr:
     """For rules that are best said in other ATen operators."""
-    assert isinstance(x.builder, CpuBuilder)
-    (result,) = import_plain(x.builder, op, x, *args)
-    assert result
-    return result.expr
+    (result,) = real_results(x.builder, op, x, *args)
+    return result
