@@ -31,7 +31,7 @@ def freeze_fake_quantizers(model: nn.Module) -> None:
 
 def _frozen(module: Any) -> Callable[[Tensor], Tensor]:
     if not module.fake_quant_enabled:
-        return torch.ops.aten.alias.default  # type: ignore[no-any-return]
+        return torch.ops.aten.alias.default
     limits = {"quant_min": module.quant_min, "quant_max": module.quant_max}
     scale, zero_point = module.scale.detach().float(), module.zero_point.detach().float().round().int()
     if "per_channel" in str(module.qscheme) and scale.numel() > 1:

@@ -148,7 +148,6 @@ def _difference(a: Number, b: Number, alpha: complex = 1) -> Complex:
 
 complex_rule("rsub")(lambda a, b, alpha=1: _difference(b, a, alpha))
 complex_rule("square")(lambda x: _product(x, x))
-complex_rule("reciprocal")(lambda x: _quotient(1, x))
 
 
 @complex_rule("div.Tensor div.Scalar true_divide")
@@ -158,6 +157,9 @@ def _quotient(a: Number, b: Number) -> Complex:
         return x.map(lambda part: part / y.real)
     size = _magnitude(y)  # divided by twice, since its square may leave the range of a float
     return _product(x, _conjugate(y).map(lambda part: part / size)).map(lambda part: part / size)
+
+
+complex_rule("reciprocal")(lambda x: _quotient(1, x))
 
 
 @complex_rule("pow.Tensor_Scalar")
