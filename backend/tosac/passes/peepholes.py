@@ -38,6 +38,8 @@ def apply_peepholes(new: Rebuilder, op: Op) -> Expr | None:
         return None
     if op.kind == Kind.LOG and (softmax := new.producers.get(new[op.inputs[0]].value)) and softmax.kind == Kind.SOFTMAX:
         return log_softmax(Expr(new, softmax.inputs[0]), -1)  # a small probability has too few digits for a log
+    if op.kind == Kind.CLAMP and len(new.readers[op.inputs[0]]) == 1:
+        return _clamp_once(new, op)
     if traits(op).elementwise:
         return _broadcast_in_place(new, op) or (_add_to_parts(new, op) if len(new.readers[op.inputs[0]]) == 1 else None)
     source, axes = _behind_unit_axes(new, new[op.inputs[0]].value)
@@ -49,6 +51,16 @@ def apply_peepholes(new: Rebuilder, op: Op) -> Expr | None:
         both = (*source.attrs["axes"], *(axes[axis] for axis in op.attrs["axes"]))
         return Expr(new, source.inputs[0]).reduce(Kind.MEAN, both).reshape(*op.output.shape)
     return None
+
+
+def _clamp_once(new: Rebuilder, op: Op) -> Expr | None:
+    """A layer's own rescale does one clamp for nothing, but two would become a table."""
+    source = new.producers.get(new[op.inputs[0]].value)
+    if not source or source.kind != Kind.CLAMP:
+        return None
+    low, high = np.clip([source.attrs["low"], source.attrs["high"]], op.attrs["low"], op.attrs["high"]).tolist()
+    new.origin = source.origin.absorbing(op.origin)
+    return Expr(new, source.inputs[0]).clamp(low, high)
 
 
 def _behind_unit_axes(new: Rebuilder, value: Value) -> tuple[Op | None, dict[int, int]]:
