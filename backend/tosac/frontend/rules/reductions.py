@@ -151,8 +151,9 @@ def _topk(x: Expr, count: int, dim: int, largest: bool, _: bool, *, like: Tensor
         is_left = is_another if round_ == 1 else is_left & is_another
         values.append(is_left.where(flat, flat.constant(neutral_of(kind, x.dtype))).reduce(kind, [1]))
         indices.append((flat.eq(values[-1]) & is_left).real().op(Kind.ARGMAX, axes=(1,)))
-    joined = (concat(each, 1).reshape(*rows.shape[:-1], count) for each in (values, indices))
-    return [each.move(-1, dim).reshape(*like.shape) for each in joined]
+    # Joined along the model's own axis, which needs no transpose: TFLite Micro has none for indices.
+    before = math.prod(x.shape[: x.axis(dim)])
+    return [concat([y.reshape(before, 1, -1) for y in each], 1).reshape(*like.shape) for each in (values, indices)]
 
 
 @rule("cdist _cdist_forward")
