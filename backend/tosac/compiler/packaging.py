@@ -87,6 +87,8 @@ def package(
         for name in by_channel
     ]
     notes += notes_on_branches(analysis.model, partitions)
+    if analysis.model.narrows_floats:
+        notes.append("No target has float64, so the model's float64 tensors are computed in float32, or quantized.")
     if options.optimize and not any(partition.estimate for partition in partitions):
         notes.append("optimize= searches with Vela, which did not run, so it has chosen no form or flag.")
     elif options.optimize == "flash" and not options.has_a_goal:

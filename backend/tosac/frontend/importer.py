@@ -113,6 +113,7 @@ class _Importer:
             is_quantized=self.is_quantized(),
             has_floats=any(dtype is not None and dtype.is_floating_point for dtype in dtypes),
             import_for_cpu=import_for_cpu,
+            narrows_floats=any(_is_double(node) for node in self.meanings if node.name not in constant),
         )
 
     def is_quantized(self) -> bool:
@@ -272,6 +273,10 @@ class _Importer:
 
 def _varies(meaning: Meaning) -> bool:
     return bool(variables_of(meaning))
+
+
+def _is_double(node: Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) in (torch.float64, torch.complex128)
 
 
 def _owns_its_memory(tensor: torch.Tensor) -> bool:

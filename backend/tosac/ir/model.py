@@ -64,6 +64,7 @@ class Model:
     is_quantized: bool  # it has quantize or dequantize nodes
     has_floats: bool
     import_for_cpu: CpuImporter
+    narrows_floats: bool = False  # it computes in float64 or complex128, which the mid operators lack
     converts_at_ports: bool = True  # A delegate of ExecuTorch does not: its ports must have the program's own types.
 
 
