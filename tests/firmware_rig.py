@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import tosac
+from tosac.ir.arrays import as_pairs
 from tosac.ir.grids import to_integers, to_reals
 from tosac.runtime.litert import Interpreter
 from tosac.runtime.npu import FunctionalModel
@@ -135,7 +136,7 @@ class Program:
 
     def invoke(self, *inputs):
         for index, x in enumerate(inputs):
-            self.send(b"w", index, x.float().numpy().tobytes())
+            self.send(b"w", index, as_pairs(x).float().numpy().tobytes())
         return self.ask(b"i")
 
     def output(self, index):

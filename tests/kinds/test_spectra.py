@@ -1,0 +1,66 @@
+"""Complex numbers, the FFT family and audio front ends."""
+
+import torch
+from torch import fft, nn
+
+from judging import LITERT, MICRO, assert_right_and_whole, on_targets
+from toolkit import FLOAT, U55, U85, Net
+
+WINDOW, SHORT_WINDOW = torch.hann_window(48), torch.hamming_window(20)
+MEL = (1 - (torch.arange(25.0) - torch.linspace(1, 23, 10)[:, None]).abs() / 2.5).relu()
+
+
+def complex_normal(*shape):
+    return lambda: torch.randn(shape, dtype=torch.complex64)
+
+
+def family(x, z):
+    one = fft.fft(z, 7, 0), fft.ifft(z, norm="ortho"), fft.irfft(z, 9), fft.hfft(z, norm="forward"), fft.ihfft(x)
+    return *one, fft.rfftn(x, (3, 8)), fft.irfft2(z), fft.fftshift(fft.ifft2(x)), fft.hfft2(z), fft.ihfftn(x)
+
+
+def arithmetic(a, b):
+    turned = a * torch.exp(1j * b.real) - 2 * b.conj()
+    return turned, a / (b + 4), a**3, a @ b.mT, torch.sgn(a), a.angle(), a.sqrt(), (1 - a).sum(0), a[1:].flip(1)
+
+
+def short_windows(x):
+    bins = torch.stft(x, 32, 6, 20, SHORT_WINDOW, pad_mode="constant", normalized=True, return_complex=True)
+    return bins, torch.istft(bins * 1j, 32, 6, 20, SHORT_WINDOW, normalized=True, length=90)
+
+
+def log_mel_classifier(conv, head, wave):
+    power = torch.stft(wave, 48, 16, window=WINDOW, return_complex=True).abs().square()
+    return head(conv((MEL @ power + 1e-3).log()).relu().mean(-1))
+
+
+def denoiser(gains, wave):
+    bins = torch.stft(wave, 48, 12, window=WINDOW, return_complex=True)
+    return torch.istft(bins * gains(bins.abs()).sigmoid(), 48, 12, window=WINDOW, length=wave.shape[-1])
+
+
+def keeps_the_phase(wave):
+    bins = fft.rfft(wave)
+    return fft.irfft(torch.polar(bins.abs().tanh(), bins.angle()))
+
+
+CASES = {
+    "family": ([FLOAT, U85], family, (4, 6), complex_normal(5, 6)),
+    "arithmetic": ([FLOAT], arithmetic, complex_normal(3, 4), complex_normal(3, 4)),
+    "short_windows": ([LITERT], short_windows, (2, 100)),
+    "long_and_back": ([FLOAT, U55], lambda x: fft.irfft(fft.rfft(x) * torch.linspace(1, 0, 2049)), (1, 4096)),
+    "long_and_odd": ([MICRO], fft.ifft, complex_normal(1, 1125)),
+    "log_mel": ([U55, MICRO], Net(log_mel_classifier, nn.Conv1d(10, 8, 3), nn.Linear(8, 4)), (1, 400)),
+    "denoiser": ([U55, MICRO], Net(denoiser, nn.Conv1d(25, 25, 3, padding=1)), (1, 240)),
+    "keeps_the_phase": ([U85], keeps_the_phase, (2, 32)),
+}
+
+
+@on_targets(CASES)
+def test_right_and_whole(target, case):
+    assert_right_and_whole(target, *case)
+
+
+def test_a_long_transform_is_factored():
+    compiled = assert_right_and_whole(U55, lambda x: fft.rfft(x).abs(), (1, 2048), count=2)
+    assert compiled.report.flash_bytes < 2048 * 2048 / 50
