@@ -101,6 +101,19 @@ def decode_in_place(head, x):
     return y[..., :4], y[..., 4:5] * y[..., 5:]
 
 
+def filtered(x):
+    return torch.fft.irfft(torch.fft.rfft(x) * torch.polar(torch.linspace(1, 0.2, 7), torch.arange(7.0)))
+
+
+def spectrogram(x):
+    return torch.stft(x, 16, 6, window=torch.hann_window(16), return_complex=True).abs()
+
+
+def warped(x):
+    grid = F.affine_grid(torch.tensor([[[0.9, 0.3, 0.1], [-0.3, 0.9, 0.0]]]), (1, 6, 4, 5), align_corners=False)
+    return F.grid_sample(x, grid, align_corners=False)
+
+
 def interpolate(**options):
     return lambda x: F.interpolate(x, **options)
 
@@ -238,11 +251,16 @@ EVERYWHERE = {
     "step_function": (lambda x: torch.where(x > 0.5, x * 2, F.hardtanh(x)), ROWS),
     "bytes": (lambda x: x.float() / 255, lambda: torch.randint(0, 256, MAP, dtype=torch.uint8)),
     "unchanged_and_constant": (lambda x, unused: (x, torch.arange(4.0), x + 1), ROWS, ROWS),
-}
-
-# The Ethos-U55 has no booleans and cannot look rows up.
-WITH_LOOKUPS = {
-    "embedding": (nn.Embedding(30, 8), ids(30, 2, 3, 4)),
+    "two_clamps": (lambda x: x.relu().clamp(-1, 0.7) + x.clamp(max=-0.5).clamp(0.25, 1) * x, ROWS),
+    "complex_filter": (filtered, ROWS),
+    "spectrogram": (spectrogram, (2, 50)),
+    "constant_index_add": (lambda x, v: x.index_add(1, torch.tensor([5, 0, 5]), v), ROWS, (2, 3, 12)),
+    "run_time_index_copy": (lambda x, i, v: x.index_copy(1, i, v), ROWS, ids(7, 1), (2, 1, 12)),
+    "fold": (lambda x: F.fold(x, (4, 5), 2), (1, 8, 12)),
+    "top_values": (lambda x: x.topk(3, 1).values, ROWS),
+    "running_product": (lambda x: x.cumprod(1), above_zero(2, 5, 3)),
+    "distances": (torch.cdist, ROWS, (5, 12)),
+    "constant_warp": (warped, MAP),
     "gather": (lambda x, i: x.gather(1, i), ROWS, ids(7, 2, 3, 5)),
     "negative_indices": (lambda x, i, j: x[i, :, j], ROWS, signed_ids(2, 4), signed_ids(12, 3, 1)),
     "where": (lambda a, b, c: torch.where(c, a, b * 3), ROWS, (12,), lambda: torch.rand(7, 1) > 0.5),
@@ -254,3 +272,6 @@ WITH_LOOKUPS = {
         lambda: (torch.rand(7, 7) > 0.5).index_fill(0, torch.tensor(3), False),
     ),
 }
+
+# The Ethos-U55 leaves the rows of a stored table to the host.
+WITH_LOOKUPS = {"embedding": (nn.Embedding(30, 8), ids(30, 2, 3, 4))}

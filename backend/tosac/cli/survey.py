@@ -52,7 +52,15 @@ x.repeat(1, 2, 1, 1); x.repeat_interleave(2, 1); torch.cat([x, y], 1); torch.sta
 x[:, 1:3]; x[..., ::2]; x[:, [2, 0]]; x[0, ids[0]]; x.index_select(1, ids[0]); seq.gather(2, ids[..., None])
 seq.scatter(2, ids[..., None], 1.0); F.one_hot(ids, 10); x.flip(3); x.roll(1, 2); x.tril(); x.diagonal(0, 2, 3)
 F.pad(x, (1, 2)); F.pad(x, (1, 1, 1, 1), "reflect"); F.pad(x, (1, 1, 1, 1), "replicate")
-F.pad(x, (1, 1, 1, 1), "circular"); torch.fft.rfft(seq).abs()
+F.pad(x, (1, 1, 1, 1), "circular"); torch.fft.rfft(seq).abs(); torch.fft.irfft(torch.fft.rfft(seq)); torch.fft.fft2(x)
+torch.stft(x.flatten(1), 32, return_complex=True); torch.istft(torch.complex(x, y)[0], 14); torch.polar(x, y)
+torch.complex(x, y) * torch.complex(y, x); torch.complex(x, y).angle(); x.index_copy(1, ids[0], y)
+x.index_add(1, ids[0], y); seq.index_put((ids[0] * 0, ids[0]), seq[0]); seq.scatter_add(2, ids[..., None], seq)
+x.slice_scatter(y[:, :2], 1, 0, 4, 2); F.fold(seq, (3, 5), 2); F.max_pool2d(x, 2, return_indices=True)
+F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2); x.cumprod(-1); x.cummax(-1); torch.cdist(seq, seq)
+nn.Bilinear(8, 8, 4)(seq, seq); F.grid_sample(x, torch.linspace(-1, 1, 32).view(1, 4, 4, 2)); x.byte(); x.double() * 2
+torch.cond(x.sum() > 0, lambda x: x.relu(), lambda x: x.tanh(), (x,))
+torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127)
 """
 CALLS = tuple(re.split(r"; |\n", _TABLE.strip()))
 
