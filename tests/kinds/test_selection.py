@@ -64,6 +64,13 @@ def test_topk_takes_each_of_equal_values_once(target):
     assert compiled.on("reference")(x)[1].tolist() == [[1, 3, 0, 2, 4]]
 
 
+@pytest.mark.parametrize("target", [U55, U85])
+def test_a_run_time_grid_is_not_quantized(target):
+    model = Net(lambda x, grid: F.grid_sample(x, grid, align_corners=False)).eval()
+    compiled = shipped(model, draw((1, 2, 6, 6), (1, 3, 3, 2), count=1), target)
+    assert "computes positions" in compiled.report.host_ops[0].reason
+
+
 def test_topk_of_very_many_stays_on_the_host():
     model, samples = Net(lambda x: x.topk(301)).eval(), draw((400,), count=1)
     compiled = shipped(model, samples, FLOAT)

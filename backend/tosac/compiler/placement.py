@@ -83,9 +83,10 @@ class Placer:
                 rejections |= dict.fromkeys(needed)
                 continue
             graph = after_pass("with_unit_ports", with_unit_ports(graph, units)) if units else graph
-            graph, found = self._legalize(after_pass("choose_layouts", choose_layouts(graph, self.ports).graph))
+            laid_out = after_pass("choose_layouts", choose_layouts(graph, self.ports).graph)
+            graph, found = self._legalize(laid_out)
             if not found and self.numbers is not Numbers.FLOAT:
-                found = _computing_positions(graph)
+                found = _computing_positions(laid_out)  # An expansion may have hidden the lookup by now.
             if not found and self.numbers is Numbers.PREQUANTIZED:
                 found = unquantized_nodes(graph)
             found = found or dict.fromkeys(idle_nodes(graph))
