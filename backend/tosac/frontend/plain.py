@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
@@ -55,7 +56,7 @@ def import_plain(builder: Builder, op: OpOverload, *args: Any, **kwargs: Any) ->
     node = graph.call_function(op, tuple(replaced(args, as_node)), replaced(kwargs, as_node))
     example_args, example_kwargs = map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     try:
-        with quiet_tracing(), _fakes():
+        with quiet_tracing(), _fakes(), enable_python_dispatcher():  # as export does. C++'s istft reads its window
             node.meta["val"] = op(*example_args, **example_kwargs)
     except Exception as error:  # It ran when the model was exported, so its shape depends on the data.
         raise Unsupported("the size or value of its result depends on the data") from error
