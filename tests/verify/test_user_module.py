@@ -47,8 +47,7 @@ def warming_up(self, x):
     ("step", "first"),
     [
         (smoothed, None),
-        (smoothed, torch.zeros(4, 4)),
-        (summed_in_place, torch.zeros(4, 4)),
+        (smoothed, torch.zeros(1)),
         (delayed, [torch.zeros(4, 4)]),
         (warming_up, 0),
     ],
@@ -58,6 +57,46 @@ def test_state_in_a_plain_attribute_is_refused_by_name(step, first):
     with pytest.raises(tosac.TosacError, match=r"plain attribute 0\.kept, .* register_buffer"):
         tosac.compile(model, torch.zeros(4, 4), target=FLOAT)
     torch.testing.assert_close(model[0].kept, first)
+
+
+@pytest.mark.parametrize("step", [smoothed, summed_in_place])
+def test_a_tensor_of_fixed_shape_in_a_plain_attribute_is_state(step):
+    model = nn.Sequential(Keeping(step, kept=torch.ones(4, 4))).eval()
+    compiled = tosac.compile(model, torch.zeros(4, 4), target=FLOAT)
+    assert not list(model.buffers()) and torch.equal(model[0].kept, torch.ones(4, 4))
+    with torch.no_grad():
+        for x in SAMPLES:
+            torch.testing.assert_close(compiled(x), model(x))
+
+
+def shifting(self, x):
+    oldest, self.kept, self.newer = self.kept, self.newer, x
+    return oldest
+
+
+def with_buffers(step, **buffers):
+    model = Keeping(step)
+    for name, value in buffers.items():
+        model.register_buffer(name, value)
+    return model.eval()
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_buffers_that_forward_assigns_to_are_state(is_nested):
+    model = with_buffers(shifting, kept=torch.ones(4, 4), newer=torch.ones(4, 4))
+    model = nn.Sequential(model).eval() if is_nested else model
+    compiled = tosac.compile(model, SAMPLES[0], target=FLOAT)
+    with torch.no_grad():
+        for x in SAMPLES:
+            torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("first", [None, torch.zeros(1)])
+def test_a_buffer_that_changes_its_shape_is_refused_if_it_matters(first):
+    with pytest.raises(tosac.TosacError, match=r"0\.kept, whose shape"):
+        tosac.compile(nn.Sequential(with_buffers(smoothed, kept=first)).eval(), SAMPLES[0], target=FLOAT)
+    harmless = nn.Sequential(with_buffers(recording, kept=first)).eval()
+    torch.testing.assert_close(tosac.compile(harmless, SAMPLES[0], target=FLOAT)(SAMPLES[1]), harmless(SAMPLES[1]))
 
 
 def caching(self, x):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tosac.frontend.copies import call, copy_of
+from tosac.frontend.rebinding import write_in_place
 from tosac_schemas.errors import TosacError
 
 _PYTORCHS_OWN = frozenset(vars(nn.Module()))
@@ -25,9 +26,11 @@ _LATER_COUNTS = (1, 2, 3, 100_003)  # A counter may matter only at some of its v
 def expose_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Makes a buffer of each such attribute that is a tensor of fixed shape. The caller must undo that."""
 
+    probe = _Probe(module, args, kwargs)
+
     def hidden() -> dict[str, Any]:
         with contextlib.suppress(Exception):  # Export will say what is wrong with a model that does not run.
-            return _Probe(module, args, kwargs).state()
+            return probe.state()
         return {}
 
     names = hidden()
@@ -36,28 +39,39 @@ def expose_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[
             holder = module.get_submodule(owner)
             holder.register_buffer(attribute, vars(holder).pop(attribute).detach().clone())
         names = hidden()
+    if buffers := [name for name in names if name in _buffers(module)]:
+        raise TosacError(
+            f"The model keeps state between calls in {', '.join(buffers)}, whose shape or dtype changes. Give each "
+            "such buffer a fixed shape and dtype from the start, or pass it in and return it."
+        )
     if names:
         raise TosacError(
             f"The model keeps state between calls in the plain attribute{'s' * (len(names) > 1)} {', '.join(names)}, "
             "which would stay at the first value for ever. Keep it in a tensor of a fixed shape from "
             "register_buffer, or pass it in and return it."
         )
+    if probe.rebound:
+        write_in_place(module, probe.rebound)
 
 
 class _Probe:
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._module, self._inputs = module, (args, kwargs)
+        self.rebound: list[str] = []  # the buffers that `state` saw replaced by tensors like them
 
     def state(self) -> dict[str, Any]:
-        """The attributes that matter, each with a later value."""
+        """The attributes that matter, and the buffers that do and change their type, each with a later value."""
         if (used := copy_of(self._module)) is None:
             return {}
-        held = dict(used.named_buffers())
+        held = _buffers(used)
         self._call(used, seed=1)
+        replaced = {name: value for name, value in _buffers(used).items() if value is not held.get(name)}
+        self.rebound = [name for name, value in replaced.items() if _is_alike(held.get(name), value)]
         for name, buffer in self._module.named_buffers():  # What a plain object shares with a buffer is not hidden.
             held[name].data = buffer.data.clone()
         before, after = _attributes(self._module), _attributes(used)
         written = {name: value for name, value in after.items() if name not in before or not _same(before[name], value)}
+        written |= {name: value for name, value in replaced.items() if name not in self.rebound}
         if not written:
             return {}
         counters = {name: value for name, value in written.items() if type(value) is type(before.get(name)) is int}
@@ -78,7 +92,8 @@ class _Probe:
         assert fresh is not None and copies is not None
         for name, value in vars(copies)["values"].items():
             owner, _, attribute = name.rpartition(".")
-            vars(fresh.get_submodule(owner))[attribute] = value
+            part = fresh.get_submodule(owner)
+            (part._buffers if attribute in part._buffers else vars(part))[attribute] = value
         with contextlib.suppress(Exception):
             return self._call(fresh, seed=2)
         return None
@@ -95,6 +110,12 @@ class _Probe:
 
 def _is_alike(a: Any, b: Any) -> bool:
     return isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def _buffers(module: nn.Module) -> dict[str, Any]:
+    """With those that are None so far."""
+    held = ((path, *item) for path, part in module.named_modules() for item in part._buffers.items())
+    return {f"{path}.{name}".lstrip("."): value for path, name, value in held}
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
