@@ -1,10 +1,12 @@
 """Complex numbers, the FFT family and audio front ends."""
 
+import pytest
 import torch
 from torch import fft, nn
 
-from judging import LITERT, MICRO, assert_right_and_whole, on_targets
-from toolkit import FLOAT, U55, U85, Net
+import tosac
+from judging import LITERT, MICRO, assert_right_and_whole, on_targets, worst_decibels
+from toolkit import FLOAT, U55, U85, Net, draw, settled
 
 WINDOW, SHORT_WINDOW = torch.hann_window(48), torch.hamming_window(20)
 MEL = (1 - (torch.arange(25.0) - torch.linspace(1, 23, 10)[:, None]).abs() / 2.5).relu()
@@ -64,3 +66,26 @@ def test_right_and_whole(target, case):
 def test_a_long_transform_is_factored():
     compiled = assert_right_and_whole(U55, lambda x: fft.rfft(x).abs(), (1, 2048), count=2)
     assert compiled.report.flash_bytes < 2048 * 2048 / 50
+
+
+def test_a_log_mel_that_int8_loses_warns_and_a_floor_mends_it():
+    def tone_in_quiet_noise():
+        return torch.sin(torch.arange(400.0)[None] * (0.3 + torch.rand(()))) + torch.randn(1, 400) * 1e-2
+
+    def log_mel(wave):
+        return (MEL @ torch.stft(wave, 48, 16, window=WINDOW, return_complex=True).abs().square() + 1e-6).log()
+
+    model, samples = settled(log_mel), draw(tone_in_quiet_noise, count=8)
+    with pytest.warns(tosac.TosacWarning, match="dB above its noise.*min_sqnr_db"):
+        tosac.compile(model, samples[0], target=U85, calibration=samples)
+    mended = tosac.compile(model, samples[0], target=U85, calibration=samples, min_sqnr_db=20)
+    assert worst_decibels(model, mended, samples) > 20
+
+
+@pytest.mark.parametrize(
+    ("example", "data", "message"),
+    [(torch.ones(4), torch.full((4,), 1j), "imaginary part"), (torch.full((4,), 1j), torch.full((4,), 1j) / 0, "NaN")],
+)
+def test_complex_calibration_data_is_checked(example, data, message):
+    with pytest.raises(tosac.TosacError, match=message):
+        tosac.compile(settled(torch.abs), example, target=U85, calibration=[data])

@@ -161,13 +161,15 @@ def _rows(
 def _converted(array: Any, wanted: InputTensor, place: str) -> torch.Tensor:
     given = to_tensor(array, wanted.dtype)
     mismatch = f"The model takes {wanted}, but {place} is {dtype_name(array.dtype)}"
-    if not wanted.dtype.is_floating_point:
+    if given.is_complex() and not wanted.dtype.is_complex:
+        raise TosacError(f"{mismatch}, and would lose its imaginary part. Convert the data.")
+    if not wanted.dtype.is_floating_point and not wanted.dtype.is_complex:
         if given.is_floating_point() and wanted.dtype == torch.uint8:
             raise TosacError(f"{mismatch}. Give images, or uint8 arrays of pixels that are not normalized.")
         if given.is_floating_point() or not torch.equal(given.to(wanted.dtype).long(), given.long()):
             raise TosacError(f"{mismatch}, with values that may not fit. Convert the data.")
         return given.to(wanted.dtype)
-    if not given.is_floating_point() and given.dtype != torch.bool:
+    if not (given.is_floating_point() or given.is_complex()) and given.dtype != torch.bool:
         raise TosacError(f"{mismatch}, so its scale is unknown. Convert it as in training, such as with x / 255.")
     tensor = given.to(wanted.dtype)
     if not tensor.sum().isfinite() and not tensor.isfinite().all():
