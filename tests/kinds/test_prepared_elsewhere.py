@@ -56,8 +56,11 @@ def ragged(layer, x, lengths=(2, 4, 1, 4)):
     return rnn.pad_packed_sequence(steps, padding_value=-1.0)[0], last
 
 
-def test_packed_sequences_of_constant_lengths():
-    assert_right_and_whole(FLOAT, Net(ragged, nn.GRU(3, 4, bidirectional=True)), (5, 4, 3))
+@pytest.mark.parametrize(
+    ("target", "layer"), [(FLOAT, nn.GRU(3, 4, bidirectional=True)), (U55, nn.LSTM(3, 4))], ids=["gru", "lstm"]
+)
+def test_packed_sequences_of_constant_lengths(target, layer):
+    assert_right_and_whole(target, Net(ragged, layer), (5, 4, 3))
 
 
 def test_packed_sequences_of_run_time_lengths_are_refused():

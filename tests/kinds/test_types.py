@@ -1,7 +1,9 @@
 """Floats of other widths, bytes and booleans, inside a model and at its ports."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,8 @@ from catalogue import ids
 from firmware_rig import assert_c_agrees
 from judging import EXACT, LITERT, MICRO, assert_right_and_whole, flags, on_targets, shipped, worst_decibels
 from toolkit import FLOAT, U55, U85, Net, assert_whole, draw, settled
+from tosac.ir.arrays import as_pairs
+from tosac.runtime.litert import Interpreter
 
 
 @pytest.mark.parametrize(
@@ -80,3 +84,29 @@ def test_such_ports_survive_a_bundle_and_every_format(tmp_path):
     assert_c_agrees(compiled, samples, tmp_path)
     assert json.loads((tmp_path / "bundle/manifest.json").read_text())["format_version"] == 3
     torch.testing.assert_close(tosac.load(tmp_path / "bundle")(*samples[0]), compiled(*samples[0]), rtol=0, atol=0)
+
+
+def test_such_ports_in_a_tflite_file(tmp_path):
+    """The file runs as firmware would run it: on bytes that only the manifest explains."""
+    model, samples = settled(every_port), draw(*PORTS)
+    shipped(model, samples, MICRO, layout="pytorch").save(tmp_path)
+    (ports,) = json.loads((tmp_path / "manifest.json").read_text())["partitions"]
+    assert [port["dtype"] for port in ports["outputs"]] == ["int8", "uint8", "bool", "int8"]
+    run, grid = Interpreter((tmp_path / "partition0.tflite").read_bytes(), "micro"), ports["inputs"][0]
+    for z, mask in samples:
+        levels = (torch.view_as_real(z) / grid["scale"] + grid["zero_point"]).round().clamp(-128, 127)
+        results = run([levels.to(torch.int8).numpy(), mask.numpy()])
+        for got, port, wanted in zip(results, ports["outputs"], model(z, mask), strict=True):
+            reals = (got.astype(np.float32) - (port["zero_point"] or 0)) * (port["scale"] or 1)
+            allowed = {"int8": 0.15, "uint8": 4, "bool": 0}[port["dtype"]]
+            np.testing.assert_allclose(reals, as_pairs(wanted).float(), rtol=0, atol=allowed)
+
+
+def test_the_third_format_still_opens():
+    released = Path(__file__).parents[1] / "bundles" / "version3"
+    compiled = tosac.load(released)
+    assert compiled.report.to_json()["format_version"] == 3
+    with np.load(released.with_suffix(".npz")) as recorded:
+        for runtime in ("default", "reference", "npu"):
+            for index, result in enumerate(compiled.on(runtime)(recorded["z"], recorded["mask"])):
+                torch.testing.assert_close(result, torch.from_numpy(recorded[f"output{index}"]))
