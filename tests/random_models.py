@@ -74,7 +74,7 @@ class RandomNet(nn.Module):
             sources = [max(len(tensors) - rng.choice([1, 1, 1, 2, 3]), 0)]
             x, kind = tensors[sources[0]], rng.random()
             if rng.random() < on_host:
-                step = rng.choice([lambda x: x.sort(-1).values, lambda x: x.cummax(1).values])
+                step = rng.choice([lambda x: x.sort(-1).values, lambda x: x.sort(1, descending=True).values])
             elif kind < 0.5:
                 self.layers.append(settled(_layer(rng, x), rng.randrange(1000)))
                 step = self.layers[-1]

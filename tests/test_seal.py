@@ -21,7 +21,7 @@ class Split(nn.Module):
         self.encoder, self.head = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), nn.Linear(8, 4)
 
     def forward(self, x):
-        return self.head(self.encoder(x)).topk(2).values + torch.arange(2.0)
+        return self.head(self.encoder(x)).sort().values[..., 2:] + torch.arange(2.0)
 
 
 @pytest.fixture(scope="module")

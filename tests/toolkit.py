@@ -24,6 +24,13 @@ class Net(nn.Module):
         return self.function(*self.parts, *inputs)
 
 
+class OnTheHost(Net):
+    """With `overrides=KEEP_ON_THE_HOST`, for a test of the host's form of what an NPU could take."""
+
+
+KEEP_ON_THE_HOST = {OnTheHost: "float"}
+
+
 def settled(model, seed=0):
     """A copy in eval mode with seeded weights, and batch norms that are far from the identity."""
     model = copy.deepcopy(model if isinstance(model, nn.Module) else Net(model))

@@ -88,7 +88,7 @@ def test_channels_last_examples_and_a_pt2_file(tmp_path):
 
 
 def with_host_operators(layer, x, ids):
-    values, places = layer(x).topk(2)
+    values, places = layer(x).sort()
     chosen = x[x[:, 0] > 0].double().sum().float()
     return (
         values.tanh() * chosen,
@@ -127,7 +127,7 @@ def test_the_first_format_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format version 3"),
+        ({"format_version": 4}, "format version 4"),
         ({"files": ["../outside", "partition0.tosa", "partition0.ethosu.bin"]}, "not among|outside"),
         ({"partitions": []}, "damaged"),
     ],

@@ -73,9 +73,13 @@ def test_a_hash_that_needs_64_bits_stays_on_the_host(target):
     assert decibels(model, compiled, samples) == float("inf")
 
 
-def test_bfloat16_needs_its_extension():
-    compiled = build(Net(torch.tanh), draw(lambda: torch.randn(4).bfloat16()), FLOAT)
-    assert "bf16" in compiled.report.host_ops[0].reason
+@pytest.mark.parametrize(("target", "stored"), [(FLOAT, "float32"), (f"{FLOAT}+bf16", "bfloat16")])
+def test_bfloat16_is_widened_without_its_extension(target, stored):
+    model, samples = Net(torch.tanh), draw(lambda: torch.randn(4).bfloat16())
+    compiled = build(model, samples, target)
+    assert_whole(compiled)
+    assert compiled.report.partitions[0].inputs[0].dtype == stored
+    assert decibels(model, compiled, samples) > 40
 
 
 @pytest.mark.parametrize("target", [FLOAT, INTEGER, U55, U85])

@@ -53,11 +53,10 @@ def test_tags_and_to_backend():
 
 
 def test_a_broken_limit_is_reported_with_its_values_and_module():
-    model = settled(nn.Sequential(nn.Linear(4, 200), Net(lambda x: x.argmax(-1))))
-    (cause,) = build(model, draw((1, 4)), U55).report.host_ops
+    model = settled(nn.Sequential(nn.Linear(4, 4), Net(lambda x: x @ x.t())))
+    (cause,) = build(model, draw((3, 4)), U55, activations="int16").report.host_ops
     assert cause.module == "1"
-    assert "200" in cause.reason
-    assert "127" in cause.reason
+    assert "int8 matrices, not int16" in cause.reason
 
 
 def test_knock_on_effects_are_not_reported_as_causes():
@@ -69,7 +68,7 @@ def test_knock_on_effects_are_not_reported_as_causes():
 
 
 def test_a_partition_that_only_moves_data_is_dropped():
-    model, samples = settled(lambda x: x.sort(1).values.t()[1:].cummax(0).values.tanh()), draw((4, 5))
+    model, samples = settled(lambda x: x.sort(1).values.t()[1:].sort(0).values.tanh()), draw((4, 5))
     compiled = build(model, samples, FLOAT)
     assert [partition.operators for partition in compiled.report.partitions] == [{"TANH": 1}]
     assert decibels(model, compiled, samples) > 100
@@ -103,7 +102,7 @@ def test_partitions_are_convex_and_what_is_tagged_compiles(seed):
             if t in left[s] or t != tag
         }
         assert tag is None or tag not in left[node]
-    assert {op.op.split(".")[1] for op in result.host_ops} <= {"sort", "cummax"}
+    assert {op.op.split(".")[1] for op in result.host_ops} <= {"sort"}
     with warnings.catch_warnings(action="ignore", category=tosac.TosacWarning):
         lowered = tosac.to_backend(program, tosac.Partitioner(FLOAT))
     assert lowered.report.host_ops == result.host_ops
@@ -115,5 +114,5 @@ def test_random_networks_in_integers(seed):
     model, target = RandomNet(seed, on_host=0.05), (INTEGER, U55, U85, U55)[seed % 4]
     samples = draw(model.shape)
     compiled = build(model, samples, target, npu_compiler=True, layout="pytorch" if seed % 3 == 0 else "npu")
-    assert {op.op.split(".")[1] for op in compiled.report.host_ops} <= {"sort", "cummax"}
+    assert {op.op.split(".")[1] for op in compiled.report.host_ops} <= {"sort"}
     assert decibels(model, compiled, samples) > 18

@@ -18,6 +18,7 @@ import sensor
 import tosac
 from executorch_flow.flow import Pte, lower
 from pt2e.helpers import IMAGE, U55, Wired, draw, quantize, small_cnn, sqnr
+from toolkit import KEEP_ON_THE_HOST, OnTheHost
 from tosac.executorch import Partitioner, on_host
 from tosac.executorch.pte import _decode, _encode, build_pte
 from tosac.pt2e import Quantizer
@@ -116,7 +117,8 @@ def test_a_bundle_with_integer_ports_is_its_own_command_stream_and_nothing_else(
 
 
 def test_a_bundle_with_float_ports_converts_and_keeps_its_host_operators():
-    bundle = bundle_of(Wired(lambda a, b, x: b(a(x).topk(3)[0]), nn.Conv2d(4, 5, 1), nn.Conv2d(5, 2, 1)))
+    model = nn.Sequential(nn.Conv2d(4, 5, 1), OnTheHost(lambda x: x.topk(3)[0]), nn.Conv2d(5, 2, 1))
+    bundle = bundle_of(model, overrides=KEEP_ON_THE_HOST)
     pte = Pte(build_pte(bundle, "float"))
     assert pte.backends == ["EthosUBackend"] * 2
     assert {"quantized_decomposed::quantize_per_tensor", "aten::topk"} <= set(pte.operators)

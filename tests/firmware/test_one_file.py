@@ -8,7 +8,7 @@ from torch import nn
 from catalogue import ids
 from corstone import firmware, run_firmware
 from firmware_rig import STRICT, assert_file_agrees, run_tool
-from toolkit import U55, Net, build, draw, settled
+from toolkit import KEEP_ON_THE_HOST, U55, Net, OnTheHost, build, draw, settled
 from tosac.ir.grids import to_reals
 from tosac.runtime.ports import encode
 from tosac_serializer.tflite import read_tflite
@@ -16,20 +16,28 @@ from tosac_serializer.tflite import read_tflite
 pytest.importorskip("tflite_micro")
 
 
-def gate(first, second, x):
+def gate(first, second, host, x):
     y = first(x)
-    return second(torch.where(y > 0.3, y, y * 0.1 - 1) * (y > y.mean()).float()) + y[:, :4, 1:-1, 1:-1]
+    return second(host(y, y * 0.1 - 1, y.mean())) + y[:, :4, 1:-1, 1:-1]
 
 
-def best_rows(first, second, x):
+def best_rows(first, second, host, x):
     y = first(x).flatten(2)[0].t()
-    return second(y[y[:, 0].topk(5).indices].reshape(1, 5, 1, 8).permute(0, 3, 1, 2).expand(1, 8, 5, 3))
+    return second(host(y).reshape(1, 5, 1, 8).permute(0, 3, 1, 2).expand(1, 8, 5, 3))
 
 
-@pytest.mark.parametrize("function", [gate, best_rows])
-def test_arms_firmware_runs_the_whole_model(function, tmp_path):
-    samples, model = draw((1, 3, 12, 12)), settled(Net(function, nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 3)))
-    compiled = build(model, samples, U55, npu_compiler=True, check=True, formats="tflite", layout="pytorch")
+@pytest.mark.parametrize(
+    ("function", "on_the_host"),
+    [
+        (gate, lambda y, low, mean: torch.where(y > 0.3, y, low) * (y > mean).float()),
+        (best_rows, lambda y: y[y[:, 0].topk(5).indices]),
+    ],
+    ids=["gate", "best_rows"],
+)
+def test_arms_firmware_runs_the_whole_model(function, on_the_host, tmp_path):
+    model = settled(Net(function, nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 3), OnTheHost(on_the_host)))
+    samples, options = draw((1, 3, 12, 12)), {"formats": "tflite", "layout": "pytorch", "overrides": KEEP_ON_THE_HOST}
+    compiled = build(model, samples, U55, npu_compiler=True, check=True, **options)
     compiled.save(tmp_path / "bundle")
     data, partitions = (tmp_path / "bundle/model.vela.tflite").read_bytes(), compiled.report.partitions
     (port,), given = read_tflite(data).outputs, encode(*samples[1], partitions[0].inputs[0]).tobytes()
@@ -41,18 +49,24 @@ def test_arms_firmware_runs_the_whole_model(function, tmp_path):
     np.testing.assert_allclose(result, compiled(*samples[1]).ravel(), rtol=0, atol=port.type.quant.scale / 2)
 
 
+def top(x, count):
+    """As `topk`, but no target takes it."""
+    return [each[..., :count] for each in x.sort(descending=True, stable=True)]
+
+
 def best_classes(x):
     scores, classes = x.tanh().max(-1)
-    return classes[scores.topk(3).indices], (scores.topk(3).values > 0.5).sum()
+    best, places = top(scores, 3)
+    return classes[places], (best > 0.5).sum()
 
 
 CASES = {
     "best_classes": (best_classes, (10, 5)),
-    "top_k": (lambda x: x.tanh().topk(3), (2, 20)),
+    "top_k": (lambda x: top(x.tanh(), 3), (2, 20)),
     "median": (lambda x: x.tanh().median(0), (7, 3)),
     "in_float": (lambda x: x.tanh().sort().values.cumsum(0)[:, 1:].relu(), (3, 8)),
-    "lookup": (Net(lambda table, x: table(x).tanh().topk(2).indices, nn.Embedding(9, 6)), ids(9, 1, 4)),
-    "twice_and_unchanged": (lambda x, y: (*[x.tanh().topk(2).values] * 2, y), (1, 6), (3,)),
+    "lookup": (Net(lambda table, x: top(table(x).tanh(), 2)[1], nn.Embedding(9, 6)), ids(9, 1, 4)),
+    "twice_and_unchanged": (lambda x, y: (*[x.tanh().sort().values] * 2, y), (1, 6), (3,)),
 }
 
 

@@ -12,7 +12,7 @@ from catalogue import ids
 from cortex_m55 import self_test_on_qemu
 from firmware_rig import assert_c_agrees, running
 from random_models import RandomNet
-from toolkit import U55, U85, Net, build, draw, settled
+from toolkit import KEEP_ON_THE_HOST, U55, U85, Net, OnTheHost, build, draw, settled
 from tosac.cpu import formulas
 from tosac.frontend.registry import CPU_RULES
 
@@ -85,17 +85,17 @@ def test_other_memory_modes(mode, tmp_path):
 class Cache(nn.Module):
     def __init__(self):
         super().__init__()
-        self.project = nn.Linear(8, 8)
+        self.project, self.write = nn.Linear(8, 8), OnTheHost(torch.index_copy)
         self.register_buffer("rows", torch.zeros(1, 64, 8))
 
     def forward(self, x, position):
-        self.rows.index_copy_(1, position, self.project(x))
+        self.rows.copy_(self.write(self.rows, 1, position, self.project(x)))
         return self.rows.sum(1).tanh()
 
 
 def test_state_lives_in_the_arena_and_starts_afresh_after_an_error(tmp_path):
     samples = draw((1, 1, 8), ids(64, 1))
-    compiled = in_c(settled(Cache()), samples)
+    compiled = in_c(settled(Cache()), samples, overrides=KEEP_ON_THE_HOST)
     assert compiled.report.memory.state_bytes == 64 * 8
     with running(compiled, tmp_path) as program:
 
@@ -175,18 +175,22 @@ def test_a_wrong_rule_is_caught_when_compiling(monkeypatch):
 
 def test_the_self_test_notices_a_wrong_kernel(monkeypatch, tmp_path):
     monkeypatch.setitem(formulas._FUNCTIONS, "aten.atan2.default", "hypotf")
-    compiled = in_c(settled(lambda x: x.tanh().atan2(x)), draw((2, 6)))
+    compiled = in_c(settled(lambda x: x.tanh().atan2(x.flip(0))), draw((2, 6)))
     with running(compiled, tmp_path) as program:
         assert program.ask(b"t") > 100
 
 
-def listener(layer, x):
-    power = torch.stft(x, 64, 32, window=torch.hann_window(64), return_complex=True).abs() ** 2
-    return layer((power + 1e-6).log().mT).mean(1).topk(3)
+def magnitudes(x):
+    return torch.stft(x, 64, 32, window=torch.hann_window(64), return_complex=True).abs()
+
+
+def listener(spectrum, layer, best, x):
+    return best(layer((spectrum(x) ** 2 + 1e-6).log().mT).mean(1), 3)
 
 
 def test_a_spectrum_and_a_ranking_pass_the_self_test_on_a_cortex_m55(tmp_path):
-    outcome = self_test_on_qemu(in_c(settled(Net(listener, nn.Linear(33, 12))), draw((1, 512))), tmp_path)
+    model = settled(Net(listener, OnTheHost(magnitudes), nn.Linear(33, 12), OnTheHost(torch.topk)))
+    outcome = self_test_on_qemu(in_c(model, draw((1, 512)), overrides=KEEP_ON_THE_HOST), tmp_path)
     assert outcome.error == 0 and outcome.jobs >= 2 and 17 * 64 * 6 < outcome.instructions < 1e6
 
 
