@@ -89,3 +89,14 @@ def test_a_log_mel_that_int8_loses_warns_and_a_floor_mends_it():
 def test_complex_calibration_data_is_checked(example, data, message):
     with pytest.raises(tosac.TosacError, match=message):
         tosac.compile(settled(torch.abs), example, target=U85, calibration=[data])
+
+
+def test_a_model_of_only_complex_numbers_needs_calibration():
+    with pytest.raises(tosac.TosacError, match="pass calibration"):
+        tosac.compile(settled(torch.square), torch.full((4,), 1j), target=U85)
+
+
+def test_the_cosine_counts_imaginary_parts():
+    model, samples = settled(lambda x: torch.complex(torch.ones(8), x * 3)), draw((8,), count=8)
+    compiled = tosac.compile(model, samples[0], target=U85, calibration=samples, metric="cosine", min_metric=0.999999)
+    assert worst_decibels(model, compiled, samples) > 57

@@ -86,6 +86,12 @@ def test_such_ports_survive_a_bundle_and_every_format(tmp_path):
     torch.testing.assert_close(tosac.load(tmp_path / "bundle")(*samples[0]), compiled(*samples[0]), rtol=0, atol=0)
 
 
+def test_verify_follows_such_ports_through_every_layer():
+    samples = draw(*PORTS)
+    verification = shipped(settled(every_port), samples, U55).verify(samples, min_sqnr_db=25)
+    assert verification.passed and verification.layers
+
+
 def test_such_ports_in_a_tflite_file(tmp_path):
     """The file runs as firmware would run it: on bytes that only the manifest explains."""
     model, samples = settled(every_port), draw(*PORTS)

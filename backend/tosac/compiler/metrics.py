@@ -40,7 +40,9 @@ def _same_class(a: "Tensor", b: "Tensor") -> "tuple[Tensor, Tensor]":
 def _cosine(a: "Tensor", b: "Tensor") -> "tuple[Tensor, Tensor]":
     from torch import cosine_similarity
 
-    return _each(cosine_similarity(a.double().ravel(), b.double().ravel(), dim=0))
+    from tosac.ir.arrays import as_pairs
+
+    return _each(cosine_similarity(as_pairs(a).double().ravel(), as_pairs(b).double().ravel(), dim=0))
 
 
 METRICS: Mapping[str, Metric] = {

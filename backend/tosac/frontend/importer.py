@@ -111,7 +111,7 @@ class _Importer:
             constant_nodes=constant,
             weight_scales=self.weight_scales,
             is_quantized=self.is_quantized(),
-            has_floats=any(dtype is not None and dtype.is_floating_point for dtype in dtypes),
+            has_floats=any(dtype is not None and dtype.to_real().is_floating_point for dtype in dtypes),
             import_for_cpu=import_for_cpu,
             narrows_floats=any(_is_double(node) for node in self.meanings if node.name not in constant),
         )

@@ -16,7 +16,7 @@ from tosac.ir.liveness import expiring
 from tosac.ir.model import Buffer, Sample, in_order
 from tosac.ir.primitives import Kind, traits
 from tosac.quantize.noise import Noise
-from tosac_schemas.graph import Array, Graph, Op, TensorType, Value
+from tosac_schemas.graph import Array, DType, Graph, Op, TensorType, Value
 
 Tensors = Mapping[Value, Tensor]
 _RERUNS = 24
@@ -66,7 +66,7 @@ def simulate(
         watch(value, tensors[value])
 
     for value, tensor in zip(graph.inputs, inputs, strict=True):
-        store(value, tensor.float() if value.type.quant else as_mid(tensor, value.dtype))
+        store(value, as_mid(tensor, DType.FP32 if value.type.quant else value.dtype))
     for op, expired in zip(graph.ops, expiring(graph.ops, graph.outputs), strict=True):
         for value, tensor in zip(op.outputs, meaning(op, tensors), strict=True):
             store(value, tensor)

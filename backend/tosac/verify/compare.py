@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 
+from tosac.ir.arrays import as_pairs
 from tosac.ir.model import Sample
 from tosac.ir.primitives import traits
 from tosac.ir.structure import output_names
@@ -128,9 +129,10 @@ class _Inspection:
         self._samples.append(sample)
         self._floats.append(floats)
         for index, (imported, observed) in enumerate(self._noises):
-            if actual[index].is_floating_point():
-                imported.add((expected or floats)[index], floats[index])
-                observed.add(floats[index], actual[index])
+            wanted, exact, got = (as_pairs(each[index]) for each in (expected or floats, floats, actual))
+            if got.is_floating_point():
+                imported.add(wanted, exact)
+                observed.add(exact, got)
 
     def faults(self) -> Iterator[Fault]:
         layers, graph = self.blueprint.layers(), self.blueprint.graph

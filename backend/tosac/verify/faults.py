@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from tosac.ir.evaluate import scalar_function
@@ -70,7 +69,9 @@ class Audit:
                 tensors[op.output], fused[op.output] = rounded(expected, type), blamed
                 continue
             array = held[self._makers[op.output]].reshape(type.shape)
-            actual = tensors[op.output] = reals(array.view(np.uint8) if type.dtype is DType.UINT8 else array, type)
+            if type.dtype in (DType.UINT8, DType.BOOL):  # which the file may call int8
+                array = array.view(type.dtype.numpy)
+            actual = tensors[op.output] = reals(array, type)
             if type.quant:
                 actual = actual - (actual - expected).clamp(-_rounding(op), _rounding(op))
             self._unexplained[blamed].add(expected, actual)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tosac.compiler.metrics import METRICS, Metric
 from tosac.compiler.options import Options
+from tosac.ir.arrays import as_pairs, as_result
 from tosac.ir.structure import Structure, assemble
 from tosac.quantize.fidelity import fidelities
 from tosac.quantize.noise import EXACT_DB
@@ -98,6 +99,8 @@ class _ByMetric(Goal):
 
 def _amplified(expected: Results, actual: Results, gain: float) -> Results:
     def one(wanted: Tensor, got: Tensor) -> Tensor:
+        if wanted.is_complex():
+            return as_result(one(as_pairs(wanted), as_pairs(got)), got.dtype)
         if gain == 1 or not wanted.is_floating_point() or wanted.shape != got.shape or not wanted.numel():
             return got
         both = torch.stack([wanted, got])
