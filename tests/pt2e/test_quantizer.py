@@ -170,3 +170,10 @@ def test_outlier_channels_are_equalized_in_a_copy_of_the_weights(make):
     assert not compiled.report.host_ops and torch.equal(model(*new), expected) and sqnr(expected, prepared(*new)) > 90
     least = sqnr(expected, plain.module()(*new)) + 3
     assert sqnr(expected, program.module()(*new)) > least and sqnr(expected, compiled(*new)) > least
+
+
+def test_complex_numbers_are_left_in_float():
+    model, samples = Wired(lambda x: torch.fft.rfft(x.tanh()).abs().tanh()), draw((2, 8))
+    compiled = tosac.compile(quantize(model, samples), target=U55, npu_compiler=False)
+    assert [each.op for each in compiled.report.host_ops] == ["aten.fft_rfft.default", "aten.abs.default"]
+    assert sqnr(model(*samples[0]), compiled(*samples[0])) > 30

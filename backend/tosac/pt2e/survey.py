@@ -4,7 +4,9 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer
@@ -27,6 +29,11 @@ def computes(op: Op) -> bool:
 
 def _is_by_constant(operators: Sequence[Op], kind: Kind) -> bool:
     return [op.kind for op in operators] == [kind] and any(value.is_constant for value in operators[0].inputs)
+
+
+def _is_complex(node: Node) -> bool:
+    """PT2E has no observer or quantize node for such a tensor."""
+    return any(isinstance(each, Tensor) and each.is_complex() for each in tree_leaves(node.meta.get("val")))
 
 
 def _by_node(graph: Graph) -> defaultdict[str, list[Op]]:
@@ -58,7 +65,7 @@ class Survey:
             return False
         if node.target is operator.getitem and not any(map(self.is_delegated, node.all_input_nodes)):
             return False
-        return node.name not in self._on_host
+        return node.name not in self._on_host and not any(map(_is_complex, (node, *node.all_input_nodes)))
 
     def precision(self, node: Node) -> Precision:
         return self.placer.precisions.by_node.get(node.name, self.placer.precisions.default)
