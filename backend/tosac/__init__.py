@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tosac.api.compiled import Compiled as Compiled
-    from tosac.api.compiled import load as load
+    from tosac.api.compiled_methods import CompiledMethods as CompiledMethods
     from tosac.api.compiling import compile as compile
     from tosac.api.compiling import compile_all as compile_all
+    from tosac.api.loading import load as load
+    from tosac.api.methods import compile_methods as compile_methods
     from tosac.frontend.registry import register_decomposition as register_decomposition
     from tosac.ir.ranking import nms as nms
     from tosac.partitioner import Partitioner as Partitioner
@@ -29,7 +31,10 @@ _MODULES = {
     "tosac.frontend.registry": ("register_decomposition",),
     "tosac.ir.ranking": ("nms",),
     "tosac.partitioner": ("Partitioner", "to_backend"),
-    "tosac.api.compiled": ("Compiled", "load"),
+    "tosac.api.compiled": ("Compiled",),
+    "tosac.api.compiled_methods": ("CompiledMethods",),
+    "tosac.api.loading": ("load",),
+    "tosac.api.methods": ("compile_methods",),
     "tosac.runtime.simulator": ("register_kernel",),
     "tosac.targets.settings": ("VelaOptions",),
     "tosac_schemas.errors": ("TosaValueError", "TosacError", "TosacWarning"),

@@ -1,7 +1,8 @@
 """The errors that tosac raises on purpose. Any other exception is a bug."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class TosacError(Exception):
@@ -38,3 +39,12 @@ def require(holds: object, reason: str, advice: str = "") -> None:
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence with a space before it, or nothing."""
     return "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1, cutoff))
+
+
+@contextlib.contextmanager
+def in_method(name: str) -> Iterator[None]:
+    """Says which of several methods an error is about."""
+    try:
+        yield
+    except TosacError as error:
+        raise TosacError(f"In the method {name}: {error}") from error

@@ -163,6 +163,19 @@ class Program(_Entry):
     pixel_input: bool = False  # this program takes the pixels
 
 
+class Method(_Entry):
+    """One of several entry points. States of one name, in any of their programs, are one state."""
+
+    partitions: tuple[NonNegativeInt, ...]  # Its program numbers them by their places in this list.
+    program: Program
+    files: tuple[str, ...]
+    host_ops: tuple[HostOp, ...] = ()
+    memory: Memory | None = None  # as if it were the only method
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    sqnr_db: dict[str, float] = {}
+
+
 class Checksum(_Entry):
     size: NonNegativeInt
     sha256: str
@@ -182,6 +195,13 @@ class Manifest(_Entry):
     sqnr_db: dict[str, float] = {}  # of each output against the float model, on some calibration samples
     versions: dict[str, str] = {}  # of tosac, torch and, if it ran, vela. The first bundles have none.
     checksums: dict[str, Checksum] = {}
+    methods: dict[str, Method] = {}  # If there are any, `program` is empty, and the other keys cover them all.
+
+    def of_method(self, name: str) -> "Manifest":
+        method = self.methods[name]
+        own = dict(method) | {"partitions": tuple(self.partitions[index] for index in method.partitions)}
+        checksums = {file: checksum for file, checksum in self.checksums.items() if file in method.files}
+        return Manifest.model_validate(dict(self) | own | {"checksums": checksums, "methods": {}})
 
     @property
     def has_command_streams(self) -> bool:
@@ -207,6 +227,10 @@ class Manifest(_Entry):
         named = {name for partition in self.partitions for name in partition.files.values()} | {program.constants}
         if missing := named - {*self.files, None}:
             raise ValueError(f"{min(map(str, missing))} is not among the files")
+        for name, method in self.methods.items():
+            if max(method.partitions, default=-1) >= len(self.partitions) or not {*method.files} <= {*self.files}:
+                raise ValueError(f"the method {name} has a partition or a file that the bundle lacks")
+            self.of_method(name)
         return self
 
     def to_bytes(self) -> bytes:

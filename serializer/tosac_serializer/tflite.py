@@ -23,6 +23,15 @@ _MODEL_SUBGRAPHS, _SUBGRAPH_TENSORS, _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 0,
 
 
 class _Writer(Writer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._buffers: dict[bytes, int] = {}
+
+    def buffer(self, data: bytes) -> int:
+        if data not in self._buffers:
+            self._buffers[data] = self.table("o", self.vector(data, alignment=_ALIGNMENT))
+        return self._buffers[data]
+
     def tensor(self, type: TensorType, name: str, buffer: int) -> int:
         fields = self.ints(type.shape), TYPES[type.dtype], buffer, self.string(name)
         if type.quant is None:
@@ -69,7 +78,17 @@ def write_tflite(graph: Graph, offsets: Mapping[Value, int] | None = None) -> by
 
     `offsets` are places in TFLite Micro's arena.
     """
-    w, names = _Writer(), tensor_names(graph)
+    return _write(_Writer(), graph, offsets)
+
+
+def write_nested(graphs: Sequence[Graph]) -> list[bytes]:
+    """A file for each graph. Each one ends in the one before, and uses that one's constants where they are equal."""
+    writer = _Writer()
+    return [_write(writer, graph, None) for graph in graphs]
+
+
+def _write(w: _Writer, graph: Graph, offsets: Mapping[Value, int] | None) -> bytes:
+    names = tensor_names(graph)
     numbers = {value: index for index, value in enumerate(names)}
     contents = {b"": 0}
     buffers = [w.table("")]
@@ -78,7 +97,7 @@ def write_tflite(graph: Graph, offsets: Mapping[Value, int] | None = None) -> by
         data = np.asarray(value.data, value.dtype.numpy).tobytes()
         stored[value] = contents.setdefault(data, len(contents))
         if stored[value] == len(buffers):
-            buffers.append(w.table("o", w.vector(data, alignment=_ALIGNMENT)))
+            buffers.append(w.buffer(data))
 
     # A runtime looks up one kernel for each kind, so that kind is written with the highest version that it needs.
     versions: dict[str, int] = {}

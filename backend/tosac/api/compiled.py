@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ from torch import nn
 
 from tosac.compiler.options import check_decibels
 from tosac.frontend.data.samples import iter_samples
+from tosac.frontend.entry_points import EntryPoint
 from tosac.frontend.interface import signature_of
 from tosac.frontend.models import export_model
 from tosac.frontend.original import Original
+from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import assemble
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor
+from tosac.runtime.executor import Executor, States
 from tosac.runtime.report import Report
 from tosac.targets.base import runners
 from tosac.verify.blueprint import Blueprint
@@ -30,10 +33,12 @@ from tosac_schemas.manifest import Program
 class Compiled:
     """What `tosac.compile` and `tosac.load` return. Call it as you would call the model."""
 
-    def __init__(self, bundle: Bundle, runtime: str = "default", blueprint: Blueprint | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, runtime: str = "default", blueprint: Blueprint | None = None, states: States | None = None
+    ) -> None:
         self._bundle, self._blueprint = bundle, blueprint
         self._signature = InputSignature.from_json(bundle.manifest.program.signature)
-        self._executor = Executor(bundle, runners(bundle, runtime))
+        self._executor = Executor(bundle, runners(bundle, runtime), states)
 
     @property
     def report(self) -> Report:
@@ -57,9 +62,7 @@ class Compiled:
                 raise TosacError("The model's weights have changed since the compile. Compile again, or pass model=.")
             blueprint = None
         original = blueprint.original if blueprint and model is None else _original(model, program, self._signature)
-        mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
-        samples = iter_samples(data, self._signature, mean=mean, std=std, allow_arrays=True)
-        return verify(self._bundle, original, samples, min_sqnr_db, blueprint)
+        return verify(self._bundle, original, samples_for(program, data), min_sqnr_db, blueprint)
 
     def save_report(self, path: str | Path, data: Any = None) -> None:
         """Writes one HTML file. `data` is samples to verify on, or what `verify` has already returned."""
@@ -82,19 +85,31 @@ class Compiled:
         return assemble(self._bundle.manifest.program.output_structure, outputs)
 
 
-def load(path: str | Path) -> Compiled:
-    """Reads a bundle that `Compiled.save` or `tosac compile` wrote."""
-    return Compiled(Bundle.load(path))
-
-
 def _original(model: Any, program: Program, signature: InputSignature) -> Original:
+    model = entry.as_module() if (entry := EntryPoint.of(model)) else model
+    exported = export_model(model, *examples_for(program) if isinstance(model, nn.Module) else ())
+    original = Original.of(model, exported, program.pixel_input, program.mean, program.std)
+    check_takes(original, signature)
+    return original
+
+
+def examples_for(program: Program) -> Any:
+    """The arguments and the keywords of a call of the model that was compiled."""
+    signature = InputSignature.from_json(program.signature)
     examples = [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in signature.tensors]
     if program.pixel_input:  # the model itself takes float NCHW images
         examples = [x.permute(0, 3, 1, 2).float() if x.dtype == torch.uint8 and x.ndim == 4 else x for x in examples]
-    exported = export_model(model, *assemble(signature.structure, examples) if isinstance(model, nn.Module) else ())
-    original = Original.of(model, exported, program.pixel_input, program.mean, program.std)
+    return assemble(signature.structure, examples)
+
+
+def check_takes(original: Original, signature: InputSignature) -> None:
     theirs = signature_of(original.program).tensors
     if [(t.shape, t.dtype) for t in theirs] != [(t.shape, t.dtype) for t in signature.tensors]:
         taken = (", ".join(map(str, tensors)) for tensors in (theirs, signature.tensors))
         raise TosacError("The model takes {}, and the bundle {}. Pass the model that was compiled.".format(*taken))
-    return original
+
+
+def samples_for(program: Program, data: Any) -> Iterator[Sample]:
+    """Images are normalized as they were for calibration."""
+    mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
+    return iter_samples(data, InputSignature.from_json(program.signature), mean=mean, std=std, allow_arrays=True)

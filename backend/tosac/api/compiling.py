@@ -78,7 +78,7 @@ def compile_all(
 
 
 @contextlib.contextmanager
-def _without_full_collections() -> Iterator[None]:
+def without_full_collections() -> Iterator[None]:
     """Each one walks all of PyTorch's objects and the graph's, so a long model would cost more than its share."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
@@ -89,7 +89,7 @@ def _without_full_collections() -> Iterator[None]:
             gc.set_threshold(young, middle, old)
 
 
-@_without_full_collections()
+@without_full_collections()
 def _compile(
     model: Source,
     args: Any,
@@ -100,17 +100,13 @@ def _compile(
 ) -> list[Compiled]:
     options = Options.parse(given)
     targets = [get_target(name, options.settings) for name in names]
-    for target in targets:
-        if calibration is not None and not target.activation_types:
-            raise TosacError(f"{target.name} computes in float. Leave out calibration=, or choose an integer target.")
     if options.has_a_goal and calibration is None:
         goal = "min_sqnr_db" if options.metric is None else "metric"
         raise TosacError(f"{goal} chooses precisions by measuring, so it needs calibration= (--calibration).")
     original = Original.of(model, export_model(model, args, kwargs), options.pixel_input, options.mean, options.std)
     imported = import_program(original.program)
-    if calibration is None:
-        _check_needs_no_calibration(imported, targets, options)
-    samples = None if calibration is None else _Samples(calibration, imported.signature, options)
+    check_calibration(imported, targets, options, has_data=calibration is not None)
+    samples = None if calibration is None else Samples(calibration, imported.signature, options)
     is_read_once = isinstance(calibration, Iterator)
     with recorded(samples) if samples and is_read_once else contextlib.nullcontext(samples) as replayable:
         builds = compile_model(imported, targets, replayable, options)
@@ -120,7 +116,7 @@ def _compile(
 def finish(build: Build, original: Original) -> Compiled:
     """The other formats, the self-check, and the warnings."""
     options, blueprint = build.analysis.options, Blueprint.of(build, original)
-    bundle = _with_formats(build)
+    bundle = with_formats(build)
     if options.check:
         bundle = self_check(build._replace(bundle=bundle), blueprint)
     for concern in bundle.manifest.warnings:
@@ -128,7 +124,7 @@ def finish(build: Build, original: Original) -> Compiled:
     return Compiled(bundle.sealed(), blueprint=blueprint)
 
 
-def _with_formats(build: Build) -> Bundle:
+def with_formats(build: Build, leaves_out_c: bool = False) -> Bundle:
     """Adds the formats that are made from a whole bundle. The target has written the others, if it has them."""
     options, sample = build.analysis.options, next(iter(build.analysis.samples), ())
     device, partitions = build.device if isinstance(build.device, OnDevice) else None, build.bundle.manifest.partitions
@@ -137,7 +133,7 @@ def _with_formats(build: Build) -> Bundle:
     bundle = _for_the_device(build)
     for wanted in options.formats if partitions else ["c"]:
         if wanted == "c":
-            bundle = with_c_sources(bundle, options.name, sample, device)
+            bundle = bundle if leaves_out_c else with_c_sources(bundle, options.name, sample, device)
         elif wanted == "pte":
             from tosac.executorch.pte import build_pte
 
@@ -173,11 +169,14 @@ def warn(concern: str) -> None:
     warnings.warn(concern, TosacWarning, stacklevel=1 + len(list(ours)))
 
 
-def _check_needs_no_calibration(model: Model, targets: Sequence[Target], options: Options) -> None:
+def check_calibration(model: Model, targets: Sequence[Target], options: Options, has_data: bool) -> None:
     in_integers = any(setting != "float" for setting in options.overrides.values())
     names_a_precision = (options.activations, options.weights) != ("int8", "int8") or in_integers
     for target in targets:
-        if model.has_floats and not model.is_quantized and (names_a_precision or not target.computes_floats):
+        if has_data and not target.activation_types:
+            raise TosacError(f"{target.name} computes in float. Leave out calibration=, or choose an integer target.")
+        needs_data = model.has_floats and not model.is_quantized and (names_a_precision or not target.computes_floats)
+        if needs_data and not has_data:
             raise TosacError(
                 f"To compile a float model to integers for {target.name}, pass calibration= (--calibration) "
                 "with a few real inputs, or quantize the model with PT2E first."
@@ -185,7 +184,7 @@ def _check_needs_no_calibration(model: Model, targets: Sequence[Target], options
 
 
 @dataclass(frozen=True)
-class _Samples:
+class Samples:
     data: Any
     signature: InputSignature
     options: Options

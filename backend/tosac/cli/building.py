@@ -1,8 +1,8 @@
 """`tosac compile` and `tosac compare`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,23 +16,44 @@ from tosac_schemas.errors import TosacError
 
 if TYPE_CHECKING:
     from tosac.frontend.models import LoadedModel
+    from tosac.targets.base import Target
+
+    Results = Mapping[str, tosac.Compiled | tosac.CompiledMethods]
 
 MODEL_HELP = "A .pt2 file, or package.module:factory or file.py:factory that returns (module, example inputs)."
+MODEL_HELP += " For several methods it returns a dict of those."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
 
-def build(model: str, names: Sequence[str | None], flags: Flags) -> "tuple[LoadedModel, dict[str, tosac.Compiled]]":
+def build(model: str, names: Sequence[str | None], flags: Flags) -> "tuple[LoadedModel, Results]":
     options = flags.options()
     with as_usage():
         targets = [get_target(name, Options.parse(options).settings) for name in names]
     from tosac.frontend.models import load_model
 
     loaded = load_model(model)
+    if isinstance(loaded.model, Mapping):
+        with progress_bar("Calibrating and compiling") as progress:
+            for_each = ((target, _with_data(loaded.model, target, flags.calibration)) for target in targets)
+            return loaded, {
+                target.name: tosac.compile_methods(methods, target=target.name, progress=progress, **options)
+                for target, methods in for_each
+            }
     # A factory's own data is an offer, which a float target declines.
     offered = loaded.calibration if any(target.activation_types for target in targets) else None
     options |= {"targets": [target.name for target in targets], "calibration": flags.calibration or offered}
     with progress_bar("Calibrating and compiling") as progress:
         return loaded, tosac.compile_all(loaded.model, loaded.example_inputs, progress=progress, **options)
+
+
+def _with_data(
+    methods: Mapping[str, tuple[Any, ...]], target: "Target", folder: Path | None
+) -> dict[str, tuple[Any, ...]]:
+    from tosac.frontend.data.files import by_method
+
+    given = by_method(folder, methods) if folder else {}
+    offered = {name: each if target.activation_types else each[:2] for name, each in methods.items()}
+    return offered | {name: (*(*methods[name], None)[:2], path) for name, path in given.items()}
 
 
 @with_flags

@@ -1,6 +1,6 @@
 """`tosac run` and `tosac verify`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -44,6 +44,7 @@ def run(
     npu: Annotated[bool, typer.Option("--npu", help="Run the command streams on a model of the Ethos-U.")] = False,
     mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="For images. By default, as compiled.")] = None,
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="See --mean.")] = None,
+    method: Annotated[str | None, typer.Option(metavar="NAME", help="Of several, the one that DATA is for.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a bundle on this computer. Streaming state carries over from sample to sample."""
@@ -53,15 +54,43 @@ def run(
         raise UsageError("Choose --reference or --npu, not both.")
     loaded, runtime = Bundle.load(bundle), "npu" if npu else "reference" if reference else "default"
     with stdout_reserved():
-        compiled, program = tosac.Compiled(loaded, runtime), loaded.manifest.program
-        results = [_run(compiled, program, sample) for sample in _samples(data, program, mean, std)]
+        if loaded.manifest.methods or method:
+            results = list(_run_methods(loaded, runtime, {method: data} if method else data, mean or std))
+        else:
+            compiled, program = tosac.Compiled(loaded, runtime), loaded.manifest.program
+            results = [_run(compiled, program, sample) for sample in _samples(data, program, mean, std)]
     if output:
-        output.expanduser().write_bytes(pack_tensors({name: _stacked(name, results) for name in results[0]}))
+        names = dict.fromkeys(name for result in results for name in result)
+        output.expanduser().write_bytes(pack_tensors({name: _stacked(name, results) for name in names}))
     if as_json:
         print_json([{name: tensor.tolist() for name, tensor in result.items()} for result in results])
         return
     for index, result in enumerate(results):
         print(*(f"sample {index}  {name}: {_summary(tensor)}" for name, tensor in result.items()), sep="\n")
+
+
+def _run_methods(
+    bundle: Bundle, runtime: str, data: object, normalization: str | None
+) -> "Iterator[dict[str, Tensor]]":
+    from tosac.api.compiled_methods import calls_for
+
+    if not bundle.manifest.methods:
+        raise UsageError("This bundle has one entry point, so leave out --method.")
+    _refuse_normalization(normalization)
+    compiled = tosac.CompiledMethods(bundle, runtime)
+    with calls_for(bundle, data) as calls:
+        for name, sample, starts_anew in calls:
+            if starts_anew:
+                compiled.reset()
+            result = _run(compiled[name], bundle.manifest.methods[name].program, sample)
+            yield {f"{name}.{output}": tensor for output, tensor in result.items()}
+
+
+def _refuse_normalization(given: str | None) -> None:
+    if given:
+        raise UsageError(
+            "For several methods, images are normalized as they were compiled. Leave out --mean and --std."
+        )
 
 
 def _run(compiled: "tosac.Compiled", program: Program, sample: "Sample") -> "dict[str, Tensor]":
@@ -81,9 +110,10 @@ def _run(compiled: "tosac.Compiled", program: Program, sample: "Sample") -> "dic
 def _stacked(name: str, results: "list[dict[str, Tensor]]") -> "Tensor":
     import torch
 
-    if len({result[name].shape for result in results}) > 1:
+    tensors = [result[name] for result in results if name in result]
+    if len({tensor.shape for tensor in tensors}) > 1:
         raise TosacError(f"The shape of {name} differs between samples. Run one sample at a time, or use --json.")
-    return torch.stack([result[name] for result in results])
+    return torch.stack(tensors)
 
 
 def _summary(tensor: "Tensor") -> str:
@@ -107,6 +137,7 @@ def verify(
     """Run the emitted files on the outside runtime, and compare them with the float model."""
     path, original = Path(source).expanduser(), None
     chosen: Any = data or flags.calibration
+    compiled: tosac.Compiled | tosac.CompiledMethods
     with stdout_reserved():
         if path.is_dir() or path.name == MANIFEST:
             if not model or target or replace(flags, mean=None, std=None) != Flags():
@@ -114,8 +145,18 @@ def verify(
             from tosac.frontend.models import load_model
 
             bundle, loaded = Bundle.load(path), load_model(model)
-            compiled, original = tosac.Compiled(bundle), loaded.model
-            chosen = data and _samples(data, bundle.manifest.program, flags.mean, flags.std)
+            if bool(bundle.manifest.methods) != isinstance(original := loaded.model, Mapping):
+                raise UsageError(
+                    "Only one of the bundle and --model has several methods. Give the model that was compiled."
+                )
+            if bundle.manifest.methods:
+                _refuse_normalization(flags.mean or flags.std)
+                compiled = tosac.CompiledMethods(bundle)
+            else:
+                compiled, chosen = (
+                    tosac.Compiled(bundle),
+                    data and _samples(data, bundle.manifest.program, flags.mean, flags.std),
+                )
         else:
             if model or not target:
                 raise UsageError(f"{source} is not a bundle's folder. A model needs --target, and no --model.")

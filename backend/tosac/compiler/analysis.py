@@ -39,6 +39,7 @@ class Analysis:
     search_samples: Sequence[Sample]
     port_ranges: Mapping[Value, PortRanges]
     options: Options
+    shares_states: bool = False  # with other methods, so that they cannot stay in this one's arena
 
     @property
     def sample(self) -> Sample | None:

@@ -16,6 +16,7 @@ from tosac.compiler.search.account import with_account
 from tosac.compiler.search.spending import spend
 from tosac.compiler.search.stages import search
 from tosac.compiler.search.trials import Plan
+from tosac.compiler.tied_tables import is_as_good, sharing_tables
 from tosac.ir.model import Model, Rejections, Sample
 from tosac.passes.channel_ports import without_conversions
 from tosac.passes.partition import Tags
@@ -43,13 +44,18 @@ def compile_model(
 
     One delegate of a larger program cannot choose the memory mode, which the others share.
     """
-    placer, rejected = Placer.of(model, targets, options, samples is not None), dict(on_host or {})
+    placer, rejected = Placer.of(model, targets, options, samples is not None), on_host or {}
     retries = 0
 
     def analyzed(in_float: Sequence[str] = ()) -> Analysis:
-        hosted = rejected | dict.fromkeys(in_float, _FOR_THE_GOAL)
+        hosted = {**rejected, **dict.fromkeys(in_float, _FOR_THE_GOAL)}
         run = functools.partial(analyze, model, placer, samples, options, hosted)
-        return with_channel_ports(run(), run)
+        apart = with_channel_ports(run(), run)
+        if not (sharing := sharing_tables(placer, model, options)):
+            return apart
+        run = functools.partial(analyze, model, sharing, samples, options, hosted)
+        shared = with_channel_ports(run(), run)
+        return shared if is_as_good(shared, apart) else apart
 
     while True:
         analysis = analyzed()
@@ -58,26 +64,31 @@ def compile_model(
             plan = found.chosen.plan if found else Plan(analysis)
             quantized = plan.quantize()
             builds = [
-                (_best_build if is_whole_program else _build)(plan.analysis, quantized, target, tags)
+                (_best_build if is_whole_program else checked_build)(plan.analysis, quantized, target, tags)
                 for target in targets
             ]
             return [with_account(build, found) for build in builds] if found else builds
         except LateRejection as late:
-            if late.rejections.keys() <= {"", *rejected} or retries == _MOST_RETRIES:
-                raise
-            rejected, retries = rejected | late.rejections, retries + 1
+            rejected, retries = with_late_rejections(rejected, late, retries), retries + 1
+
+
+def with_late_rejections(rejected: Rejections, late: LateRejection, retries: int) -> Rejections:
+    """Raises `late` if another try is of no use."""
+    if late.rejections.keys() <= {"", *rejected} or retries == _MOST_RETRIES:
+        raise late
+    return {**rejected, **late.rejections}
 
 
 def _best_build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags) -> Build:
     """With the weights in SRAM, if the user allows that and there is room."""
-    options, build = analysis.options, _build(analysis, quantized, target, tags)
+    options, build = analysis.options, checked_build(analysis, quantized, target, tags)
     may_move = options.optimize == "cycles" or (options.board and not options.optimize)
     before, other = Report(build.bundle.manifest), target.with_weights_in_sram()
     if not (may_move and other and options.sram_budget and before.cycles):
         return build
     weights = sum(each.estimate.flash_bytes for each in before.partitions if each.estimate)
     with contextlib.suppress(TosacError):  # Then they do not fit.
-        moved = _build(analysis, quantized, other, tags) if weights < 2 * options.sram_budget else build
+        moved = checked_build(analysis, quantized, other, tags) if weights < 2 * options.sram_budget else build
         if (cycles := Report(moved.bundle.manifest).cycles) and cycles < before.cycles * _WORTH_MOVING:
             note = (
                 f"The weights are in spare SRAM, which takes the cycles from {before.cycles:,} to {cycles:,}. "
@@ -87,7 +98,7 @@ def _best_build(analysis: Analysis, quantized: Quantized, target: Target, tags: 
     return build
 
 
-def _build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags) -> Build:
+def checked_build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags) -> Build:
     """Raises `LateRejection` rather than return a wrong stream."""
     options, graph = analysis.options, without_conversions(quantized.graph)[0]
     suspects, banned = dict[str, Origin](), set[str]()

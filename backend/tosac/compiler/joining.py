@@ -134,6 +134,7 @@ class _Joiner:
         start = (*start[: len(inputs) - len(model.states)], *(state.initial for state in model.states))
         returned = len(graph.outputs) - len(model.states)
         states = [Carried(tie.input, tie.output, as_pairs(start[tie.input]), tie.output < returned) for tie in ties]
+        states = [] if self.analysis.shares_states else states
         whole, input_grids, output_grids = keep_integers(share_duplicates(self.builder.graph(inputs, outputs)), states)
 
         buffers = [state.name for state in model.states]

@@ -11,6 +11,7 @@ from tosac.targets.settings import Settings, VelaOptions
 from tosac.targets.sizes import parse_size
 from tosac_schemas.errors import TosacError, did_you_mean
 
+Overrides = Mapping[str | type, str | Mapping[str, str]]
 CHOICES = {
     "activations": ("int8", "int16"),
     "weights": ("int8", "int4"),
@@ -29,7 +30,7 @@ class Options:
 
     activations: str = "int8"
     weights: str = "int8"
-    overrides: Mapping[str | type, str | Mapping[str, str]] = field(default_factory=dict)
+    overrides: Overrides = field(default_factory=dict)
     calibration_method: str = "mse"
     equalize: bool = True
     mean: Sequence[float] | None = None

@@ -15,6 +15,7 @@ from tosac.compiler.device import OnDevice, Planner, memory_of
 from tosac.compiler.joining import Ports, join
 from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
+from tosac.compiler.tied_tables import notes_on_tied_tables
 from tosac.ir.grids import scale_of, zero_of
 from tosac.ir.structure import output_names, unique
 from tosac.passes.channel_ports import Channels, without_conversions
@@ -86,9 +87,9 @@ def package(
         "tosac_dequantize apply them; other firmware must read them from the manifest."
         for name in by_channel
     ]
-    notes += notes_on_branches(analysis.model, partitions)
     if analysis.model.narrows_floats:
         notes.append("No target has float64, so the model's float64 tensors are computed in float32, or quantized.")
+    notes += [*notes_on_branches(analysis.model, partitions), *notes_on_tied_tables(analysis, graph)]
     if options.optimize and not any(partition.estimate for partition in partitions):
         notes.append("optimize= searches with Vela, which did not run, so it has chosen no form or flag.")
     elif options.optimize == "flash" and not options.has_a_goal:

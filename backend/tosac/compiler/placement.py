@@ -21,6 +21,7 @@ from tosac.passes.legalize import legalize
 from tosac.passes.partition import idle_nodes
 from tosac.passes.running import after_pass, run_passes
 from tosac.passes.simplify import simplify
+from tosac.passes.tied_tables import layers_as_products
 from tosac.quantize.intervals import unquantized_nodes
 from tosac.quantize.rules import Precision, Precisions
 from tosac.runtime.report import describe_host_op
@@ -55,6 +56,7 @@ class Placer:
     numbers: Numbers
     precisions: Precisions
     ports: Ports = Ports.FREE_LATER
+    as_products: frozenset[str] = frozenset()  # the layers that read an embedding's table
     _trials: dict[Hashable, Unsupported | None] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -76,6 +78,8 @@ class Placer:
         rejections = {**overridden, **model.rejections, **(on_host or {})}
         while True:
             graph = after_pass("inline_nodes", inline_nodes(model, rejections))
+            if self.as_products:
+                graph = after_pass("layers_as_products", layers_as_products(graph, self.as_products))
             if self.numbers is Numbers.FLOAT and model.converts_at_ports:
                 shared = frozenset.intersection(*(target.float_types for target in self.targets))
                 graph = after_pass("in_float32", in_float32(graph, shared | {DType.FP32}))

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tosac.compiler.options import Options, check_choice
-from tosac.ir.model import Model
+from tosac.compiler.options import Options, Overrides, check_choice
+from tosac.ir.model import Model, Node
 from tosac.quantize.rules import Precision, Precisions
 from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError, did_you_mean
@@ -25,25 +25,42 @@ def _changes(setting: str | Mapping[str, str]) -> dict[str, DType]:
     return {name: DType(value) for name, value in setting.items()}
 
 
+def _name_of(key: str | type) -> str:
+    return f"{key.__module__}.{key.__qualname__}" if isinstance(key, type) else key
+
+
+def _names_around(node: Node) -> list[str]:
+    """From the outermost module to the innermost."""
+    names = []
+    for path, kind in node.modules:
+        # A container that is only iterated, such as a ModuleList, is in no stack, but it is in the path.
+        parents = [path.rsplit(".", count)[0] for count in range(path.count("."), 0, -1)]
+        names += [*parents, kind, kind.rpartition(".")[2], path]
+    return names
+
+
+def overrides_of_each(overrides: Overrides, methods: Mapping[str, Model]) -> dict[str, Overrides]:
+    """An override need match in only one of several methods. One that matches in none stays, to be refused."""
+    known = {name: {n for node in model.nodes.values() for n in _names_around(node)} for name, model in methods.items()}
+    unmatched = set(map(_name_of, overrides)).difference(*known.values())
+    return {
+        name: {key: setting for key, setting in overrides.items() if _name_of(key) in names | unmatched}
+        for name, names in known.items()
+    }
+
+
 def resolve_precisions(model: Model, options: Options, targets: Sequence[Target]) -> Precisions:
     """An override names a module by its path, its class or its class's name. The innermost one wins."""
     default = Precision(DType(options.activations), DType(options.weights))
-    overrides = {
-        f"{key.__module__}.{key.__qualname__}" if isinstance(key, type) else key: setting
-        for key, setting in options.overrides.items()
-    }
+    overrides = {_name_of(key): setting for key, setting in options.overrides.items()}
     changes = {name: _changes(setting) for name, setting in overrides.items()}
     by_node: dict[str, Precision] = {}
     known, is_float = set[str](), dict[str, bool]()
     for key, node in model.nodes.items() if overrides else ():
-        for path, kind in node.modules:
-            # A container that is only iterated, such as a ModuleList, is in no stack, but it is in the path.
-            parents = [path.rsplit(".", count)[0] for count in range(path.count("."), 0, -1)]
-            names = [*parents, kind, kind.rpartition(".")[2], path]
-            known.update(names)
-            for name in filter(overrides.__contains__, names):
-                by_node[key] = replace(by_node.get(key, default), **changes[name])
-                is_float[key] = overrides[name] == "float"
+        known.update(names := _names_around(node))
+        for name in filter(overrides.__contains__, names):
+            by_node[key] = replace(by_node.get(key, default), **changes[name])
+            is_float[key] = overrides[name] == "float"
     for name in overrides.keys() - known:
         raise TosacError(f"The override {name!r} matches no module.{did_you_mean(name, known)}")
     in_float = frozenset(filter(is_float.__getitem__, is_float))

@@ -32,17 +32,17 @@ class Sampler:
         budget, least, most = _FOR_A_SEARCH if for_a_search else _FOR_A_CHECK
         work = sum(_WORK_OF_A_CALL + work_of(op) for op in graph.ops if op.kind != Kind.VIEW)
         work += sum(value.type.size for value in (*graph.inputs, *graph.outputs))
-        self._count = int(min(max(budget / (work or 1), least), most))
-        self._run = min(_RUN, self._count // 3) if model.states else 1
+        self.count = int(min(max(budget / (work or 1), least), most))
+        self._run = min(_RUN, self.count // 3) if model.states else 1
         if model.states and any(value.dtype.is_integer for value in graph.inputs):  # a position must not jump
-            self._run = self._count
+            self._run = self.count
         self._runs: list[list[Sample]] = []
         self._stride = 1
 
     def passing(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for number, sample in enumerate(samples):
             run, place = divmod(number, self._run)
-            if place == 0 and len(self._runs) == 2 * (self._count // self._run):
+            if place == 0 and len(self._runs) == 2 * (self.count // self._run):
                 self._runs, self._stride = self._runs[::2], 2 * self._stride
             if run % self._stride == 0:
                 self._runs += [[]] if place == 0 else []
@@ -51,5 +51,5 @@ class Sampler:
 
     @property
     def samples(self) -> list[Sample]:
-        chosen = np.linspace(0, len(self._runs) - 1, min(len(self._runs), self._count // self._run)).round()
+        chosen = np.linspace(0, len(self._runs) - 1, min(len(self._runs), self.count // self._run)).round()
         return [sample for index in chosen for sample in self._runs[int(index)]]

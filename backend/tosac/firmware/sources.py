@@ -2,6 +2,8 @@
 
 import importlib.resources
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,37 +14,63 @@ from tosac.firmware.cmake import cmake_lists
 from tosac.firmware.functions import Externs
 from tosac.firmware.resolver import resolver_header
 from tosac.firmware.split import split_unit
-from tosac.firmware.units import PORT_HEADER, Unit, check_ports, self_test_input
+from tosac.firmware.units import PORT_HEADER, Common, Unit, check_ports, self_test_input
 from tosac.runtime.bundle import Bundle
 from tosac.targets import target_class
 from tosac.targets.base import runners
 from tosac.targets.custom_operators import custom_codes
 from tosac_schemas.errors import TosacError
 
-_SHARED = (PORT_HEADER, "tosac_cpu.h", "tosac_camera.h")
+_SHARED = (PORT_HEADER, "tosac_cpu.h", "tosac_camera.h", "tosac_state.h")
+
+
+class Sources(NamedTuple):
+    texts: dict[str, str]
+    needed: list[str]  # the files to build
+    model: Unit | None  # None if only its partitions have sources
 
 
 def with_c_sources(bundle: Bundle, name: str, sample: Sequence[Tensor], device: OnDevice | None) -> Bundle:
     """`sample` is the input for the self-test, and may be empty. `device` is for a split model."""
-    manifest, constants, name = bundle.manifest, bundle.constants(), spelling.prefix(name)
+    texts, needed, _ = sources_of(bundle, spelling.prefix(name), sample, device, None, {})
+    return with_library(bundle, spelling.prefix(name), texts, needed)
+
+
+def sources_of(
+    bundle: Bundle,
+    name: str,
+    sample: Sequence[Tensor],
+    device: OnDevice | None,
+    common: Common | None,
+    blobs: Mapping[int | None, Mapping[str, bytes]],
+) -> Sources:
+    """A method has `common`, and `blobs` in place of each partition's own, or under None of its one file's."""
+    manifest, constants = bundle.manifest, bundle.constants()
+
+    def sharing(unit: Unit, partition: int | None, is_method: bool) -> Unit:
+        glue = replace(unit.glue, blobs={**unit.glue.blobs, **blobs.get(partition, {})})
+        return replace(unit, glue=glue, common=common, has_shared_states=is_method) if common else unit
+
     known = dict(enumerate(sample)) | {state.input: constants[state.initial] for state in manifest.program.states}
     is_whole, units = len(manifest.program.steps) == len(manifest.partitions) == 1, list[Unit]()
     for step in manifest.program.steps:
         if step.partition is not None:
             own = name if is_whole else f"{name}_partition{step.partition}"
-            units.append(_partition_unit(own, bundle, step.partition, [known.get(slot) for slot in step.inputs]))
-    model = units[0] if is_whole else device and split_unit(name, bundle, sample, device)
-    files = {file: text for unit in (*units, model) if unit for file, text in unit.files().items()}
+            unit = _partition_unit(own, bundle, step.partition, [known.get(slot) for slot in step.inputs])
+            units.append(sharing(unit, step.partition, is_whole))
+    split = split_unit(name, bundle, sample, device, common) if device and not is_whole else None
+    model = units[0] if is_whole else split and sharing(split, None, True)
+    texts = {file: text for unit in (*units, model) if unit for file, text in unit.files.items()}
     if model:
-        files |= camera_header(model, manifest.program)
+        texts |= camera_header(model, manifest.program)
     # Where the model has one arena, it needs only the data of its partitions.
-    needed = [
-        *(model.files() if model else files),
-        *(f"{unit.name}_data.c" for unit in units if device and device.arena),
-    ]
-    sources = sorted(file for file in needed if file.endswith(".c"))
-    lists = cmake_lists(name, sources, calls_the_driver=any(file.endswith("_invoke.c") for file in sources))
-    return _with_texts(bundle, files).with_files({"CMakeLists.txt": lists.encode()})
+    data = [f"{unit.name}_data.c" for unit in units if device and device.arena]
+    return Sources(texts, [file for file in (*(model.files if model else texts), *data) if file.endswith(".c")], model)
+
+
+def with_library(bundle: Bundle, name: str, texts: Mapping[str, str], needed: Sequence[str]) -> Bundle:
+    lists = cmake_lists(name, sorted(needed), calls_the_driver=any(file.endswith("_invoke.c") for file in needed))
+    return _with_texts(bundle, texts).with_files({"CMakeLists.txt": lists.encode()})
 
 
 def with_one_file(bundle: Bundle, name: str, device: OnDevice, has_c: bool) -> Bundle:

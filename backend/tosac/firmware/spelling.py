@@ -26,7 +26,7 @@ def string(text: str) -> str:
 def table(declaration: str, value: Value) -> str:
     numbers = ", ".join(literal(number, value.dtype) for number in value.data.flat)
     rows = re.findall(r"\S.{,114}(?:,|$)", numbers)
-    return f"static const {stored_type(value.dtype)} {declaration} = {{\n    " + "\n    ".join(rows) + "\n};"
+    return f"const {stored_type(value.dtype)} {declaration} = {{\n    " + "\n    ".join(rows) + "\n};"
 
 
 def array(declaration: str, data: bytes) -> str:

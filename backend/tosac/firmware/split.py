@@ -1,6 +1,6 @@
 """A split model's C sources, which offer what a whole model's do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from tosac.cpu.arena import COPY, Arena, size_of
 from tosac.cpu.schedule import RESHAPE
 from tosac.firmware import spelling
 from tosac.firmware.functions import Externs, Kernels, starts_from_its_operand
-from tosac.firmware.units import Unit, check_ports, self_test_input
+from tosac.firmware.units import Common, Unit, check_ports, self_test_input
 from tosac.ir.arrays import as_result
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
@@ -23,10 +23,16 @@ from tosac.targets.micro_glue import micro_glue
 from tosac_schemas.graph import Array, Op, Value
 
 
-def split_unit(name: str, bundle: Bundle, sample: Sequence[Tensor], device: OnDevice) -> Unit | None:
+def split_unit(
+    name: str, bundle: Bundle, sample: Sequence[Tensor], device: OnDevice, common: Common | None
+) -> Unit | None:
     joined, sides = device.joined, {"input": device.joined.inputs, "output": device.joined.outputs}
     check_ports((*joined.inputs, *joined.outputs))
-    given = dict(enumerate(sample)) | {state.input: state.initial for state in joined.states}
+    constants = bundle.constants()
+    given = dict(enumerate(sample)) | {
+        state.input: constants[state.initial] for state in bundle.manifest.program.states
+    }
+    given |= {state.input: state.initial for state in joined.states}
     inputs = [self_test_input(port, given.get(index)) for index, port in enumerate(joined.inputs)]
     signature = InputSignature.from_json(bundle.manifest.program.signature).tensors
     tensors = [
@@ -35,7 +41,9 @@ def split_unit(name: str, bundle: Bundle, sample: Sequence[Tensor], device: OnDe
     ]
     outputs = joined.stored(Executor(bundle, runners(bundle, "default")).run(tensors))
     if device.arena:
-        return Unit(name, sides, _in_one_arena(name, bundle, joined, device.arena, inputs), None, inputs, outputs)
+        return Unit(
+            name, sides, _in_one_arena(name, bundle, joined, device.arena, inputs, common), None, inputs, outputs
+        )
     if not device.file:
         return None
     arena = (
@@ -47,7 +55,9 @@ def split_unit(name: str, bundle: Bundle, sample: Sequence[Tensor], device: OnDe
     )
 
 
-def _in_one_arena(name: str, bundle: Bundle, joined: Joined, arena: Arena, start: Sequence[Array]) -> CGlue:
+def _in_one_arena(
+    name: str, bundle: Bundle, joined: Joined, arena: Arena, start: Sequence[Array], common: Common | None
+) -> CGlue:
     manifest, graph, externs = bundle.manifest, arena.graph, Externs(name, joined.graph)
     partitions = {f"{name}_partition{index}": partition for index, partition in enumerate(manifest.partitions)}
     driver = target_class(manifest.target).driver_glue(name, partitions, arena.nbytes)
@@ -56,33 +66,41 @@ def _in_one_arena(name: str, bundle: Bundle, joined: Joined, arena: Arena, start
         entering[state.input] = spare
     offsets = {"input": [arena.offsets[v] for v in entering], "output": [arena.offsets[v] for v in graph.outputs]}
     initial = {graph.inputs[state.input]: start[state.input] for state in joined.states}
-    invoke = "\n".join(_Invoke(name, arena, driver, externs).lines(initial))
+    shared = {side: [f"AT({offset})" for offset in each] for side, each in offsets.items()} if common else {}
+    invoke = "\n".join(_Invoke(name, arena, driver, externs, common).lines(initial, shared))
     declarations = [*driver.shared.declarations, *externs.declarations()]
     return replace(driver.shared, declarations=declarations, offsets=offsets, files={"_invoke.c": invoke})
 
 
 class _Invoke:
-    def __init__(self, name: str, arena: Arena, driver: DriverGlue, externs: Externs) -> None:
+    def __init__(self, name: str, arena: Arena, driver: DriverGlue, externs: Externs, common: Common | None) -> None:
         self.name, self.arena, self.driver = name, arena, driver
-        self.kernels = Kernels("run_", arena.graph.ops, externs)
-        self.tables = {_contents(value): value for value in arena.graph.constants()}
-        self.table_names = {contents: f"table{number}" for number, contents in enumerate(self.tables)}
+        self.kernels, elsewhere = Kernels("run_", arena.graph.ops, externs), dict(common.tables if common else {})
+        self.tables = {key: value for value in arena.graph.constants() if (key := contents_of(value)) not in elsewhere}
+        self.table_names = {contents: f"table{number}" for number, contents in enumerate(self.tables)} | elsewhere
 
-    def lines(self, initial: dict[Value, Array]) -> Iterator[str]:
+    def lines(self, initial: dict[Value, Array], ports: Mapping[str, Sequence[str]]) -> Iterator[str]:
+        """A method's states lie outside the arena, and it gives the addresses of its `ports` to have them copied."""
         name, placement = self.name, f"{self.name.upper()}_CPU_DATA_ATTRIBUTES"
         yield f'#include "{name}_data.h"\n\n#include "tosac_cpu.h"\n{self.driver.preamble}'
         yield f"/* Define this to put the CPU's constants in a section of their own. */\n#ifndef {placement}"
         yield f"#define {placement}\n#endif\n"
-        yield from (spelling.table(f"{self.table_names[key]}[] {placement}", v) for key, v in self.tables.items())
+        yield from (
+            "static " + spelling.table(f"{self.table_names[key]}[] {placement}", v) for key, v in self.tables.items()
+        )
         starts = {value: array.tobytes() for value, array in initial.items()}
         varied = [value for value, data in starts.items() if len(set(data)) > 1]
         yield from (spelling.array(f"static const uint8_t initial{n}[]", starts[v]) for n, v in enumerate(varied))
         yield from ("", *self.kernels.definitions())
-        yield "static uint8_t *home; /* of the state, once a stream has begun */\n"
-        yield f"void {name}_reset(void)\n{{\n    home = NULL;\n}}\n"
+        if not ports:
+            yield "static uint8_t *home; /* of the state, once a stream has begun */\n"
+            yield f"void {name}_reset(void)\n{{\n    home = NULL;\n}}\n"
         yield "#define AT(offset) ((void *)(arena + (offset)))"
         yield "#define RUN(call) if (status == 0) status = (call)\n"
         yield f"{self.driver.signature}\n{{\n    int status = 0;\n    (void)driver;"
+        yield from (f"    void *const {side}s[] = {{{', '.join([*each, 'NULL'])}}};" for side, each in ports.items())
+        if ports:
+            yield f"    {name}_load_state(inputs);"
         if initial:
             yield "    if (home && home != arena) {\n        return TOSAC_OTHER_ARENA;\n    }\n    if (!home) {"
             for value, data in starts.items():
@@ -90,11 +108,14 @@ class _Invoke:
                 yield f"        {fill.format(self._address(value))}, {len(data)});"
             yield "    }"
         yield from (f"    {statement};" for op in self.arena.graph.ops for statement in self._statements(op))
-        yield "    home = status == 0 ? arena : NULL; /* After an error the state may be half written. */"
+        if ports:
+            yield f"    if (status == 0) {{\n        {name}_keep_state(outputs);\n    }}"
+        else:
+            yield "    home = status == 0 ? arena : NULL; /* After an error the state may be half written. */"
         yield "    return status;\n}"
 
     def _address(self, value: Value) -> str:
-        return self.table_names[_contents(value)] if value.is_constant else f"AT({self.arena.offsets[value]})"
+        return self.table_names[contents_of(value)] if value.is_constant else f"AT({self.arena.offsets[value]})"
 
     def _statements(self, op: Op) -> Iterator[str]:
         inputs, outputs = (list(map(self._address, side)) for side in (op.inputs, op.outputs))
@@ -107,5 +128,5 @@ class _Invoke:
             yield f"RUN({self.kernels.name_of(op)}({', '.join((*inputs, *outputs))}))"
 
 
-def _contents(constant: Value) -> tuple[str, bytes]:
+def contents_of(constant: Value) -> tuple[str, bytes]:
     return constant.dtype, constant.data.tobytes()

@@ -1,5 +1,6 @@
 """The sources that describe a partition or a whole model: its ports, its state, its data and its self-test."""
 
+import functools
 import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,19 @@ _MAX_RANK = 8
 
 
 @dataclass(frozen=True)
+class Common:
+    """What a method finds in the sources of the model that it belongs to."""
+
+    model: str
+    weights: bytes
+    tables: Mapping[tuple[str, bytes], str]  # their C names, by their type and contents
+    states: Sequence[str]
+
+    def offset_of(self, blob: bytes) -> int | None:
+        return len(self.weights) - len(blob) if blob and self.weights.endswith(blob) else None
+
+
+@dataclass(frozen=True)
 class Unit:
     name: str
     sides: Mapping[str, Sequence[Port]]  # "input" and "output"
@@ -29,7 +43,15 @@ class Unit:
     states: Sequence[tuple[int, int]] | None  # an input, and the output that feeds it. None if the glue keeps them
     inputs: Sequence[Array]  # for the self-test; a state's is its initial value
     outputs: Sequence[Array]
+    common: Common | None = None
+    has_shared_states: bool = False  # It is a whole method, and its ports that are marked as states are `common`'s.
 
+    @property
+    def own_blobs(self) -> dict[str, bytes]:
+        blobs = self.glue.blobs.items()
+        return {blob: data for blob, data in blobs if not self.common or self.common.offset_of(data) is None}
+
+    @functools.cached_property
     def files(self) -> dict[str, str]:
         texts = {"_data.h": _header(self), "_data.c": _data(self), "_selftest.c": _self_test(self)}
         by_suffix = {suffix: "\n".join(lines) for suffix, lines in texts.items()} | dict(self.glue.files)
@@ -56,19 +78,25 @@ def self_test_input(port: Port, tensor: Tensor | None) -> Array:
 def _header(unit: Unit) -> Iterator[str]:
     name, upper = unit.name, unit.name.upper()
     yield f'#ifndef {upper}_DATA_H\n#define {upper}_DATA_H\n\n#include "{PORT_HEADER}"\n'
+    if unit.common:
+        yield f'#include "{unit.common.model}_shared.h"\n'
     if any(port.scales for ports in unit.sides.values() for port in ports):
         yield f'#ifndef TOSAC_HAS_CHANNELS\n#error "This model needs the {PORT_HEADER} that came with it."\n#endif\n'
     yield '#ifdef __cplusplus\nextern "C" {\n#endif\n'
     yield from unit.glue.defines
     for blob, data in unit.glue.blobs.items():
-        yield f"#define {upper}_{blob.upper()}_BYTES {len(data)}\nextern const uint8_t {name}_{blob}[];"
+        yield f"#define {upper}_{blob.upper()}_BYTES {len(data)}"
+        if unit.common and (offset := unit.common.offset_of(data)) is not None:
+            yield f"#define {name}_{blob} ({unit.common.model}_weights + {offset})"
+        else:
+            yield f"extern const uint8_t {name}_{blob}[];"
     for side, ports in unit.sides.items():
         yield f"\n#define {upper}_NUM_{side.upper()}S {len(ports)}"
         for index, label in enumerate(unique(spelling.word(port.name) for port in ports)):
             yield f"#define {upper}_{side.upper()}_{label.upper()} {index}"
         yield f"extern const tosac_port {name}_{side}s[];"
     yield f"\n/* Starts a new stream, if the model has state. */\nvoid {name}_reset(void);"
-    if unit.states is not None:
+    if unit.states is not None or unit.has_shared_states:
         yield "/* For calling the model yourself. These take one pointer for each port. */"
         yield f"void {name}_load_state(void *const inputs[]);\nvoid {name}_keep_state(void *const outputs[]);"
     yield f"""
@@ -83,7 +111,9 @@ extern const void *const {name}_test_outputs[];
 def _data(unit: Unit) -> Iterator[str]:
     name, placement = unit.name, f"{unit.name.upper()}_DATA_ATTRIBUTES"
     yield f'#include "{name}_data.h"\n\n#include <string.h>\n'
-    if unit.glue.blobs:
+    if unit.own_blobs and unit.common:
+        yield f"#ifndef {placement}\n#define {placement} {unit.common.model.upper()}_DATA_ATTRIBUTES\n#endif"
+    elif unit.own_blobs:
         yield f"/* Define this to put the model in a section that the NPU can read. */\n#ifndef {placement}"
         yield f"#define {placement}\n#endif"
     for side, ports in unit.sides.items():
@@ -93,8 +123,11 @@ def _data(unit: Unit) -> Iterator[str]:
         yield f"\nconst tosac_port {name}_{side}s[] = {{"
         yield from map(_port, ports, labels, offsets) if ports else ["    {0}"]
         yield "};"
-    yield from () if unit.states is None else _state(unit, unit.states)
-    for blob, data in unit.glue.blobs.items():
+    if unit.common and unit.has_shared_states:
+        yield from _shared_state(unit, unit.common)
+    elif unit.states is not None:
+        yield from _state(unit, unit.states)
+    for blob, data in unit.own_blobs.items():
         yield spelling.array(f"const uint8_t {name}_{blob}[] {placement}", data)
 
 
@@ -110,6 +143,28 @@ def _state(unit: Unit, states: Sequence[tuple[int, int]]) -> Iterator[str]:
     yield f"}}\n\nvoid {name}_keep_state(void *const outputs[])\n{{\n    (void)outputs;"
     yield from (f"    memcpy(state{i}, outputs[{second}], sizeof state{i});" for i, second in states)
     yield "    has_run = 1;\n}\n"
+
+
+def _shared_state(unit: Unit, common: Common) -> Iterator[str]:
+    name, loads = unit.name, list[str]()
+
+    def marked(side: str) -> Iterator[tuple[int, str]]:
+        for index, port in enumerate(unit.sides[side]):
+            if port.state:
+                state = f"&{common.model}_states[{common.states.index(port.state)}]"
+                yield index, f"{state}, &{name}_{side}s[{index}], {side}s[{index}]"
+
+    for index, arguments in marked("input"):
+        initial = unit.inputs[index].tobytes()
+        if is_varied := len(set(initial)) > 1:
+            yield spelling.array(f"static const uint8_t initial{index}[]", initial)
+        loads.append(
+            f"    tosac_load_state({arguments}, {f'initial{index}, 0' if is_varied else f'NULL, {initial[0]}'});"
+        )
+    keeps = [f"    tosac_keep_state({arguments});" for _, arguments in marked("output")]
+    yield f"\nvoid {name}_reset(void)\n{{\n    {common.model}_reset();\n}}"
+    yield from (f"\nvoid {name}_load_state(void *const inputs[])\n{{\n    (void)inputs;", *loads, "}")
+    yield from (f"\nvoid {name}_keep_state(void *const outputs[])\n{{\n    (void)outputs;", *keeps, "}\n")
 
 
 def _channels(port: Port, label: str) -> str:

@@ -23,8 +23,11 @@ _DEEPEST = 6
 _LATER_COUNTS = (1, 2, 3, 100_003)  # A counter may matter only at some of its values.
 
 
-def expose_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Makes a buffer of each such attribute that is a tensor of fixed shape. The caller must undo that."""
+def expose_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int = 0) -> None:
+    """Makes a buffer of each such attribute that is a tensor of fixed shape. The caller must undo that.
+
+    The user's own modules lie `depth` names below `module`.
+    """
 
     probe = _Probe(module, args, kwargs)
 
@@ -45,8 +48,9 @@ def expose_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[
             "such buffer a fixed shape and dtype from the start, or pass it in and return it."
         )
     if names:
+        listed = ", ".join(name.split(".", depth)[-1] for name in names)
         raise TosacError(
-            f"The model keeps state between calls in the plain attribute{'s' * (len(names) > 1)} {', '.join(names)}, "
+            f"The model keeps state between calls in the plain attribute{'s' * (len(names) > 1)} {listed}, "
             "which would stay at the first value for ever. Keep it in a tensor of a fixed shape from "
             "register_buffer, or pass it in and return it."
         )

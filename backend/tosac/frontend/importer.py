@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,11 +49,16 @@ _FAKE = ("aten.fake_quantize", "aten.quantize_per")
 _GROWS = re.compile(r"aten\.(add|sub|mul|bitwise_xor|__xor__)\.")
 
 
-def import_program(program: ExportedProgram, rejections: Rejections | None = None, nested: bool = True) -> Model:
-    """`program` must be `flattened`. The nodes in `rejections` are not tried. `nested` is as in `signature_of`."""
+def import_program(
+    program: ExportedProgram, rejections: Rejections | None = None, nested: bool = True, varying: Sequence[str] = ()
+) -> Model:
+    """`program` must be `flattened`. The nodes in `rejections` are not tried. `nested` is as in `signature_of`.
+
+    The buffers in `varying` are states even if the program only reads them.
+    """
     if (count := len(program.graph.nodes)) > MOST_NODES:
         raise TosacError(f"The model has {count} nodes, and the limit is {MOST_NODES}. Compile it in parts.")
-    return _Importer(program, rejections or {}).run(nested)
+    return _Importer(program, rejections or {}).run(nested, varying)
 
 
 class _Recorder(Builder):
@@ -71,11 +77,14 @@ class _Importer:
         self.weight_scales: dict[str, Array] = {}
 
     @torch.no_grad()
-    def run(self, nested: bool) -> Model:
+    def run(self, nested: bool, varying: Sequence[str]) -> Model:
         signature, stored = self.program.graph_signature, stored_tensors(self.program)
         placeholders = {spec.target: spec.arg.name for spec in signature.input_specs}
         returned = list(zip(signature.output_specs, self.program.graph.output_node().args[0], strict=True))
         written = {spec.target: node for spec, node in returned if spec.kind == OutputKind.BUFFER_MUTATION}
+        entering = {node.name: node for node in self.program.graph.find_nodes(op="placeholder") if node.users}
+        read = (name for name in varying if name not in written and placeholders[name] in entering)
+        written |= {name: entering[placeholders[name]] for name in read}
         states = {placeholders[name]: Buffer(str(name), stored.pop(placeholders[name]).clone()) for name in written}
 
         inputs: dict[str, Value] = {}

@@ -32,7 +32,7 @@ _ONNX = f"is an ONNX model, which cannot be compiled. {_ACCEPTED}"
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: nn.Module | ExportedProgram
+    model: nn.Module | ExportedProgram | Mapping[str, tuple[Any, ...]]  # the last is for `compile_methods`
     example_inputs: Any = None
     calibration: Any = None
 
@@ -43,6 +43,9 @@ def load_model(source: str | Path) -> LoadedModel:
     if not location or not all(part.isidentifier() for part in name.split(".")) or str(source).endswith(".pt2"):
         return LoadedModel(_load_program(Path(source).expanduser()))
     made = _call_factory(location, name)
+    if isinstance(made, Mapping) and made and all(isinstance(each, tuple) for each in made.values()):
+        data = {name: each[2] for name, each in made.items() if len(each) == 3 and each[2] is not None}
+        return LoadedModel(made, None, data or None)
     parts = made if isinstance(made, tuple) and 1 <= len(made) <= 3 else (made,)
     _check_kind(parts[0], f"What {source} returns")
     return LoadedModel(*parts)
@@ -57,7 +60,7 @@ def export_model(
     if isinstance(model, str | Path):
         model = _load_program(Path(model).expanduser())
     _check_kind(model, "The model")
-    args, kwargs = _as_call(example_inputs, example_kwargs or {})
+    args, kwargs = as_call(example_inputs, example_kwargs or {})
     if isinstance(model, ExportedProgram):
         check_program(model)
         if args or kwargs:
@@ -70,10 +73,16 @@ def export_model(
     return program
 
 
-def _as_call(inputs: Any, keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_call(inputs: Any, keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if inputs is None or isinstance(inputs, Mapping):
         return (), {**(inputs or {}), **keywords}
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(keywords)
+
+
+def with_tensors(model: nn.Module, inputs: Any) -> Any:
+    """Copies, because export would take one tensor passed twice for one input, and would record odd strides."""
+    float_type = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    return pytree.tree_map_only(is_array, lambda array: to_tensor(array, float_type), inputs)
 
 
 def _check_kind(model: object, subject: str) -> None:
@@ -92,9 +101,7 @@ def _check_kind(model: object, subject: str) -> None:
 def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
     with quiet_tracing(), attributes_restored(model), torch.no_grad():
         check_module(model)  # under the lock: while another thread traces this module, its weights are fakes
-        float_type = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-        # Copies, because export would take one tensor passed twice for one input, and would record odd strides.
-        args, kwargs = pytree.tree_map_only(is_array, lambda array: to_tensor(array, float_type), (args, kwargs))
+        args, kwargs = with_tensors(model, (args, kwargs))
         check_for_packed_kernels(model)
         expose_hidden_state(model, args, kwargs)
         freeze_fake_quantizers(model)

@@ -1,7 +1,7 @@
 """What results are judged against: the model as the user passed it, so that a fault of the importer shows too."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,9 @@ class UserModule:
         """A function from each sample of a sequence to its outputs."""
         module = copy_of(self.snapshot)
         assert module is not None
+        return self.stepping(module)
 
+    def stepping(self, module: nn.Module) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         def step(sample: Sequence[Tensor]) -> list[Tensor]:
             tensors = iter(sample)
             leaves = [self._as_taken(next(tensors), x) if isinstance(x, Tensor) else x for x in self.examples]
@@ -72,12 +74,14 @@ class Original:
     """The user's module, or else their `flattened` program. `program.module()` is slow, and writes to the buffers."""
 
     def __init__(self, program: ExportedProgram, module: UserModule | None) -> None:
-        self.program, self._module, self._stored = program, module, stored_tensors(program)
+        self.program, self.module, self._stored = program, module, stored_tensors(program)
         specs = program.graph_signature.output_specs
-        placeholders = {spec.target: spec.arg.name for spec in program.graph_signature.input_specs}
+        self._placeholders = {spec.target: spec.arg.name for spec in program.graph_signature.input_specs}
         self._outputs = [index for index, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
-        self._written = {placeholders[s.target]: i for i, s in enumerate(specs) if s.kind == OutputKind.BUFFER_MUTATION}
-        self._stored |= {name: self._stored[name].clone() for name in self._written}
+        self._written = {str(s.target): i for i, s in enumerate(specs) if s.kind == OutputKind.BUFFER_MUTATION}
+        self._stored |= {
+            name: self._stored[name].clone() for name in map(self._placeholders.__getitem__, self._written)
+        }
         self._versions = self._count_writes()
 
     @classmethod
@@ -105,17 +109,21 @@ class Original:
 
     def start(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """A function from each sample of a sequence to its outputs."""
-        if self._module:
-            return self._module.start()
-        stored = dict(self._stored)
+        return self.module.start() if self.module else self.interpreting({}, {name: name for name in self._written})
+
+    def interpreting(
+        self, states: dict[str, Tensor], keys: Mapping[str, str]
+    ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """Runs the program. `keys` gives, for each buffer that varies, where `states` keeps its latest value."""
 
         @torch.no_grad()
         def step(sample: Sequence[Tensor]) -> list[Tensor]:
             tensors, taken = iter(sample), user_inputs(self.program)
-            given = stored | {name: next(tensors).clone() if isinstance(x, Tensor) else x for name, x in taken}
+            given = self._stored | {self._placeholders[name]: states[k] for name, k in keys.items() if k in states}
+            given |= {name: next(tensors).clone() if isinstance(x, Tensor) else x for name, x in taken}
             arguments = (given[spec.arg.name] for spec in self.program.graph_signature.input_specs)
             results = torch.fx.Interpreter(self.program.graph_module).run(*arguments, enable_io_processing=False)
-            stored.update({name: results[index] for name, index in self._written.items()})
+            states.update({keys[name]: results[index] for name, index in self._written.items()})
             return [results[index] for index in self._outputs if isinstance(results[index], Tensor)]
 
         return step

@@ -11,11 +11,11 @@ from tosac_schemas.graph import Graph, Op, Value
 
 
 def share_weights(graph: Graph) -> Graph:
-    """Layers with equal weights read one constant, as do lookups in equal tables. All else keeps its identity."""
+    """Layers with equal weights read one constant, as do the readers of equal tables."""
     known: defaultdict[Hashable, list[Value]] = defaultdict(list)
 
     def sharing(op: Op) -> Op:
-        index = 1 if traits(op).has_weights else 0 if op.kind == Kind.GATHER else None
+        index = 1 if traits(op).has_weights else 0 if op.kind in (Kind.GATHER, Kind.MATMUL) else None
         if index is None or not (weight := op.inputs[index]).is_constant:
             return op
         alike = known[weight.type, weight.data.flat[:16].tobytes()]  # which spares most of them a whole comparison

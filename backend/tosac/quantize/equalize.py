@@ -6,7 +6,7 @@ pool or residual sum. A normalization can undo the factor too, in the step that 
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -21,9 +21,11 @@ from tosac_schemas.graph import Array, Graph, Op, Value
 _ORDINARY = 3.0
 
 
-def equalize(graph: Graph, statistics: Mapping[Value, Statistics]) -> Graph:
-    """Updates `statistics` to match. Every tensor keeps its identity."""
+def equalize(graph: Graph, statistics: Mapping[Value, Statistics], alike: Iterable[tuple[Value, Value]] = ()) -> Graph:
+    """Updates `statistics` to match. Every tensor keeps its identity. Those `alike` get the same factors."""
     groups: Groups[Value] = Groups()
+    for first, second in alike:
+        groups.join(first, second)
     for op in filter(_commutes_with_scaling, graph.ops):
         for value in op.inputs:
             if not value.is_constant:

@@ -1,6 +1,6 @@
 """Calibration: running the float graph on samples, one at a time, and keeping a small summary of each tensor."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -114,6 +114,46 @@ def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | No
     return op.origin.node, op.kind, value.type, *sources, *(each and each.kind for each in readers), *weights
 
 
+class Observer:
+    def __init__(self, graph: Graph, keep_rows: bool, also: Watcher = lambda *_: None) -> None:
+        readers, maskable = graph.readers(), may_hold_masks(graph)
+        joined = {value for op in graph.ops if only_copies(op) and len(op.inputs) > 1 for value in op.inputs}
+        joined |= {op.inputs[0] for op in graph.ops if op.kind == Kind.CLAMP and len(readers[op.inputs[0]]) > 1}
+        producers = graph.producers()
+        masked = holding_masks(graph, maskable)
+
+        def new_statistics(value: Value) -> Statistics:
+            return Statistics(value in maskable, keep_rows, KNOWN_MASK_BELOW if value in masked else MASK_BELOW)
+
+        pooled: dict[Hashable, Statistics] = {}
+        self.statistics = {
+            value: pooled.setdefault(_role(value, producers, ops), new_statistics(value))
+            for value, ops in readers.items()
+            if value.dtype.is_float and value.type.size and not value.is_constant
+            if value in joined or not all(map(only_copies, ops))
+        }
+        self._averaged = {op.inputs[0] for op in graph.ops if traits(op).has_weights}
+        self._scores = {op.inputs[0] for op in graph.ops if op.kind == Kind.ATTEND} & self.statistics.keys()
+        self._evaluate, self._also, self._count = Evaluator(graph), also, 0
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        try:
+            outputs = self._evaluate(inputs, self._watch)
+        except IndexError as error:
+            raise TosacError(
+                f"Calibration sample {self._count} holds an index out of the model's range: {error}"
+            ) from None
+        self._count += 1
+        return outputs
+
+    def _watch(self, value: Value, tensor: Tensor) -> None:
+        self._also(value, tensor)
+        if value in self.statistics:
+            self.statistics[value].add(tensor, value in self._averaged)
+        if value in self._scores:
+            self.statistics[value].add_tail(tensor)
+
+
 def observe(
     graph: Graph,
     samples: Iterable[Sequence[Tensor]],
@@ -122,38 +162,8 @@ def observe(
     also: Watcher = lambda *_: None,
 ) -> dict[Value, Statistics]:
     """The samples are a sequence: each run starts from the states that the last one left."""
-    readers, maskable = graph.readers(), may_hold_masks(graph)
-    joined = {value for op in graph.ops if only_copies(op) and len(op.inputs) > 1 for value in op.inputs}
-    joined |= {op.inputs[0] for op in graph.ops if op.kind == Kind.CLAMP and len(readers[op.inputs[0]]) > 1}
-    producers = graph.producers()
-    masked = holding_masks(graph, maskable)
-
-    def new_statistics(value: Value) -> Statistics:
-        return Statistics(value in maskable, keep_rows, KNOWN_MASK_BELOW if value in masked else MASK_BELOW)
-
-    pooled: dict[Hashable, Statistics] = {}
-    statistics = {
-        value: pooled.setdefault(_role(value, producers, ops), new_statistics(value))
-        for value, ops in readers.items()
-        if value.dtype.is_float and value.type.size and not value.is_constant
-        if value in joined or not all(map(only_copies, ops))
-    }
-    averaged: Collection[Value] = {op.inputs[0] for op in graph.ops if traits(op).has_weights}
-
-    scores = {op.inputs[0] for op in graph.ops if op.kind == Kind.ATTEND} & statistics.keys()
-
-    def watch(value: Value, tensor: Tensor) -> None:
-        also(value, tensor)
-        if value in statistics:
-            statistics[value].add(tensor, value in averaged)
-        if value in scores:
-            statistics[value].add_tail(tensor)
-
-    evaluate, states = Evaluator(graph), list(initial_states)
-    for number, sample in enumerate(samples):
-        try:
-            outputs = evaluate([*sample, *states], watch)
-        except IndexError as error:
-            raise TosacError(f"Calibration sample {number} holds an index out of the model's range: {error}") from None
+    observer, states = Observer(graph, keep_rows, also), list(initial_states)
+    for sample in samples:
+        outputs = observer.run([*sample, *states])
         states = outputs[len(outputs) - len(states) :]
-    return statistics
+    return observer.statistics

@@ -39,6 +39,7 @@ class Evidence:
     bounds: Mapping[Value, Range] = field(default_factory=dict)  # where there are no statistics
     tied: Sequence[tuple[Value, Value]] = ()  # a state's input and output
     units: Collection[Value] = ()  # ports that span -1 to 1, whatever was seen
+    pinned: Mapping[Value, Grid] = field(default_factory=dict)  # a state's input, where methods must agree on it
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,8 @@ class Quantizer:
                 needs[self.groups.find(op.output)].append(self._range(op.inputs[0], DType.INT8))
         units = {self.groups.find(value) for value in self.evidence.units}
         widths = {group: DType.INT16 if group in wide else DType.INT8 for group in units}
-        grids = {group: (width, Quant(2.0 ** (1 - width.bits))) for group, width in widths.items()} | self.fixed
+        grids = {group: (width, Quant(2.0 ** (1 - width.bits))) for group, width in widths.items()}
+        grids |= {self.groups.find(value): grid for value, grid in self.evidence.pinned.items()} | self.fixed
         for group in (needs.keys() | asked.keys()) - grids.keys():
             if len(asked[group]) == 1 and not any(need.span for need in needs[group]):
                 grids[group] = asked[group].pop()

@@ -39,6 +39,10 @@ class Bundle:
         """By kind."""
         return {kind: self.files[name] for kind, name in self.manifest.partitions[partition].files.items()}
 
+    def of_method(self, name: str) -> "Bundle":
+        manifest = self.manifest.of_method(name)
+        return Bundle(manifest, {file: self.files[file] for file in manifest.files})
+
     def sealed(self) -> "Bundle":
         checksums = {name: checksum_of(data) for name, data in self.files.items()}
         return self.with_fields(versions=tool_versions(self.manifest), checksums=checksums)

@@ -16,6 +16,7 @@ from tosac_schemas.manifest import Program, Step
 
 Runner = Callable[[Sequence[Array]], list[Array]]  # runs one partition on the arrays at its ports
 Action = Callable[[Sequence[Any]], list[Any]]
+States = dict[str, torch.Tensor]  # by name, those that a call has written since the last reset
 
 
 def run_steps(program: Program, actions: Iterable[Action], slots: dict[int, Any]) -> list[torch.Tensor]:
@@ -28,20 +29,23 @@ def run_steps(program: Program, actions: Iterable[Action], slots: dict[int, Any]
 class Executor:
     """Runs a bundle's steps on flat tensors, and carries its state from one run to the next."""
 
-    def __init__(self, bundle: Bundle, runner_for: Callable[[int], Runner]) -> None:
+    def __init__(self, bundle: Bundle, runner_for: Callable[[int], Runner], states: States | None = None) -> None:
+        """Methods share their state by sharing `states`."""
         self._manifest, self._runner_for = bundle.manifest, runner_for
         self._program, self._constants = bundle.manifest.program, bundle.constants()
-        self.reset()
-
-    def reset(self) -> None:
+        self._states = {} if states is None else states
         if not all(state.initial in self._constants for state in self._program.states):
             raise TosacError("The bundle lacks a state's initial value. Compile the model again.")
-        self._states = {state.input: self._constants[state.initial] for state in self._program.states}
+
+    def reset(self) -> None:
+        self._states.clear()
 
     @torch.no_grad()
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        outputs = run_steps(self._program, self._actions, dict(enumerate(inputs)) | self._states)
-        self._states = {state.input: outputs[state.output].clone() for state in self._program.states}
+        states = self._program.states
+        entering = {state.input: self._states.get(state.name, self._constants[state.initial]) for state in states}
+        outputs = run_steps(self._program, self._actions, dict(enumerate(inputs)) | entering)
+        self._states.update({state.name: outputs[state.output].clone() for state in states})
         return outputs
 
     @functools.cached_property

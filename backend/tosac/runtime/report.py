@@ -1,5 +1,6 @@
 """What is on the NPU, what is not and why, and what it costs."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -87,12 +88,19 @@ class Report:
     def flash_bytes(self) -> int | None:
         return self.memory.flash_bytes if self.memory else None
 
+    @property
+    def methods(self) -> "dict[str, Report]":
+        """Empty unless `compile_methods` made it. The cycles above are then those of one call of each."""
+        return {name: Report(self._manifest.of_method(name)) for name in self._manifest.methods}
+
     def to_json(self) -> dict[str, Any]:
         figures = {name: getattr(self, name) for name in ("cycles", "seconds", "sram_bytes", "flash_bytes")}
-        return self._manifest.model_dump(mode="json", exclude={"program"}) | figures
+        methods = {name: report.to_json() for name, report in self.methods.items()}
+        return self._manifest.model_dump(mode="json", exclude={"program"}) | figures | {"methods": methods}
 
     def __repr__(self) -> str:
-        return "\n".join(self._lines())
+        body = self._method_lines() if self._manifest.methods else self._lines()
+        return "\n".join((*body, *self._provenance(), *self._remarks()))
 
     def _dearest(self) -> Iterator[str]:
         costs = layer_costs(self._manifest)
@@ -106,6 +114,13 @@ class Report:
             yield f"{figures}  {cost.name} ({', '.join(filter(None, (cost.what, cost.source)))})"
         for cost in [cost for cost in costs if cost.advice and cost.cycles > total / 50][:_DEAREST]:
             yield f"{cost.name}: {cost.advice}"
+
+    def _method_lines(self) -> Iterator[str]:
+        for name, report in self.methods.items():
+            yield f"Method {name}"
+            yield from (textwrap.indent(line, "  ") for line in (*report._lines(), *report._manifest.notes))
+        yield f"All {len(self._manifest.methods)} methods together"
+        yield from self._memory_lines()
 
     def _lines(self) -> Iterator[str]:
         count, steps = len(self.partitions), self._manifest.program.steps
@@ -127,17 +142,24 @@ class Report:
         if self.seconds is not None:
             scope = ", without the host operators" * bool(on_host)
             yield f"Cycles {self.cycles:,} ({1000 * self.seconds:.2f} ms{scope}), estimated by Vela for {self.system}"
+        yield from self._memory_lines()
+        if self.sqnr_db:
+            figures = (f"{name} {db:.1f} dB" for name, db in self.sqnr_db.items())
+            yield f"Signal to noise against float: {', '.join(figures)}"
+
+    def _memory_lines(self) -> Iterator[str]:
         if self.memory:
             yield f"SRAM   {describe_sram(self.memory)}"
             if self.memory.external_bytes:
                 yield f"DRAM   {kib(self.memory.external_bytes)} (arena with ports)"
             yield f"Flash  {kib(self.memory.flash_bytes)}"
-        if self.sqnr_db:
-            figures = (f"{name} {db:.1f} dB" for name, db in self.sqnr_db.items())
-            yield f"Signal to noise against float: {', '.join(figures)}"
+
+    def _provenance(self) -> Iterator[str]:
         if versions := self._manifest.versions:
             yield "Made with " + ", ".join(f"{tool} {version}" for tool, version in versions.items())
         elif self._manifest.files and self._manifest.has_command_streams:
             yield "No version is recorded, so its command streams may be wrong. Verify it, or compile it again."
+
+    def _remarks(self) -> Iterator[str]:
         yield from self._manifest.notes
         yield from (f"Warning: {warning}" for warning in self.warnings)

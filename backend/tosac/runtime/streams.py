@@ -17,19 +17,31 @@ from tosac_schemas.manifest import Estimate, Partition
 from tosac_serializer.ethos_u import VelaRaw, read_payload, read_vela_tflite
 
 Probe = tuple[Sequence[Array], Sequence[Array]]  # inputs, and the outputs that they must give
+POOLED_COMMANDS, POOLED_WEIGHTS = "pooled_commands", "pooled_weights"  # kinds of files, where methods share weights
+
+
+def driver_stream(files_by_kind: Mapping[str, bytes], estimate: Estimate | None) -> VelaRaw:
+    """The one that the C sources hold."""
+    raw = _in_payload(files_by_kind, estimate)
+    if not {POOLED_COMMANDS, POOLED_WEIGHTS} <= files_by_kind.keys():
+        return raw
+    return replace(raw, command_stream=files_by_kind[POOLED_COMMANDS], weights=files_by_kind[POOLED_WEIGHTS])
 
 
 def stored_streams(files_by_kind: Mapping[str, bytes], estimate: Estimate | None) -> list[VelaRaw]:
-    """The payload's stream, and that of the `.vela.tflite` if it differs in any way."""
+    """The driver's stream, then the payload's and that of the `.vela.tflite` if they differ in any way."""
+    raw = _in_payload(files_by_kind, estimate)
+    in_tflite = [read_vela_tflite(files_by_kind["vela_tflite"], raw)] if "vela_tflite" in files_by_kind else []
+    return list(dict.fromkeys([driver_stream(files_by_kind, estimate), raw, *in_tflite]))
+
+
+def _in_payload(files_by_kind: Mapping[str, bytes], estimate: Estimate | None) -> VelaRaw:
     fast_scratch_bytes = estimate.fast_scratch_bytes if estimate else 0
-    raw = replace(read_payload(files_by_kind["ethos_u"]), fast_scratch_bytes=fast_scratch_bytes)
-    if "vela_tflite" not in files_by_kind:
-        return [raw]
-    return list(dict.fromkeys([raw, read_vela_tflite(files_by_kind["vela_tflite"], raw)]))
+    return replace(read_payload(files_by_kind["ethos_u"]), fast_scratch_bytes=fast_scratch_bytes)
 
 
 def stream_runner(partition: Partition, files: Mapping[str, bytes]) -> Runner:
-    (raw,), outputs = stored_streams({"ethos_u": files["ethos_u"]}, partition.estimate), partition.outputs
+    raw, outputs = driver_stream(files, partition.estimate), partition.outputs
     stored = [(math.prod(port.shape), port.element_size) for port in raw.outputs]
     if stored != [(math.prod(port.shape), port.dtype.numpy.itemsize) for port in outputs]:
         raise StreamError("it does not have the outputs that the manifest names")
@@ -45,7 +57,7 @@ class Comparison(NamedTuple):
 
 
 class Streams:
-    """Those of the payload and of the `.vela.tflite`, which are usually one and the same."""
+    """All that a partition's files hold, which are usually one and the same."""
 
     def __init__(self, files: Mapping[str, bytes], estimate: Estimate | None) -> None:
         self._files, self._estimate = files, estimate

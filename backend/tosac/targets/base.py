@@ -16,7 +16,7 @@ from tosac.targets import ADDED, DESCRIPTIONS, target_class
 from tosac.targets.settings import Settings
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Value
-from tosac_schemas.manifest import Partition, Port
+from tosac_schemas.manifest import Estimate, Partition, Port
 
 RUNTIMES = ("default", "reference", "npu")
 
@@ -93,6 +93,25 @@ class DriverGlue:
     calls: Sequence[str]  # for each partition, C that runs it in the memory at {scratch} and gives a status
 
 
+class Piece(NamedTuple):
+    """What firmware holds of one method: a partition, or the one file of a split model."""
+
+    graph: Graph  # in the target's dialect
+    files: Mapping[str, bytes]
+    estimate: Estimate | None = None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The constants of several pieces as one block."""
+
+    data: bytes
+    blobs: Sequence[Mapping[str, bytes]]  # for each piece, in place of its C glue's. Some are the end of `data`
+    files: Sequence[Mapping[str, bytes]]  # for each piece, further files by kind
+    bytes_apart: int  # that the pieces took before
+    bytes_together: int
+
+
 class Target(abc.ABC):
     dialect: ClassVar[Dialect]
     device: ClassVar[str] = "NPU"  # what a report says that the partitions run on
@@ -107,6 +126,7 @@ class Target(abc.ABC):
     weights_in_sram = False
     compresses_weights = False  # so that small integers take less flash
     skips_zero_weights = False  # if two in every four are
+    multiplies_tables = False  # A lookup and a matrix product can read one constant.
     can_fetch_constants = False
     has_one_arena = False  # A split model's partitions and C operators run from an arena that tosac plans.
 
@@ -135,6 +155,10 @@ class Target(abc.ABC):
         """Builds the best form of a partition that it can find. `lowered` is that of `rewritten`."""
         return Found(rewritten, lowered, self.build(lowered.graph))
 
+    def with_fixed_schedules(self) -> Sequence[Target]:
+        """The same target, in each way that it can build with no search. Methods then lay out their weights alike."""
+        return []
+
     def with_weights_in_sram(self) -> Target | None:
         """The same target in such a memory mode, if there is one and the user has not named another."""
         return None
@@ -143,6 +167,10 @@ class Target(abc.ABC):
         self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
     ) -> OneFile | None:
         """For a split model, if the target has such a form and it is wanted. `budget` is for its arena."""
+        return None
+
+    def pool(self, pieces: Sequence[Piece]) -> Pool | None:
+        """For several methods, if the target's formats let them share constants."""
         return None
 
     def rewrite(self, graph: Graph) -> Graph:

@@ -7,7 +7,7 @@ from tosac.ir.primitives import Kind
 from tosac.quantize.rules import QuantRules
 from tosac.runtime import litert
 from tosac.runtime.executor import Runner
-from tosac.targets.base import Built, CGlue, Dialect, Footprint, Lowered, OneFile, Target
+from tosac.targets.base import Built, CGlue, Dialect, Footprint, Lowered, OneFile, Piece, Pool, Target
 from tosac.targets.custom_operators import custom_codes, other_kinds, with_custom_codes, with_stand_ins
 from tosac.targets.micro_glue import micro_glue
 from tosac.tflite.builder import TfliteBuilder
@@ -16,7 +16,7 @@ from tosac.tflite.lowering import lower_graph
 from tosac.tflite.splicing import splice
 from tosac_schemas.graph import DType, Graph, Op
 from tosac_schemas.manifest import Partition, Port
-from tosac_serializer.tflite import read_tflite, write_tflite
+from tosac_serializer.tflite import read_tflite, write_nested, write_tflite
 
 _MID_KINDS = {"LOGISTIC": Kind.SIGMOID, "SOFTMAX": Kind.SOFTMAX, "TANH": Kind.TANH}
 
@@ -27,7 +27,7 @@ class TfliteTarget(Target):
     activation_types: tuple[DType, ...] = (DType.INT8, DType.INT16)
     weight_types = (DType.INT8,)
     rules = QuantRules({(_MID_KINDS[op], dtype): grid for (op, dtype), grid in FIXED_OUTPUTS.items()}, one_width=True)
-    has_tables = False
+    has_tables, multiplies_tables = False, True
     micro = False
 
     def lower(self, graph: Graph) -> Lowered:
@@ -44,6 +44,13 @@ class TfliteTarget(Target):
 
     def _finished(self, file: OneFile) -> OneFile:
         return file
+
+    def pool(self, pieces: Sequence[Piece]) -> Pool | None:
+        nested = write_nested([with_custom_codes(piece.graph) for piece in pieces])
+        if not nested:
+            return None
+        apart = sum(len(piece.files["tflite"]) for piece in pieces)
+        return Pool(nested[-1], [{"tflite": data} for data in nested], [{}] * len(nested), apart, len(nested[-1]))
 
     @classmethod
     def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:

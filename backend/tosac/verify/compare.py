@@ -1,6 +1,6 @@
 """`Compiled.verify`: the emitted files on an outside runtime, against the user's module."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from tosac.quantize.loss import Loss
 from tosac.quantize.noise import Noise
 from tosac.quantize.simulation import possible_noises
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor, Runner
+from tosac.runtime.executor import Executor, Runner, States
 from tosac.targets.base import runners
 from tosac.verify.blueprint import Blueprint, Reference
 from tosac.verify.faults import Audit
@@ -44,40 +44,60 @@ def verify(
     blueprint: Blueprint | None,
 ) -> Verification:
     """Layer by layer too, if there is a `blueprint`."""
-    manifest, program = bundle.manifest, bundle.manifest.program
-    names = list(output_names(program.output_structure))
-    judged, ranked = [Fidelity() for _ in names], original.ranked_outputs
-    inspection = blueprint and _Inspection(bundle, blueprint, names)
+    comparison = Comparison(bundle, original.ranked_outputs, blueprint)
+    step = original.start()
+    for sample in samples:
+        comparison.add(sample, step, is_blueprints=bool(blueprint and original is blueprint.original))
+    return comparison.result(min_sqnr_db)
 
-    streams = StreamAudit(bundle)
 
-    def runner(index: int) -> Runner:
-        run = streams.audited(index, runners(bundle, "reference")(index))
-        return inspection.audited(index, run) if inspection else run
+class Comparison:
+    """One program against the user's model, call by call."""
 
-    executor, count = Executor(bundle, runner), 0
-    for sample, expected in _with_results(original, samples):
-        actual = executor.run(sample)[: len(names)]
-        if len(expected) != len(names):
-            raise TosacError(f"The model has {len(expected)} outputs and the bundle {len(names)}. Is it the right one?")
-        for fidelity, wanted, got in zip(judged, expected, aligned(expected, actual, ranked), strict=True):
+    def __init__(
+        self, bundle: Bundle, ranked: set[int], blueprint: Blueprint | None, states: States | None = None
+    ) -> None:
+        self._bundle, self._ranked, self._count = bundle, ranked, 0
+        self._names = list(output_names(bundle.manifest.program.output_structure))
+        self._judged, self._streams = [Fidelity() for _ in self._names], StreamAudit(bundle)
+        self._inspection = blueprint and _Inspection(bundle, blueprint, self._names)
+        self._executor = Executor(bundle, self._runner, states)
+
+    def _runner(self, index: int) -> Runner:
+        run = self._streams.audited(index, runners(self._bundle, "reference")(index))
+        return self._inspection.audited(index, run) if self._inspection else run
+
+    def add(self, sample: Sample, step: Callable[[Sample], list[Tensor]], is_blueprints: bool = False) -> None:
+        """`step` is the model. The blueprint's layers may be held against it only if it `is_blueprints`."""
+        try:
+            expected = step(sample)
+        except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+            raise TosacError(f"The PyTorch model cannot take sample {self._count}: {error}") from None
+        count = len(self._names)
+        actual = self._executor.run(sample)[:count]
+        if len(expected) != count:
+            raise TosacError(f"The model has {len(expected)} outputs and the bundle {count}. Is it the right one?")
+        for fidelity, wanted, got in zip(self._judged, expected, aligned(expected, actual, self._ranked), strict=True):
             fidelity.add(wanted, got)
-        if inspection:
-            inspection.add(sample, expected if original is inspection.blueprint.original else None, actual)
-        count += 1
-    is_strict = min_sqnr_db is None and poor_db(manifest) == POOR_IN_INTEGERS_DB
-    outputs = (
-        OutputResult(name, round(each.plain.db, 1), each.top1_agreement, *_hidden(each) if is_strict else ())
-        for name, each in zip(names, judged, strict=True)
-    )
-    return Verification(
-        manifest.target,
-        count,
-        poor_db(manifest) if min_sqnr_db is None else float(min_sqnr_db),
-        tuple(outputs),
-        layer_results(inspection.blueprint, inspection.loss) if inspection else (),
-        streams.faults() or (tuple(inspection.faults()) if inspection else ()),
-    )
+        if self._inspection:
+            self._inspection.add(sample, expected if is_blueprints else None, actual)
+        self._count += 1
+
+    def result(self, min_sqnr_db: float | None) -> Verification:
+        manifest, inspection = self._bundle.manifest, self._inspection
+        is_strict = min_sqnr_db is None and poor_db(manifest) == POOR_IN_INTEGERS_DB
+        outputs = (
+            OutputResult(name, round(each.plain.db, 1), each.top1_agreement, *_hidden(each) if is_strict else ())
+            for name, each in zip(self._names, self._judged, strict=True)
+        )
+        return Verification(
+            manifest.target,
+            self._count,
+            poor_db(manifest) if min_sqnr_db is None else float(min_sqnr_db),
+            tuple(outputs),
+            layer_results(inspection.blueprint, inspection.loss) if inspection else (),
+            self._streams.faults() or (tuple(inspection.faults()) if inspection else ()),
+        )
 
 
 def layer_results(blueprint: Blueprint, loss: Loss) -> tuple[LayerResult, ...]:
@@ -90,15 +110,6 @@ def layer_results(blueprint: Blueprint, loss: Loss) -> tuple[LayerResult, ...]:
 
 def _hidden(output: Fidelity) -> tuple[float | None, str]:
     return round(output.db, 1) if output.where else None, output.where.strip()
-
-
-def _with_results(original: Reference, samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[Tensor]]]:
-    step = original.start()
-    for number, sample in enumerate(samples):
-        try:
-            yield sample, step(sample)
-        except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-            raise TosacError(f"The PyTorch model cannot take sample {number}: {error}") from None
 
 
 class _Inspection:

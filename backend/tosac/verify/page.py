@@ -3,9 +3,10 @@
 import contextlib
 import html
 import os
+import re
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tosac.compiler.layers import SourceLayer
@@ -51,6 +52,27 @@ def save_page(path: str | Path, bundle: Bundle, blueprint: Blueprint | None, ver
     manifest = bundle.manifest
     layers = list(blueprint.layers().values() if blueprint else _steps(manifest))
     body = _tag("body", *_summary(manifest, verification), *_layers(manifest, layers, errors, verification))
+    _save(path, manifest, body)
+
+
+def save_methods_page(
+    path: str | Path, bundle: Bundle, blueprints: Mapping[str, Blueprint], verification: Verification | None
+) -> None:
+    manifest = bundle.manifest
+    parts = [_tag("h1", f"Compiled for {manifest.target}"), *_figures(manifest, verification)]
+    parts += (_tag("p", note) for note in manifest.notes)
+    parts += _outputs(manifest, verification)
+    for name in manifest.methods:
+        own = manifest.of_method(name).model_copy(update={"warnings": ()})
+        layers = list(blueprints[name].layers().values() if name in blueprints else _steps(own))
+        section = [*_figures(own, None), *_details(own, ()), *_layers(own, layers, (), None)]
+        # Two methods have nodes of the same names, and each link must lead to its own method's.
+        section = [_Markup(re.sub(r'( id="| href="#)', rf"\g<1>{name}.", each)) for each in section]
+        parts += [_tag("h1", f"Method {name}"), *section]
+    _save(path, manifest, _tag("body", *parts))
+
+
+def _save(path: str | Path, manifest: Manifest, body: _Markup) -> None:
     style = f":root {{ --row: {ROW_HEIGHT}px; }}\n" + Path(__file__).with_suffix(".css").read_text("utf-8")
     head = (
         f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
@@ -77,22 +99,28 @@ def _write_whole(path: Path, text: str) -> None:
 
 
 def _summary(manifest: Manifest, verification: Verification | None) -> Iterator[_Markup]:
-    report = Report(manifest)
+    yield _tag("h1", f"Compiled for {manifest.target}")
+    yield from _figures(manifest, verification)
+    yield from _details(manifest, _outputs(manifest, verification))
+
+
+def _figures(manifest: Manifest, verification: Verification | None) -> Iterator[_Markup]:
+    report, programs = Report(manifest), [manifest.program, *(each.program for each in manifest.methods.values())]
     figures = {
         "Partitions": len(manifest.partitions),
-        "Host operators": sum(step.partition is None for step in manifest.program.steps),
+        "Host operators": sum(step.partition is None for program in programs for step in program.steps),
         "Cycles, by Vela's estimate": report.cycles and f"{report.cycles:,}",
         "SRAM": report.sram_bytes and kib(report.sram_bytes),
         "Flash": report.flash_bytes and kib(report.flash_bytes),
         "Verification": None if verification is None else "passed" if verification.passed else "FAILED",
     }
-    yield _tag("h1", f"Compiled for {manifest.target}")
     yield _tag("dl", *(_tag("div", _tag("dt", k), _tag("dd", v)) for k, v in figures.items() if v is not None))
     for fault in () if verification is None else verification.faults:
         yield _tag("p", f"Compiler fault: {fault.message}", class_="fault")
     yield from (_tag("p", warning, class_="warning") for warning in manifest.warnings)
-    yield from _costs(manifest)
-    yield from (_tag("p", note) for note in manifest.notes)
+
+
+def _outputs(manifest: Manifest, verification: Verification | None) -> Iterator[_Markup]:
     if verification is not None:
         yield _tag("h2", f"Outputs against PyTorch, on {verification.samples} samples")
         rows = (
@@ -103,6 +131,12 @@ def _summary(manifest: Manifest, verification: Verification | None) -> Iterator[
     elif manifest.sqnr_db:
         yield _tag("h2", "Outputs against PyTorch, on some calibration samples")
         yield _table(("Output", "Signal to noise"), ((name, f"{db:.1f} dB") for name, db in manifest.sqnr_db.items()))
+
+
+def _details(manifest: Manifest, outputs: Iterable[_Markup]) -> Iterator[_Markup]:
+    yield from _costs(manifest)
+    yield from (_tag("p", note) for note in manifest.notes)
+    yield from outputs
     if manifest.host_ops:
         yield _tag("h2", "Why these stay on the host")
         causes = (

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -22,6 +22,7 @@ from tosac.verify.ranked import aligned
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType
 
+Findings = tuple[dict[str, float], str | None]  # each output's signal to noise, and a warning about the worst
 _LEAST_CALLS = 3
 _LEAST_AGREEMENT = 0.93
 _CLEAR_DB = 25.0
@@ -34,14 +35,18 @@ _REMEDY = (
 
 def self_check(build: Build, blueprint: Blueprint) -> Bundle:
     """The bundle, with the figures and any warnings in its manifest. Raises `TosacError` if a runtime refuses it."""
-    bundle, manifest = build.bundle, build.bundle.manifest
+    has_a_sample = blueprint.sample is not None and build.bundle.manifest.partitions
+    crowded = () if build.analysis.options.metric else crowded_joins(blueprint)
+    bundle = build.bundle.with_fields(warnings=(*build.bundle.manifest.warnings, *crowded))
+    return with_findings(bundle, lambda: _compared(build, blueprint)) if has_a_sample else bundle
+
+
+def with_findings(bundle: Bundle, compare: Callable[[], Findings]) -> Bundle:
     figures, concerns, notes = dict[str, float](), list[str](), list[str]()
-    concerns += () if build.analysis.options.metric else _crowded(blueprint)
     try:
-        if blueprint.sample is not None and manifest.partitions:
-            with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
-                figures, concern = _compared(build, blueprint, build.analysis.samples or [blueprint.sample])
-            concerns += filter(None, [concern])
+        with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
+            figures, concern = compare()
+        concerns += filter(None, [concern])
     except Unpredictable as error:
         concerns.append(f"On the self-check's sample, {error}.")
     except RuntimeMissing as error:
@@ -52,11 +57,12 @@ def self_check(build: Build, blueprint: Blueprint) -> Bundle:
         ) from None
     except Exception as error:  # the files may well be right, so the user still gets them
         concerns.append(f"The self-check failed to run ({type(error).__name__}: {error}). Try compiled.verify(data).")
-    return bundle.with_fields(sqnr_db=figures, warnings=(*manifest.warnings, *concerns)).with_notes(*notes)
+    return bundle.with_fields(sqnr_db=figures, warnings=(*bundle.manifest.warnings, *concerns)).with_notes(*notes)
 
 
-def _compared(build: Build, blueprint: Blueprint, samples: Sequence[Sample]) -> tuple[dict[str, float], str | None]:
-    """Each output's signal to noise, and a warning about the worst."""
+def _compared(build: Build, blueprint: Blueprint) -> Findings:
+    assert blueprint.sample is not None
+    samples = build.analysis.samples or [blueprint.sample]
     options, program = build.analysis.options, build.bundle.manifest.program
     calls = list(itertools.islice(itertools.cycle(samples), max(len(samples), _LEAST_CALLS)))
     expected, ranked = list(map(blueprint.original.start(), calls)), blueprint.original.ranked_outputs
@@ -64,15 +70,9 @@ def _compared(build: Build, blueprint: Blueprint, samples: Sequence[Sample]) -> 
     names, judged = list(output_names(program.output_structure)), fidelities(expected, actual)
     figures = {name: round(each.plain.db, 1) for name, each in zip(names, judged, strict=True)}
     poor = min(poor_db(build.bundle.manifest), math.inf if options.min_sqnr_db is None else options.min_sqnr_db)
-    # An output that happens to be all zeros has no ratio to speak of.
-    failing = [index for index, each in enumerate(judged) if each.plain.signal and _loses_its_job(each, poor)]
-    if not failing:
+    if (index := worst_failing(judged, poor)) is None:
         return figures, None
-    index = min(failing, key=lambda each: judged[each].db)
-    worst = judged[index]
-    finding = f"{names[index]} is only {worst.db:.1f} dB above its noise{worst.where}"
-    same, count = worst.decisions
-    finding += f", and {count - same} of {count} decisions change." if _changes_decisions(worst) else "."
+    worst, finding = judged[index], describe_loss(names[index], judged[index])
     if worst.plain.db < poor and index not in ranked and not _is_explained(blueprint, calls, index, worst, poor):
         return figures, f"{finding} {_UNEXPLAINED}"
     if options.metric:  # which has the last word on noise
@@ -86,6 +86,18 @@ def _compared(build: Build, blueprint: Blueprint, samples: Sequence[Sample]) -> 
     node = max(shares, key=shares.__getitem__)
     blame = f"The worst layer is {blueprint.layers()[node]}, with {shares[node]:.0%} of the noise."
     return figures, f"{finding} {blame} {_REMEDY}"
+
+
+def worst_failing(judged: Sequence[Fidelity], poor: float) -> int | None:
+    """An output that happens to be all zeros has no ratio to speak of."""
+    failing = [index for index, each in enumerate(judged) if each.plain.signal and _loses_its_job(each, poor)]
+    return min(failing, key=lambda index: judged[index].db, default=None)
+
+
+def describe_loss(name: str, output: Fidelity) -> str:
+    same, count = output.decisions
+    changes = f", and {count - same} of {count} decisions change" * _changes_decisions(output)
+    return f"{name} is only {output.db:.1f} dB above its noise{output.where}{changes}."
 
 
 def _loses_its_job(output: Fidelity, poor: float) -> bool:
@@ -108,7 +120,7 @@ def _is_explained(blueprint: Blueprint, calls: Sequence[Sample], index: int, out
     return any(noise.db <= max(output.plain.db + 10, poor) for noise in noises)
 
 
-def _crowded(blueprint: Blueprint) -> Iterator[str]:
+def crowded_joins(blueprint: Blueprint) -> Iterator[str]:
     quantized = blueprint.quantized
     joins = [join for join in quantized.crowded if quantized.values[join[0].output].dtype is DType.INT8]
     if joins:

@@ -41,6 +41,8 @@ class Fault:
 class Verification:
     """Print it, test `passed`, or take `to_json()`. A loaded bundle has no `layers`, and finds no `faults` in them."""
 
+    _WHY_NO_LAYERS = "A saved bundle does not hold its layers' float values. To see each layer, verify a fresh compile."
+
     target: str
     samples: int
     min_sqnr_db: float
@@ -77,7 +79,7 @@ class Verification:
             yield f"  {layer.noise_share:4.0%} {after:>9}  {layer.name} ({layer.op})"
         yield from (f"Compiler fault: {fault.message}" for fault in self.faults)
         if not self.layers:
-            yield "A saved bundle does not hold its layers' float values. To see each layer, verify a fresh compile."
+            yield self._WHY_NO_LAYERS
         elif not self.faults:
             yield "No compiler fault: each layer computes what it should, up to rounding."
         below = [output.name for output in self.outputs if output._least_db < self.min_sqnr_db]

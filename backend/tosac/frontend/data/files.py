@@ -1,6 +1,7 @@
 """Find and read data files. Nothing here unpickles."""
 
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -51,3 +52,16 @@ def read_file(file: Path) -> Any:
             f"{file} is damaged, or holds Python objects, which are never unpickled. "
             f"Save it again with only {'numeric arrays' if suffix.startswith('.np') else 'tensors'} in it."
         ) from error
+
+
+def by_method(folder: Path, names: Collection[str]) -> dict[str, Path]:
+    """Each method's data is a file or a folder of its name."""
+    layout = f"a file or a folder for each method, named {' and '.join(names)}"
+    if not (folder := folder.expanduser()).is_dir():
+        raise TosacError(f"{folder} is not a folder. The data for several methods is a folder with {layout}.")
+    found: dict[str, Path] = {}
+    for path in sorted(path for path in folder.iterdir() if path.name[0] != "."):
+        if path.stem not in names or path.stem in found:
+            raise TosacError(f"{path} is the data of no method, or a second one's. {folder} must hold only {layout}.")
+        found[path.stem] = path
+    return found

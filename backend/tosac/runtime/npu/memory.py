@@ -1,6 +1,6 @@
 """The memory regions of one run, and which of their bytes have been written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,9 +28,24 @@ class Area(NamedTuple):
     strides: Sequence[int] = (1,)
     dtype: np.dtype[Any] = BYTE
 
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Its first byte, and the one after its last."""
+        first, end = self.offset, self.offset + self.dtype.itemsize
+        for count, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                first += (count - 1) * stride
+            else:
+                end += (count - 1) * stride
+        return first, end
+
+
+Watcher = Callable[[Area], None]
+
 
 class Memory:
     def __init__(self, constants: bytes, sizes: dict[int, int]) -> None:
+        self.watch: Watcher | None = None
         self._bytes = {region: np.zeros(size, np.uint8) for region, size in sizes.items()}
         # 0xFF for each written byte, so that the same strided view serves for data and marks.
         self._marks = {region: np.zeros(size, np.uint8) for region, size in sizes.items()}
@@ -61,12 +76,9 @@ class Memory:
     def check(self, area: Area, access: str) -> None:
         if access == "writes" and area.region == CONSTANTS:
             raise StreamError("it writes to the constants")
-        first, end = area.offset, area.offset + area.dtype.itemsize
-        for count, stride in zip(area.shape, area.strides, strict=True):
-            if stride < 0:
-                first += (count - 1) * stride
-            else:
-                end += (count - 1) * stride
+        if self.watch:
+            self.watch(area)
+        first, end = area.extent
         size = len(self._bytes.get(area.region, ()))
         if first < 0 or end > size or area.region not in self._bytes:
             raise StreamError(f"it {access} bytes {first} to {end} of {_name(area.region)}, which has {size}")

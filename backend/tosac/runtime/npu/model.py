@@ -12,7 +12,7 @@ from tosac.runtime.npu.elementwise import elementwise
 from tosac.runtime.npu.errors import StreamError, expect
 from tosac.runtime.npu.feature_maps import require_modest
 from tosac.runtime.npu.machine import Machine
-from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, INTERNAL, Area, Memory
+from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, INTERNAL, Area, Memory, Watcher
 from tosac.runtime.npu.pooling import pool
 from tosac.runtime.npu.resize import resize
 from tosac.runtime.npu.stream import Command, Npu, Operation, read_commands, read_container
@@ -39,6 +39,11 @@ class Program:
         return Memory(self._constants, self._sizes)
 
     def run(self, memory: Memory) -> None:
+        for _ in self.steps(memory):
+            pass
+
+    def steps(self, memory: Memory) -> Iterator[tuple[Command, Machine]]:
+        """Runs the commands, and pauses after each."""
         machine = Machine(self._npu, memory)
         for number, command in enumerate(self._commands, 1):
             machine.registers.update(command.settings)
@@ -47,6 +52,7 @@ class Program:
             except StreamError as error:
                 place = f"operation {number} of {len(self._commands)} ({command.operation.name.lower()})"
                 raise StreamError(f"at {place}, {error.reason}") from None
+            yield command, machine
 
     def _execute(self, machine: Machine, command: Command) -> None:
         if command.operation is Operation.DMA:
@@ -89,6 +95,14 @@ class FunctionalModel:
                 if area.region > FAST_SCRATCH:  # Vela can give the inputs and the outputs a region each.
                     sizes[area.region] = max(sizes.get(area.region, 0), area.offset + area.shape[0])
             self._program = Program(npu, commands, raw.weights, sizes)
+
+    def steps(self, watch: Watcher) -> Iterator[tuple[Command, Machine]]:
+        """A run on inputs of zeros. `watch` is shown each area that is read or written."""
+        memory = self._program.fresh_memory()
+        for area in map(_area, self._raw.inputs):
+            memory.write(area, np.zeros(area.shape, np.uint8))
+        memory.watch = watch
+        return self._program.steps(memory)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         with _within_this_computers_memory():

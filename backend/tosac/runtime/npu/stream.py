@@ -85,6 +85,14 @@ def read_container(data: bytes) -> tuple[Npu, bytes]:
     raise StreamError("it is cut short")
 
 
+def with_commands(data: bytes, commands: bytes) -> bytes:
+    """The same container around other commands."""
+    expect(data.startswith(b"COP1"), "its container is not the usual one")
+    start, words = len(data) - len(read_container(data)[1]), len(commands) // 4
+    expect(data[start - 4] == _COMMANDS, "something follows its commands")
+    return data[: start - 4] + struct.pack("<BBH", _COMMANDS, words >> 16, words & 0xFFFF) + commands
+
+
 def read_commands(data: bytes, npu: Npu) -> Iterator[Command]:
     registers = U85_REGISTERS if npu.is_u85 else U55_REGISTERS
     operations = {each.value: each for each in Operation if npu.is_u85 or each is not Operation.RESIZE}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tosac.runtime.npu.machine import Machine
+from tosac.runtime.npu.memory import Area
 from tosac.runtime.npu.registers import Register
 from tosac.runtime.npu.weight_codecs import decode_fast, decode_standard
 from tosac.runtime.npu.weight_order import WeightOrder
@@ -26,9 +27,12 @@ class Encoded(NamedTuple):
     @classmethod
     def of(cls, machine: Machine, depthwise: bool) -> "Encoded":
         order = WeightOrder.of(machine, depthwise)
-        count = 1 if order.fast else order.npu.cores if order.npu.is_u85 else min(order.npu.cores, order.outputs)
-        areas = (machine.buffer(Register.WEIGHT_REGION, base) for base in _BASES[:count])
-        return cls(order, tuple(machine.memory.read(area).tobytes() for area in areas))
+        return cls(order, tuple(machine.memory.read(area).tobytes() for area in weight_areas(machine, order)))
+
+
+def weight_areas(machine: Machine, order: WeightOrder) -> list[Area]:
+    count = 1 if order.fast else order.npu.cores if order.npu.is_u85 else min(order.npu.cores, order.outputs)
+    return [machine.buffer(Register.WEIGHT_REGION, base) for base in _BASES[:count]]
 
 
 class WeightStore:

@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tosac.runtime.executor import Runner
-from tosac.runtime.streams import stored_streams, stream_runner
-from tosac.targets.base import Built, CGlue, DriverGlue, Footprint, Found, Lowered, OneFile
+from tosac.runtime.streams import POOLED_COMMANDS, POOLED_WEIGHTS, driver_stream, stream_runner
+from tosac.targets.base import Built, CGlue, DriverGlue, Footprint, Found, Lowered, OneFile, Piece, Pool
 from tosac.targets.ethos_u.estimates import estimate_of
 from tosac.targets.ethos_u.glue import partition_glue, split_glue
 from tosac.targets.ethos_u.limits import check_u55, check_u85
 from tosac.targets.ethos_u.one_file import scratch_of, vela_file
+from tosac.targets.ethos_u.relocation import over_one_block
 from tosac.targets.ethos_u.rewrites import rewrite_for_ethos_u
 from tosac.targets.ethos_u.rewrites.cost import Npu
-from tosac.targets.ethos_u.search import Form, Outcome, Search, best_of
+from tosac.targets.ethos_u.search import SMALLEST, Flags, Form, Outcome, Search, best_of
 from tosac.targets.ethos_u.vela import Vela, VelaResult
 from tosac.targets.ethos_u.vela_faults import avoid_vela_faults
 from tosac.targets.settings import Settings
@@ -48,17 +49,26 @@ class EthosUTarget(TosaTarget):
             raise TosacError(f"Vela writes the .tflite file for {name}, so it needs npu_compiler=True.")
         self._vela = Vela(name, settings.vela, settings.board)
         self._suspects = self._banned = frozenset[str]()
+        self._fixed_flags: Flags | None = None
         self.weights_in_sram = self._vela.axi_ports == (0, 0, 0)
         self.has_one_arena = settings.npu_compiler
         _, family, macs = name.split("-")
         self._npu = Npu(family, int(macs), self.weights_in_sram)
-        self.skips_zero_weights = self._npu.is_u85
+        self.skips_zero_weights = self.multiplies_tables = self._npu.is_u85
         self.limits, self.builder = (check_u85, TosaBuilder) if self._npu.is_u85 else (check_u55, ArithmeticBuilder)
 
     def wary_of(self, nodes: frozenset[str], candidates: frozenset[str]) -> EthosUTarget:
         wary = copy.copy(self)
         wary._suspects, wary._banned = nodes, candidates
         return wary
+
+    def with_fixed_schedules(self) -> Sequence[EthosUTarget]:
+        def fixed(flags: Flags) -> EthosUTarget:
+            other = copy.copy(self)
+            other._fixed_flags = flags
+            return other
+
+        return [fixed(())] if self._vela.has_memory_flags else [fixed(()), fixed(SMALLEST)]
 
     def with_weights_in_sram(self) -> EthosUTarget | None:
         given = self.settings.vela
@@ -89,6 +99,8 @@ class EthosUTarget(TosaTarget):
     def search(self, plain: Graph, rewritten: Graph, lowered: Lowered, sram_budget: int | None) -> Found:
         if not self.settings.npu_compiler:
             return super().search(plain, rewritten, lowered, sram_budget)
+        if self._fixed_flags is not None:
+            return Found(rewritten, lowered, self.build(lowered.graph, self._fixed_flags))
 
         def lower(graph: Graph) -> Lowered:
             other = self.lower(graph)
@@ -121,7 +133,9 @@ class EthosUTarget(TosaTarget):
         sram_is_a_cache = raw.fast_scratch_bytes or raw.scratch_bytes > result.sram_bytes
         flash, external = len(raw.command_stream) + len(raw.weights), raw.scratch_bytes if sram_is_a_cache else 0
         resident = len(raw.weights) if self.weights_in_sram else 0
-        footprint = Footprint(result.sram_bytes, flash, peak_layer, external, resident, scratch_of(raw))
+        has_every_port = len(raw.outputs) == len(graph.outputs)  # or the stream's check will find the fault
+        scratch = scratch_of(raw) if has_every_port else None
+        footprint = Footprint(result.sram_bytes, flash, peak_layer, external, resident, scratch)
         return Built(files, {"estimate": estimate, "vela_flags": result.flags}, footprint)
 
     def one_file(
@@ -129,8 +143,22 @@ class EthosUTarget(TosaTarget):
     ) -> OneFile | None:
         if "tflite" not in self.settings.formats or not builts:
             return None
-        raws = [stored_streams(built.files, built.details["estimate"])[0] for built in builts]
+        raws = [driver_stream(built.files, built.details["estimate"]) for built in builts]
         return vela_file(splice(joined, ports, None, micro=True), raws, budget)
+
+    def pool(self, pieces: Sequence[Piece]) -> Pool | None:
+        if not self.settings.npu_compiler or not pieces:
+            return None
+        apart = [driver_stream(piece.files, piece.estimate) for piece in pieces]
+        together = over_one_block(apart)
+        block, streams = together[0].weights, [raw.command_stream for raw in together]
+        return Pool(
+            block,
+            [{"commands": stream, "weights": block} for stream in streams],
+            [{POOLED_COMMANDS: stream, POOLED_WEIGHTS: block} for stream in streams],
+            sum(len(raw.command_stream) + len(raw.weights) for raw in apart),
+            sum(map(len, (block, *streams))),
+        )
 
     @classmethod
     def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:

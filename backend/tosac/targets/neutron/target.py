@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tosac.ir.primitives import Kind
 from tosac.runtime.child import ChildFailed, borrowed
-from tosac.targets.base import Built, CGlue, Lowered, OneFile
+from tosac.targets.base import Built, CGlue, Lowered, OneFile, Piece, Pool
 from tosac.targets.custom_operators import other_kinds
 from tosac.targets.neutron.limits import PARTS
 from tosac.targets.settings import Settings
@@ -41,7 +41,7 @@ class _NeedsWiderTypes(Unsupported):
 
 class NeutronTarget(MicroTarget):
     device, backend_id = "NPU", "NeutronBackend"
-    activation_types = (DType.INT8,)
+    activation_types, multiplies_tables = (DType.INT8,), False
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -73,6 +73,10 @@ class NeutronTarget(MicroTarget):
             return replace(file, notes=(self._next_step(),))
         data = _converted(file.data, self.part, _TIMEOUT, self.settings.fetch_constants_to_sram)
         return replace(file, suffix=".neutron.tflite", data=data, operators=other_kinds(read_tflite(data)))
+
+    def pool(self, pieces: Sequence[Piece]) -> Pool | None:
+        """NXP's converter packs each file's weights in a format of its own."""
+        return None
 
     def _next_step(self) -> str:
         command = f"neutron-converter --input {{tflite}} --output neutron_{{tflite}} --target {self.part}"

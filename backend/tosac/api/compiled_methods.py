@@ -1,0 +1,134 @@
+"""Several compiled methods, over one set of weights and one state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tosac.api.compiled import Compiled, check_takes, examples_for, samples_for
+from tosac.compiler.methods.schedule import Call, interleaved
+from tosac.compiler.options import check_decibels
+from tosac.frontend.data.files import by_method
+from tosac.frontend.data.replay import recorded
+from tosac.frontend.methods import Originals
+from tosac.ir.model import Sample
+from tosac.ir.signature import InputSignature
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.executor import States
+from tosac.runtime.report import Report
+from tosac.verify.blueprint import Blueprint
+from tosac.verify.methods import verify_methods
+from tosac.verify.page import save_methods_page
+from tosac.verify.verification import Verification
+from tosac_schemas.errors import TosacError, did_you_mean, in_method
+
+
+class UnknownMethod(TosacError, KeyError):
+    __str__ = TosacError.__str__
+
+
+class CompiledMethods(Mapping[str, Compiled]):
+    """What `tosac.compile_methods` returns. `result["decode"](...)` runs one method."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        runtime: str = "default",
+        blueprints: Mapping[str, Blueprint] | None = None,
+        originals: Originals | None = None,
+    ) -> None:
+        self._bundle, self._blueprints, self._originals, self._states = bundle, blueprints or {}, originals, States()
+        self._methods = {
+            name: Compiled(bundle.of_method(name), runtime, self._blueprints.get(name), self._states)
+            for name in bundle.manifest.methods
+        }
+
+    def __getitem__(self, name: str) -> Compiled:
+        if name not in self._methods:
+            raise UnknownMethod(f"There is no method {name!r}." + (did_you_mean(str(name), self) or self._listing()))
+        return self._methods[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._methods)
+
+    def __len__(self) -> int:
+        return len(self._methods)
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TosacError(f'Call one method, as in compiled["{next(iter(self))}"](...).{self._listing()}')
+
+    def _listing(self) -> str:
+        return f" The methods are {', '.join(self)}."
+
+    @property
+    def report(self) -> Report:
+        return Report(self._bundle.manifest)
+
+    def save(self, path: str | Path) -> None:
+        """Writes one bundle for all the methods, completely or not at all."""
+        self._bundle.save(path)
+
+    def on(self, runtime: str) -> CompiledMethods:
+        """The same methods, with fresh state, on another runtime."""
+        return CompiledMethods(self._bundle, runtime, self._blueprints, self._originals)
+
+    def reset(self) -> None:
+        self._states.clear()
+
+    def verify(self, data: Any, *, min_sqnr_db: float | None = None, model: Any = None) -> Verification:
+        """As `Compiled.verify`, with the state passing from method to method as it does in calibration.
+
+        `data` and `model` are dicts by method. `model` may also be what `compile_methods` was given.
+        """
+        check_decibels(min_sqnr_db)
+        originals = self._originals if model is None else self._exported(model)
+        if originals is None:
+            raise TosacError("A loaded bundle does not hold the float model. Pass model=, a dict with each method's.")
+        if model is None and any(original.has_changed for original in originals.each.values()):
+            raise TosacError("The model's weights have changed since the compile. Compile again, or pass model=.")
+        ranked = {name: original.ranked_outputs for name, original in originals.each.items()}
+        with calls_for(self._bundle, data) as calls:
+            return verify_methods(self._bundle, originals.start, ranked, calls, min_sqnr_db)
+
+    def save_report(self, path: str | Path, data: Any = None) -> None:
+        """Writes one HTML file. `data` is samples to verify on, or what `verify` has already returned."""
+        verification = data if data is None or isinstance(data, Verification) else self.verify(data)
+        save_methods_page(path, self._bundle, self._blueprints, verification)
+
+    def _exported(self, model: Any) -> Originals:
+        if not isinstance(model, Mapping) or set(model) != set(self):
+            raise TosacError(f"model= takes a dict with the model of each method.{self._listing()}")
+        programs = {name: method.program for name, method in self._bundle.manifest.methods.items()}
+        sources = {name: model[name][0] if isinstance(model[name], tuple | list) else model[name] for name in self}
+        first = next(iter(programs.values()))
+        given = {name: (sources[name], *examples_for(program)) for name, program in programs.items()}
+        originals = Originals.of(given, first.pixel_input, first.mean, first.std)
+        for name, program in programs.items():
+            with in_method(name):
+                check_takes(originals.each[name], InputSignature.from_json(program.signature))
+        return originals
+
+
+@contextlib.contextmanager
+def calls_for(bundle: Bundle, data: Any) -> Iterator[Iterator[Call]]:
+    """`data` is a dict by method, or a folder that has a file or a folder for each. It may leave methods out."""
+    methods = bundle.manifest.methods
+    given = by_method(Path(data), methods) if isinstance(data, str | Path) else data
+    if not isinstance(given, Mapping) or not given or not set(given) <= set(methods):
+        raise TosacError(f"The data must be a dict by method, with one or more of the keys {', '.join(methods)}.")
+    samples = {name: samples_for(method.program, given[name]) for name, method in methods.items() if name in given}
+    written = (each.program.output_dtypes[state.output] for each in methods.values() for state in each.program.states)
+    has_position = len(samples) == len(methods) and any("int" in dtype for dtype in written)
+    with contextlib.ExitStack() as stack:
+        replayable = {name: stack.enter_context(recorded(each)) for name, each in samples.items()}
+        yield interleaved(replayable, counted(replayable), has_position)
+
+
+def counted(samples: Mapping[str, Iterable[Sample]]) -> dict[str, int]:
+    counts = {}
+    for name, each in samples.items():
+        with in_method(name):
+            counts[name] = sum(1 for _ in each)
+    return counts

@@ -1,0 +1,120 @@
+"""`tosac.compile_methods`."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tosac.api.compiled_methods import CompiledMethods, counted
+from tosac.api.compiling import Samples, check_calibration, warn, with_formats, without_full_collections
+from tosac.compiler.methods.driver import compile_together
+from tosac.compiler.methods.merging import merged
+from tosac.compiler.methods.schedule import Call, interleaved
+from tosac.compiler.methods.sharing import Shared
+from tosac.compiler.options import Options
+from tosac.compiler.sampling import Sampler
+from tosac.firmware.methods import c_name, with_methods_in_c
+from tosac.frontend.data.replay import recorded
+from tosac.frontend.methods import Originals
+from tosac.ir.model import Model, Sample
+from tosac.runtime.bundle import Bundle
+from tosac.targets import get_target
+from tosac.verify.blueprint import Blueprint
+from tosac.verify.methods import self_check_methods
+from tosac.verify.selfcheck import crowded_joins
+from tosac_schemas.errors import TosacError, in_method
+
+_USAGE = 'compile_methods takes a dict such as {"decode": (model, example_inputs, calibration)}.'
+_NAME = re.compile("[A-Za-z][A-Za-z0-9_]{0,39}")
+_ROUNDS_WITHOUT_DATA = 3
+
+
+@without_full_collections()
+def compile_methods(
+    methods: Mapping[str, tuple[Any, ...]], *, target: str | None = None, **options: Any
+) -> CompiledMethods:
+    """Compile several entry points, each given as `(model, example_inputs, calibration)`, into one bundle.
+
+    Equal weights are stored once, and a buffer that several methods use is one state. docs/methods.md has the rest.
+    """
+    given, chosen = _parsed(methods), _options(options)
+    device = get_target(target, chosen.settings)
+    data = {name: each[2] for name, each in given.items() if each[2] is not None}
+    if data and (lacking := [name for name in given if name not in data]):
+        raise TosacError(
+            f"{lacking[0]} has no calibration data, and {next(iter(data))} has. Give some for each method."
+        )
+    exports = {name: (model, inputs, None) for name, (model, inputs, _) in given.items()}
+    originals = Originals.of(exports, chosen.pixel_input, chosen.mean, chosen.std)
+    models = originals.imported()
+    for name, model in models.items():
+        with in_method(name):
+            check_calibration(model, [device], chosen, has_data=bool(data))
+    has_position = any(_holds_integers(model) for model in models.values())
+    with contextlib.ExitStack() as stack:
+        samples: dict[str, Iterable[Sample]] = {}
+        for name, each in data.items():
+            read = Samples(each, models[name].signature, chosen)
+            samples[name] = stack.enter_context(recorded(read)) if isinstance(each, Iterator) else read
+        examples = {name: [model.example] * _ROUNDS_WITHOUT_DATA for name, model in models.items() if model.example}
+        calls = functools.partial(interleaved, samples or examples, counted(samples or examples), has_position)
+        shared = compile_together(models, device, calls if data else None, chosen)
+        return _finished(shared, originals, calls() if samples or examples else iter(()), chosen)
+
+
+def _holds_integers(model: Model) -> bool:
+    return any("int" in str(state.initial.dtype) for state in model.states)
+
+
+def _parsed(methods: object) -> dict[str, tuple[Any, ...]]:
+    if not isinstance(methods, Mapping) or not methods:
+        raise TosacError(_USAGE)
+    for name, each in methods.items():
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise TosacError(f"{name!r} cannot name a method in C. Use a letter, then up to 39 letters, digits or _.")
+        if not isinstance(each, tuple | list) or not 1 <= len(each) <= 3:
+            raise TosacError(f"The method {name} is not a tuple of up to three items. {_USAGE}")
+    if len({c_name("", name) for name in methods}) < len(methods):
+        raise TosacError(f"Two of {', '.join(methods)} differ only in case or underscores, which C loses. Rename one.")
+    return {name: (*each, None, None)[:3] for name, each in methods.items()}
+
+
+def _options(given: Mapping[str, Any]) -> Options:
+    if "calibration" in given:
+        raise TosacError(f"Each method has its own calibration data. {_USAGE}")
+    options = Options.parse(given)
+    if options.has_a_goal:
+        raise TosacError(
+            "metric= and min_sqnr_db= would give each method other weights. "
+            "Find the precisions with tosac.compile on one method, and pass them as overrides= or activations=."
+        )
+    if options.tie:
+        raise TosacError("tie= is for one method. Keep a state that methods share in a buffer, from register_buffer.")
+    if "pte" in options.formats:
+        raise TosacError("In a .pte file each delegate holds its own weights. Use the format c, which shares them.")
+    return options
+
+
+def _finished(shared: Shared, originals: Originals, calls: Iterator[Call], options: Options) -> CompiledMethods:
+    blueprints = {name: Blueprint.of(build, originals.each[name]) for name, build in shared.builds.items()}
+    bundles: dict[str, Bundle] = {}
+    for name, build in shared.builds.items():
+        named = replace(build.analysis, options=replace(options, name=c_name(options.name, name)))
+        with in_method(name):
+            bundle = with_formats(build._replace(analysis=named), leaves_out_c=True)
+        crowded = crowded_joins(blueprints[name]) if options.check else ()
+        bundles[name] = bundle.with_fields(warnings=(*bundle.manifest.warnings, *crowded))
+    if options.check:
+        count = sum(
+            Sampler(b.analysis.model, b.analysis.graph, for_a_search=False).count for b in shared.builds.values()
+        )
+        ranked = {name: original.ranked_outputs for name, original in originals.each.items()}
+        bundles = self_check_methods(bundles, originals.start, ranked, list(itertools.islice(calls, count)))
+    bundle = merged(bundles, shared)
+    bundle = with_methods_in_c(bundle, options.name, shared) if "c" in options.formats else bundle
+    for concern in bundle.manifest.warnings:
+        warn(concern)
+    return CompiledMethods(bundle.sealed(), blueprints=blueprints, originals=originals)

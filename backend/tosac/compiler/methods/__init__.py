@@ -1,0 +1,1 @@
+"""Several entry points over one set of weights and one state."""

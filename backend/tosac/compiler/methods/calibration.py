@@ -1,0 +1,105 @@
+"""Calibrating methods together, so that they agree on their integer weights and on each state's grid."""
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from tosac.compiler.analysis import Analysis
+from tosac.compiler.methods.schedule import Call
+from tosac.ir.grids import grid_for, range_of, scale_of
+from tosac.ir.model import Sample
+from tosac.ir.primitives import traits
+from tosac.quantize.equalize import equalize
+from tosac.quantize.observe import Observer
+from tosac.quantize.scales import Grid, Quantized
+from tosac_schemas.errors import in_method
+from tosac_schemas.graph import DType, Graph, Op, TensorType, Value
+
+_KEPT_SAMPLES = 2  # They are run from the first state, and many might fill a cache.
+
+
+def calibrated(analyses: Mapping[str, Analysis], calls: Iterable[Call]) -> dict[str, Analysis]:
+    options = next(iter(analyses.values())).options
+    observers = {name: Observer(a.graph, options.calibration_method == "percentile") for name, a in analyses.items()}
+    states, firsts = dict[str, Tensor](), {name: list[Sample]() for name in analyses}
+    for call in calls:
+        buffers = analyses[call.method].model.states
+        states = {} if call.starts_anew else states
+        with in_method(call.method):
+            results = observers[call.method].run([*call.sample, *(states.get(b.name, b.initial) for b in buffers)])
+        states |= zip((buffer.name for buffer in buffers), results[len(results) - len(buffers) :], strict=True)
+        if len(firsts[call.method]) < _KEPT_SAMPLES:
+            firsts[call.method].append(call.sample)
+
+    graphs = [analysis.graph for analysis in analyses.values()]
+    ops = tuple(op for graph in graphs for op in graph.ops)
+    if options.equalize and not any(analysis.model.weight_scales for analysis in analyses.values()):
+        inputs, outputs = (tuple(v for graph in graphs for v in getattr(graph, side)) for side in ("inputs", "outputs"))
+        statistics = {value: seen for observer in observers.values() for value, seen in observer.statistics.items()}
+        ops = equalize(Graph(inputs, ops, outputs), statistics, _around_equal_weights(ops)).ops
+    remaining = iter(ops)
+    return {
+        name: replace(
+            analysis,
+            graph=replace(analysis.graph, ops=tuple(next(remaining) for _ in analysis.graph.ops)),
+            evidence=replace(analysis.evidence, statistics=observers[name].statistics),
+            samples=firsts[name],
+        )
+        for name, analysis in analyses.items()
+    }
+
+
+def _around_equal_weights(ops: Sequence[Op]) -> Iterator[tuple[Value, Value]]:
+    twins: dict[object, Op] = {}
+    for op in (op for op in ops if traits(op).has_weights):
+        weight = op.inputs[1]
+        twin = twins.setdefault((op.kind, op.attrs.get("groups"), weight.shape, hash(weight.data.tobytes())), op)
+        if twin.inputs[0].shape[-1] == op.inputs[0].shape[-1] and not op.inputs[0].is_constant:
+            yield from ((twin.inputs[0], op.inputs[0]), (twin.output, op.output))
+
+
+def quantized_alike(analyses: Mapping[str, Analysis]) -> dict[str, Quantized]:
+    """A state then passes from one method to the next with no second rounding."""
+    apart = {name: analysis.quantize() for name, analysis in analyses.items()}
+    wishes = defaultdict[str, list[TensorType]](list)
+    for name, analysis in analyses.items():
+        for tie in analysis.ties:
+            if (type := apart[name].graph.inputs[tie.input].type).quant and _has_seen_it(
+                analysis, tie.input, tie.output
+            ):
+                wishes[tie.name].append(type)
+    grids = {state: _covering(types) for state, types in wishes.items()}
+
+    def pinned(analysis: Analysis) -> Quantized:
+        ports = {analysis.graph.inputs[tie.input]: grids[tie.name] for tie in analysis.ties if tie.name in grids}
+        return replace(analysis, evidence=replace(analysis.evidence, pinned=ports)).quantize()
+
+    return {
+        name: pinned(analysis) if analysis.ties and analysis.evidence.statistics else apart[name]
+        for name, analysis in analyses.items()
+    }
+
+
+def _has_seen_it(analysis: Analysis, entering: int, leaving: int) -> bool:
+    """A method that only clears a state has no say in its range."""
+    return not analysis.graph.outputs[leaving].is_constant or bool(
+        analysis.graph.readers()[analysis.graph.inputs[entering]]
+    )
+
+
+def _covering(types: Sequence[TensorType]) -> Grid:
+    """One of the grids themselves if that will do, since it may hold whole numbers or a marker exactly."""
+    grids = [(type.dtype, type.quant) for type in types if type.quant]
+    width = DType.INT16 if any(dtype is DType.INT16 for dtype, _ in grids) else DType.INT8
+    covered = functools.reduce(operator.or_, (range_of(quant, dtype) for dtype, quant in grids))
+    for type, (dtype, quant) in zip(types, grids, strict=True):
+        own, step = range_of(quant, dtype), scale_of(type)
+        if dtype is width and own.low - step <= covered.low and covered.high <= own.high + step:
+            return dtype, quant
+    are_whole = all(math.log2(scale_of(type)).is_integer() and scale_of(type) <= 1 for type in types)
+    return width, grid_for(covered, width, not any(quant.zero_point for _, quant in grids), are_whole)

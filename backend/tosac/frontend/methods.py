@@ -1,0 +1,124 @@
+"""Exporting several methods, and finding the state that they share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_map_only
+
+from tosac.frontend.copies import copy_of
+from tosac.frontend.data.images import PerChannel
+from tosac.frontend.entry_points import EntryPoint
+from tosac.frontend.hidden_state import expose_hidden_state
+from tosac.frontend.importer import import_program
+from tosac.frontend.isolation import attributes_restored, quiet_tracing
+from tosac.frontend.models import as_call, export_model, with_tensors
+from tosac.frontend.original import Original
+from tosac.ir.model import Buffer, Model
+from tosac.ir.structure import unique
+from tosac_schemas.errors import TosacError, in_method
+
+Step = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Originals:
+    """The methods as the user passed them."""
+
+    each: Mapping[str, Original]
+    state_names: Mapping[str, Mapping[str, str]]  # by method, and by its own name for the buffer
+    _snapshot: "_Together | None"
+
+    @classmethod
+    def of(
+        cls, given: Mapping[str, tuple[Any, Any, Any]], pixels: bool, mean: PerChannel, std: PerChannel
+    ) -> "Originals":
+        """`given` has each method's model, example inputs and example keywords."""
+        entries = {name: entry for name, (source, *_) in given.items() if (entry := EntryPoint.of(source))}
+        together, each, identities = _Together(entries), dict[str, Original](), dict[str, Mapping[str, object]]()
+        snapshot = copy_of(together, share_parameters=True) if len(entries) == len(given) else None
+        with quiet_tracing(), attributes_restored(together), torch.no_grad():
+            _expose_shared_attributes(together, {name: given[name][1:] for name in entries})
+            for name, (source, inputs, keywords) in given.items():
+                model = entries[name].as_module() if name in entries else source
+                with in_method(name):
+                    each[name] = Original.of(model, export_model(model, inputs, keywords), pixels, mean, std)
+                identities[name] = _identities(model, each[name].program)
+        names = _state_names(identities, {name: original.program for name, original in each.items()})
+        return cls(each, names, snapshot if isinstance(snapshot, _Together) else None)
+
+    def imported(self) -> dict[str, Model]:
+        """States that are one have one name."""
+        models, initial = dict[str, Model](), dict[str, Tensor]()
+        for name, original in self.each.items():
+            with in_method(name):
+                model = import_program(original.program, varying=list(self.state_names[name]))
+            states = tuple(Buffer(self.state_names[name][state.name], state.initial) for state in model.states)
+            for state in states:
+                first = initial.setdefault(state.name, state.initial)
+                if first.dtype != state.initial.dtype or not torch.equal(first, state.initial):
+                    raise TosacError(
+                        f"The buffer {state.name} is one state, but {name} has another shape or first value for it "
+                        "than an earlier method. Export each from the same module in the same state, or rename one."
+                    )
+            models[name] = replace(model, states=states)
+        return models
+
+    def start(self) -> dict[str, Step]:
+        """For each method, a function from a sample to its outputs. They work on one fresh state."""
+        together = self._snapshot and copy_of(self._snapshot)
+        modules = {name: original.module for name, original in self.each.items() if original.module}
+        if isinstance(together, _Together) and len(modules) == len(self.each):
+            return {name: module.stepping(together.entry(name)) for name, module in modules.items()}
+        states: dict[str, Tensor] = {}
+        return {name: original.interpreting(states, self.state_names[name]) for name, original in self.each.items()}
+
+
+class _Together(nn.Module):
+    """A copy of it shares whatever the methods' modules share."""
+
+    def __init__(self, entries: Mapping[str, EntryPoint]) -> None:
+        super().__init__()
+        self.methods = nn.ModuleList(entry.owner for entry in entries.values())
+        self.functions = {name: entry.function for name, entry in entries.items()}
+
+    def entry(self, name: str) -> nn.Module:
+        return EntryPoint(self.methods[list(self.functions).index(name)], self.functions[name]).as_module()
+
+    def forward(self, calls: Mapping[str, Any]) -> list[Any]:
+        return [self.entry(name)(*args, **kwargs) for name, (args, kwargs) in calls.items()]
+
+
+def _expose_shared_attributes(together: _Together, examples: Mapping[str, Any]) -> None:
+    """What one method leaves in a plain attribute for another is state, although neither shows that alone."""
+    calls = [(name, with_tensors(together, as_call(args, kwargs or {}))) for name, (args, kwargs) in examples.items()]
+    for first in range(len(calls)):
+        ordered = dict(calls[first:] + calls[:first])
+        # The module may hold what the examples gave already, and the probe puts noise only on floats.
+        zeroed = tree_map_only(Tensor, lambda x: x if x.is_floating_point() else torch.zeros_like(x), ordered)
+        for each in (ordered, zeroed):
+            expose_hidden_state(together, (each,), {}, depth=2)
+
+
+def _identities(model: object, program: ExportedProgram) -> dict[str, object]:
+    """For each buffer, what makes it the same as another method's: the tensor itself, or in a program its name."""
+    held = dict(model.named_buffers(remove_duplicate=False)) if isinstance(model, nn.Module) else None
+    buffers = program.graph_signature.buffers
+    return {name: name if held is None else id(held[name]) if name in held else object() for name in buffers}
+
+
+def _state_names(
+    identities: Mapping[str, Mapping[str, object]], programs: Mapping[str, ExportedProgram]
+) -> dict[str, dict[str, str]]:
+    written: dict[object, str] = {}
+    for method, program in programs.items():
+        for buffer in program.graph_signature.buffers_to_mutate.values():
+            written.setdefault(identities[method][buffer], buffer)
+    names = dict(zip(written, unique(written.values()), strict=True))
+    return {
+        method: {buffer: names[identity] for buffer, identity in buffers.items() if identity in names}
+        for method, buffers in identities.items()
+    }

@@ -1,0 +1,107 @@
+"""Several command streams over one block of constants, which holds what they have in common once."""
+
+import bisect
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tosac.runtime.npu import StreamError
+from tosac.runtime.npu.memory import CONSTANTS
+from tosac.runtime.npu.registers import WIDE, Register, Registers
+from tosac.runtime.npu.stream import Operation, read_container, with_commands
+from tosac.targets.ethos_u.sections import ALIGNMENT, is_plain_copy, section_starts
+from tosac_schemas.errors import TosacError
+from tosac_serializer.ethos_u import VelaRaw
+
+_WORTH_SHARING = 128  # Sharing a section can take up to 56 bytes of commands.
+_IFM_REGION, _IFM2_REGION = 0x10F, 0x18F
+_OPERATIONS = frozenset(Operation)
+_COPY = (Register.DMA_SOURCE, Register.DMA_DESTINATION, Register.DMA_LENGTH)
+
+
+def over_one_block(raws: Sequence[VelaRaw]) -> list[VelaRaw]:
+    """The first stream stays as it is."""
+    block, known, streams = bytearray(), dict[bytes, int](), list[bytes]()
+    try:
+        for raw in raws:
+            starts, places = section_starts(raw), list[int]()
+            sections = [raw.weights[first:end] for first, end in itertools.pairwise([*starts, len(raw.weights)])]
+            for section in sections:
+                places.append(known.get(section, len(block)))
+                block += b"" if section in known else section + bytes(-len(section) % ALIGNMENT)
+            known |= {each: place for each, place in zip(sections, places, strict=True) if len(each) >= _WORTH_SHARING}
+            streams.append(_Mover(starts, places).moved(raw.command_stream) if starts != places else raw.command_stream)
+    except StreamError as error:
+        raise TosacError(
+            f"The methods cannot share their weights, as tosac cannot follow a command stream: {error.reason}. "
+            "Leave out any Vela flags, or compile each method by itself."
+        ) from None
+    weights = bytes(block)
+    return [replace(raw, command_stream=stream, weights=weights) for raw, stream in zip(raws, streams, strict=True)]
+
+
+def _addresses(is_u85: bool) -> dict[int, int]:
+    """Each register that can point into the constants, with the one that names its region."""
+    weights = (Register.WEIGHT_BASE, Register.WEIGHT1_BASE, Register.WEIGHT2_BASE, Register.WEIGHT3_BASE)
+    by_region: dict[int, Sequence[int]] = {
+        _IFM_REGION: range(Register.IFM_BASE0, Register.IFM_BASE0 + 4),
+        _IFM2_REGION: range(Register.IFM2_BASE0, Register.IFM2_BASE0 + 4),
+        Register.WEIGHT_REGION: weights if is_u85 else weights[:2],
+        Register.SCALE_REGION: [Register.SCALE_BASE] if is_u85 else [Register.SCALE_BASE, Register.SCALE1_BASE],
+        Register.DMA_SOURCE_REGION: [Register.DMA_SOURCE],
+        Register.DMA_INDEX_REGION: [Register.DMA_INDEX],
+    }
+    return {address: region for region, addresses in by_region.items() for address in addresses}
+
+
+class _Mover:
+    """Vela sets a register only when its value changes, so the moved ones are set anew before each operation."""
+
+    def __init__(self, starts: Sequence[int], places: Sequence[int]) -> None:
+        self._starts, self._places = starts, places
+        self._meant, self._written = Registers(), dict[int, int]()
+
+    def moved(self, stream: bytes) -> bytes:
+        npu, commands = read_container(stream)
+        regions, words, result = _addresses(npu.is_u85), struct.iter_unpack("<I", commands), list[int]()
+        for (word,) in words:
+            code = word & 0xFFFF
+            payload = next(words) if code & WIDE else ()
+            if code == Operation.DMA and is_plain_copy(self._meant):
+                for piece in self._pieces():
+                    result += [*self._settings(dict(zip(_COPY, piece, strict=True))), word]
+            elif code in _OPERATIONS:
+                result += [*self._settings(self._operands(regions, is_a_copy=code == Operation.DMA)), word]
+            else:
+                self._meant[code] = word >> 16 << 32 | payload[0] if payload else word >> 16
+                result += () if code in regions or code in _COPY else (word, *payload)
+        return with_commands(stream, struct.pack(f"<{len(result)}I", *result))
+
+    def _place_of(self, address: int) -> int:
+        section = bisect.bisect_right(self._starts, address) - 1
+        return self._places[section] + address - self._starts[section]
+
+    def _operands(self, regions: dict[int, int], is_a_copy: bool) -> dict[int, int]:
+        of_copies = {*_COPY, Register.DMA_INDEX}
+        wanted = {}
+        for register in self._meant.keys() & (of_copies if is_a_copy else regions.keys() - of_copies):
+            is_constant = register in regions and self._meant.field(regions[register], 0, 9) == CONSTANTS
+            wanted[register] = self._place_of(self._meant[register]) if is_constant else self._meant[register]
+        return wanted
+
+    def _pieces(self) -> list[tuple[int, int, int]]:
+        """Of a copy whose source no longer lies in one run. More copies make each wait cover more, never less."""
+        source, destination, length = (self._meant[register] for register in _COPY)
+        inner = self._starts[
+            bisect.bisect_right(self._starts, source) : bisect.bisect_left(self._starts, source + length)
+        ]
+        breaks = [start for start in inner if self._place_of(start) != self._place_of(start - 1) + 1]
+        runs = itertools.pairwise([source, *breaks, source + length])
+        return [(self._place_of(first), destination + first - source, end - first) for first, end in runs]
+
+    def _settings(self, wanted: dict[int, int]) -> Iterator[int]:
+        for register, value in sorted(wanted.items()):
+            if self._written.get(register) != value:
+                self._written[register] = value
+                yield from (value >> 32 << 16 | register, value & 0xFFFFFFFF)
