@@ -1,9 +1,8 @@
 """A decoder with a key-value cache, as two methods over one set of weights: prefill reads a prompt, decode one token.
 
 It learns in a few seconds to continue arithmetic sequences modulo 32, such as 3 8 13 18 -> 23 28 1 6.
+small_decoder.c does the same in firmware.
 """
-
-import sys
 
 import torch
 from torch import nn
@@ -76,7 +75,7 @@ def trained():
 
 
 def methods():
-    """For the command line too: tosac compile small_decoder.py:methods -t ethos-u85-256 --format c -o decoder"""
+    """For the command line too: tosac compile small_decoder.py:methods -t ethos-u85-256 --format c -o build"""
     torch.manual_seed(0)
     model, texts = trained(), sequences(8)
     prompts, steps = texts[:, :PROMPT], texts[:, PROMPT:LENGTH].reshape(-1, 1)
@@ -90,13 +89,8 @@ def generate(prefill, decode, prompt):
     return torch.cat(tokens, 1)[0].tolist()
 
 
-def main(folder="decoder"):
-    compiled = tosac.compile_methods(methods(), target="ethos-u85-256", formats=["c"])
-    print(compiled.report)
-    compiled.save(folder)
-    on_npu = compiled.on("npu")
-    print("3 8 13 18 ->", *generate(on_npu["prefill"], on_npu["decode"], torch.tensor([[3, 8, 13, 18]])))
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    compiled = tosac.compile_methods(methods(), target="ethos-u85-256", formats="c")
+    compiled.save("build/decoder")
+    print(compiled.report)
+    print("3 8 13 18 ->", *generate(compiled["prefill"], compiled["decode"], torch.tensor([[3, 8, 13, 18]])))

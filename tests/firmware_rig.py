@@ -20,7 +20,7 @@ from tosac.ir.arrays import as_pairs
 from tosac.ir.grids import to_integers, to_reals
 from tosac.runtime.litert import Interpreter
 from tosac.runtime.npu import FunctionalModel
-from tosac.runtime.streams import stored_streams
+from tosac.runtime.streams import driver_stream
 from tosac_serializer.tflite import read_tflite
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic", f"-I{Path(__file__).with_name('firmware')}"]
@@ -31,6 +31,7 @@ MAIN = r"""
 #include <string.h>
 #include "ethosu_driver.h"
 #include "model_data.h"
+/* METHODS */
 
 static TOSAC_ALIGNED uint8_t arena[MODEL_ARENA_BYTES], other_arena[MODEL_ARENA_BYTES];
 static struct ethosu_driver driver = {MODEL_FAST_MEMORY_BYTES};
@@ -76,10 +77,28 @@ int main(void)
         if (request == 'o') status = model_invoke(&driver, other_arena);
         if (request == 't') status = (int)fminf(model_self_test(&driver, arena), 1e9f);
         if (request == 'z') model_reset();
+#ifdef OTHER_REQUESTS
+        OTHER_REQUESTS
+#endif
         put("d", 1);
         put_number(status);
     }
 }
+"""
+# With these, the request 'm' chooses the method that the others go to.
+METHODS = r"""
+static const struct {
+    const tosac_port *inputs, *outputs;
+    int (*invoke)(struct ethosu_driver *, uint8_t *);
+    float (*self_test)(struct ethosu_driver *, uint8_t *);
+} methods[] = {LISTED}, *method = methods;
+#define model_inputs method->inputs
+#define model_outputs method->outputs
+#define model_invoke method->invoke
+#define model_self_test method->self_test
+#ifndef OTHER_REQUESTS
+#define OTHER_REQUESTS if (request == 'm') method = &methods[get_number()];
+#endif
 """
 
 
@@ -93,8 +112,8 @@ def run_tool(name, *arguments, folder):
 
 def streams_in(folder):
     partitions = tosac.load(folder).report.partitions
-    payloads = ({"ethos_u": (folder / each.files["ethos_u"]).read_bytes()} for each in partitions)
-    return [stored_streams(files, each.estimate)[0] for files, each in zip(payloads, partitions, strict=True)]
+    files = ({kind: (folder / name).read_bytes() for kind, name in each.files.items()} for each in partitions)
+    return [driver_stream(by_kind, each.estimate) for by_kind, each in zip(files, partitions, strict=True)]
 
 
 def run_job(raw, scratch):
@@ -125,8 +144,8 @@ class Program:
     def number(self):
         return struct.unpack("i", self.read(4))[0]
 
-    def ask(self, request):
-        self.send(request)
+    def ask(self, *request):
+        self.send(*request)
         while self.read(1) == b"n":
             commands, weights, scratch = (self.read(self.number()) for _ in range(3))
             raw = next(each for each in self.streams if (each.command_stream, each.weights) == (commands, weights))
@@ -161,10 +180,15 @@ def assert_same(got, is_float, wanted, allowed=None):
 
 
 @contextlib.contextmanager
-def running(compiled, folder, extra_source=""):
+def running(compiled, folder, extra_source="", preamble="", more=()):
     compiled.save(folder / "bundle")
-    (folder / "main.c").write_text(MAIN + extra_source)
-    sources = ["main.c", *(folder / "bundle").glob("*.c"), "-Ibundle"]
+    parts = ("inputs", "outputs", "invoke", "self_test")
+    listed = ", ".join(
+        "{" + ", ".join(f"model_{name}_{part}" for part in parts) + "}" for name in compiled.report.methods
+    )
+    methods = preamble + METHODS.replace("LISTED", listed) * bool(listed)
+    (folder / "main.c").write_text(MAIN.replace("/* METHODS */", methods) + extra_source)
+    sources = ["main.c", *more, *(folder / "bundle").glob("*.c"), "-Ibundle"]
     run_tool("cc", *STRICT, *SANITIZED, *sources, "-lm", "-o", "main", folder=folder)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(folder / "main", env={"ASAN_OPTIONS": "detect_leaks=0"}, **pipes) as process:

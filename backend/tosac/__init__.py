@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tosac.api.compiled import Compiled as Compiled
-    from tosac.api.compiled_methods import CompiledMethods as CompiledMethods
     from tosac.api.compiling import compile as compile
     from tosac.api.compiling import compile_all as compile_all
     from tosac.api.loading import load as load
@@ -32,7 +31,6 @@ _MODULES = {
     "tosac.ir.ranking": ("nms",),
     "tosac.partitioner": ("Partitioner", "to_backend"),
     "tosac.api.compiled": ("Compiled",),
-    "tosac.api.compiled_methods": ("CompiledMethods",),
     "tosac.api.loading": ("load",),
     "tosac.api.methods": ("compile_methods",),
     "tosac.runtime.simulator": ("register_kernel",),

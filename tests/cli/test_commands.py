@@ -233,3 +233,22 @@ def test_a_metric_by_name_or_from_a_file(cli):
     assert "has no other" in cli(f"{command} scores.py:other", 1).err
     assert "cannot be imported" in cli(f"{command} no_such_module:fixed", 1).err
     assert "metric cannot be 3" in cli(f"{command} scores.py:number", 2).err
+
+
+def test_several_methods(cli, tmp_path):
+    (tmp_path / "both.py").write_text("from several_methods import *\ndef made(): return talking(Talker())[1]\n")
+    (tmp_path / "data" / "listen").mkdir(parents=True)
+    np.save(tmp_path / "data/listen/0.npy", np.random.default_rng(0).normal(size=(2, 16, 6)))
+    np.save(tmp_path / "data/speak.npy", np.random.default_rng(1).normal(size=(6, 16)))
+    assert (
+        "Method speak" in cli(f"compile both.py:made -t {U55} --calibration data --format c -o out --report r.html").out
+    )
+    assert list(json.loads(cli("inspect out --json").out)["methods"]) == ["listen", "speak"]
+    assert "speak.output" in cli("verify out --model both.py:made --data data").out
+    cli("run out --data data --npu -o all.npz")
+    assert {name: len(each) for name, each in np.load("all.npz").items()} == {"listen.output": 2, "speak.output": 6}
+    assert cli("run out --method speak --data data/speak.npy").out.count("speak.output") == 6
+    assert "a folder with" in cli("run out --data data/speak.npy", 1).err
+    assert "several methods" in cli("verify out --model models.py:bare --data data", 2).err
+    (tmp_path / "data/speak.npy").rename(tmp_path / "data/speek.npy")
+    assert "speek.npy is the data of no method" in cli("run out --data data", 1).err

@@ -64,6 +64,9 @@ STEERED_AROUND = {
     "select_of_a_reshaped": case(lambda x: torch.where(x > x.flip(1), x, 2 * x.flip(1)), (2, 3, 13, 10), on=U85),
     "reduction_of_a_reshaped": case(lambda x: x.mean(-1).amax(-1), (2, 3, 5, 6)),
     "returned_and_transposed": case(lambda x: (y := x.amax(1), y @ y.mT), (3, 4, 5)),
+    "returned_reshaped_and_transposed": case(
+        lambda q, k, c: (y := k + c, q @ y.mT), (1, 4, 1, 16), (1, 4, 1, 16), (1, 4, 12, 16), on=U85, layout="pytorch"
+    ),
     "equal_weights": case(with_equal_weights, (1, 1, 4, 4)),
 }
 # These are lowered in another way from the start.

@@ -15,10 +15,11 @@ from tosac.targets import get_target
 from tosac_schemas.errors import TosacError
 
 if TYPE_CHECKING:
+    from tosac.api.compiled_methods import CompiledMethods
     from tosac.frontend.models import LoadedModel
     from tosac.targets.base import Target
 
-    Results = Mapping[str, tosac.Compiled | tosac.CompiledMethods]
+    Results = Mapping[str, tosac.Compiled | CompiledMethods]
 
 MODEL_HELP = "A .pt2 file, or package.module:factory or file.py:factory that returns (module, example inputs)."
 MODEL_HELP += " For several methods it returns a dict of those."

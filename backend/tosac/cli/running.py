@@ -72,12 +72,12 @@ def run(
 def _run_methods(
     bundle: Bundle, runtime: str, data: object, normalization: str | None
 ) -> "Iterator[dict[str, Tensor]]":
-    from tosac.api.compiled_methods import calls_for
+    from tosac.api.compiled_methods import CompiledMethods, calls_for
 
     if not bundle.manifest.methods:
         raise UsageError("This bundle has one entry point, so leave out --method.")
     _refuse_normalization(normalization)
-    compiled = tosac.CompiledMethods(bundle, runtime)
+    compiled = CompiledMethods(bundle, runtime)
     with calls_for(bundle, data) as calls:
         for name, sample, starts_anew in calls:
             if starts_anew:
@@ -135,9 +135,11 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Run the emitted files on the outside runtime, and compare them with the float model."""
+    from tosac.api.compiled_methods import CompiledMethods
+
     path, original = Path(source).expanduser(), None
     chosen: Any = data or flags.calibration
-    compiled: tosac.Compiled | tosac.CompiledMethods
+    compiled: tosac.Compiled | CompiledMethods
     with stdout_reserved():
         if path.is_dir() or path.name == MANIFEST:
             if not model or target or replace(flags, mean=None, std=None) != Flags():
@@ -151,7 +153,7 @@ def verify(
                 )
             if bundle.manifest.methods:
                 _refuse_normalization(flags.mean or flags.std)
-                compiled = tosac.CompiledMethods(bundle)
+                compiled = CompiledMethods(bundle)
             else:
                 compiled, chosen = (
                     tosac.Compiled(bundle),

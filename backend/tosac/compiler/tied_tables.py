@@ -20,7 +20,7 @@ from tosac.targets.base import Target
 from tosac_schemas.graph import Graph
 
 _MOST_LOSS_DB = 2.0
-_AMPLE_DB = 35.0
+_AMPLE_DB = 30.0
 
 
 def sharing_tables(placer: Placer, model: Model, options: Options) -> Placer | None:

@@ -45,13 +45,12 @@ def sources_of(
     blobs: Mapping[int | None, Mapping[str, bytes]],
 ) -> Sources:
     """A method has `common`, and `blobs` in place of each partition's own, or under None of its one file's."""
-    manifest, constants = bundle.manifest, bundle.constants()
+    manifest, known = bundle.manifest, dict(enumerate(sample)) | bundle.initial_states()
 
     def sharing(unit: Unit, partition: int | None, is_method: bool) -> Unit:
         glue = replace(unit.glue, blobs={**unit.glue.blobs, **blobs.get(partition, {})})
         return replace(unit, glue=glue, common=common, has_shared_states=is_method) if common else unit
 
-    known = dict(enumerate(sample)) | {state.input: constants[state.initial] for state in manifest.program.states}
     is_whole, units = len(manifest.program.steps) == len(manifest.partitions) == 1, list[Unit]()
     for step in manifest.program.steps:
         if step.partition is not None:

@@ -28,11 +28,7 @@ def split_unit(
 ) -> Unit | None:
     joined, sides = device.joined, {"input": device.joined.inputs, "output": device.joined.outputs}
     check_ports((*joined.inputs, *joined.outputs))
-    constants = bundle.constants()
-    given = dict(enumerate(sample)) | {
-        state.input: constants[state.initial] for state in bundle.manifest.program.states
-    }
-    given |= {state.input: state.initial for state in joined.states}
+    given = dict(enumerate(sample)) | bundle.initial_states() | {state.input: state.initial for state in joined.states}
     inputs = [self_test_input(port, given.get(index)) for index, port in enumerate(joined.inputs)]
     signature = InputSignature.from_json(bundle.manifest.program.signature).tensors
     tensors = [

@@ -39,7 +39,7 @@ class Evidence:
     bounds: Mapping[Value, Range] = field(default_factory=dict)  # where there are no statistics
     tied: Sequence[tuple[Value, Value]] = ()  # a state's input and output
     units: Collection[Value] = ()  # ports that span -1 to 1, whatever was seen
-    pinned: Mapping[Value, Grid] = field(default_factory=dict)  # a state's input, where methods must agree on it
+    pinned: Mapping[Value, Grid] = field(default_factory=dict)  # where several methods must agree
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,11 @@ class Bundle:
         check_files(manifest, files)
         return cls(manifest, files)
 
+    def initial_states(self) -> "dict[int, torch.Tensor]":
+        """By their slots."""
+        constants = self.constants()
+        return {state.input: constants[state.initial] for state in self.manifest.program.states}
+
     def constants(self) -> "dict[str, torch.Tensor]":
         name = self.manifest.program.constants
         return _unpack_tensors(self.files[name], name) if name else {}

@@ -40,7 +40,7 @@ def check_cpu_operators(bundle: Bundle, joined: Joined, sample: Sample, with_bui
         expected = joined.stored(Executor(bundle, recording).run(sample))
     except TosacError:  # The comparison with the float model reports a sample that fails.
         return
-    given = dict(enumerate(sample)) | {state.input: state.initial for state in joined.states if not state.is_returned}
+    given = dict(enumerate(sample)) | bundle.initial_states()
     inputs = [encode(given[index], port) for index, port in enumerate(joined.inputs)]
     forms = {"C": joined.graph}
     if with_builtins and litert.is_installed("micro"):

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from tosac.compiler.analysis import Analysis
 from tosac.compiler.methods.schedule import Call
 from tosac.ir.grids import grid_for, range_of, scale_of
 from tosac.ir.model import Sample
-from tosac.ir.primitives import traits
+from tosac.ir.primitives import Kind, traits
 from tosac.quantize.equalize import equalize
 from tosac.quantize.observe import Observer
 from tosac.quantize.scales import Grid, Quantized
@@ -64,32 +64,38 @@ def _around_equal_weights(ops: Sequence[Op]) -> Iterator[tuple[Value, Value]]:
 
 
 def quantized_alike(analyses: Mapping[str, Analysis]) -> dict[str, Quantized]:
-    """A state then passes from one method to the next with no second rounding."""
     apart = {name: analysis.quantize() for name, analysis in analyses.items()}
-    wishes = defaultdict[str, list[TensorType]](list)
+    roles = {name: dict(_shared_roles(analysis)) for name, analysis in analyses.items()}
+    wishes = defaultdict[Hashable, list[TensorType]](list)
     for name, analysis in analyses.items():
-        for tie in analysis.ties:
-            if (type := apart[name].graph.inputs[tie.input].type).quant and _has_seen_it(
-                analysis, tie.input, tie.output
-            ):
-                wishes[tie.name].append(type)
-    grids = {state: _covering(types) for state, types in wishes.items()}
+        for value, role in roles[name].items():
+            if (type := apart[name].values[value].type).quant and not _is_only_cleared(analysis, value):
+                wishes[role].append(type)
 
-    def pinned(analysis: Analysis) -> Quantized:
-        ports = {analysis.graph.inputs[tie.input]: grids[tie.name] for tie in analysis.ties if tie.name in grids}
-        return replace(analysis, evidence=replace(analysis.evidence, pinned=ports)).quantize()
+    def pinned(name: str, analysis: Analysis) -> Quantized:
+        grids = {value: _covering(wishes[role]) for value, role in roles[name].items() if role in wishes}
+        if not grids or not analysis.evidence.statistics:
+            return apart[name]
+        return replace(analysis, evidence=replace(analysis.evidence, pinned=grids)).quantize()
 
-    return {
-        name: pinned(analysis) if analysis.ties and analysis.evidence.statistics else apart[name]
-        for name, analysis in analyses.items()
-    }
+    return {name: pinned(name, analysis) for name, analysis in analyses.items()}
 
 
-def _has_seen_it(analysis: Analysis, entering: int, leaving: int) -> bool:
-    """A method that only clears a state has no say in its range."""
-    return not analysis.graph.outputs[leaving].is_constant or bool(
-        analysis.graph.readers()[analysis.graph.inputs[entering]]
-    )
+def _shared_roles(analysis: Analysis) -> Iterator[tuple[Value, Hashable]]:
+    """Tensors of one role get one grid. A state is then not rounded again, and the CPU's tables are equal."""
+    yield from ((analysis.graph.inputs[tie.input], tie.name) for tie in analysis.ties)
+    for op in (op for op in analysis.graph.ops if op.kind == Kind.HOST and len(op.outputs) == 1):
+        call = op.attrs["call"]
+        table = next(iter(call.args), None)
+        if isinstance(table, Tensor) and table.is_floating_point() and not table.is_sparse:
+            yield op.output, (call.name, table.shape, hash(table.float().numpy().tobytes()))
+
+
+def _is_only_cleared(analysis: Analysis, state: Value) -> bool:
+    """Then the method has no say in its range."""
+    graph = analysis.graph
+    results = (graph.outputs[tie.output] for tie in analysis.ties if graph.inputs[tie.input] is state)
+    return any(result.is_constant for result in results) and not graph.readers()[state]
 
 
 def _covering(types: Sequence[TensorType]) -> Grid:

@@ -1,7 +1,7 @@
 """One bundle from the bundles of several methods."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tosac.compiler.methods.sharing import WEIGHTS_FILE, Shared
 from tosac.ir.signature import InputSignature
@@ -57,15 +57,15 @@ def _empty_program() -> Program:
     return Program(signature=signature, steps=(), outputs=(), output_dtypes=(), output_structure=describe(()))
 
 
-def _notes(shared: Shared) -> list[str]:
-    notes = []
-    if (pool := shared.pool) and len(shared.builds) > 1:
-        saved = pool.bytes_apart - pool.bytes_together
-        notes.append(
-            f"In the C sources the methods share their weights, which saves {kib(saved)} of flash."
-            if saved > 0
-            else "The methods have no stored weights in common."
+def _notes(shared: Shared) -> Iterator[str]:
+    if len(shared.builds) == 1:
+        return
+    if not (pool := shared.pool):
+        yield "Each method has its own copy of the weights, as these files cannot share them."
+    elif (saved := pool.bytes_apart - pool.bytes_together) <= 0:
+        yield "The methods have no stored weights in common."
+    else:
+        yield (
+            f"In the C sources the methods share one block of {kib(len(pool.data))}, which saves {kib(saved)} of "
+            "flash. Each partition's own file still holds all of its weights."
         )
-    elif len(shared.builds) > 1:
-        notes.append("Each method has its own copy of the weights, as this target's files cannot share them.")
-    return notes
