@@ -2,6 +2,7 @@
 
 import copy
 import json
+import types
 
 import pytest
 import torch
@@ -210,3 +211,20 @@ def test_calling_it_wrongly(talker):
         compiled["speek"]
     with pytest.raises(tosac.TosacError, match="Call one method"):
         compiled(torch.zeros(1, 16))
+
+
+def test_a_counter_in_a_plain_object_starts_from_its_value_in_each_method():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(()))
+            self.cache = types.SimpleNamespace(count=self.count)
+
+        def forward(self, x):
+            self.cache.count.add_(len(x))
+            return x + self.cache.count
+
+    model, many, one = Counting().eval(), torch.zeros(3), torch.zeros(1)
+    compiled = tosac.compile_methods({"many": (model, many), "one": (model, one)}, target=FLOAT)
+    assert (compiled["many"](many)[0], compiled["one"](one), model.count) == (3, 4, 0)
+    assert tosac.compile(model, one, target=FLOAT)(one) == 1

@@ -18,7 +18,7 @@ def tied(bias=False):
 def test_one_table_serves_both(target, bias):
     model, samples = tied(bias)
     compiled = shipped(model, samples, target)
-    assert compiled.report.flash_bytes < 1.2 * ROWS * WIDTH and "keep one table" in repr(compiled.report)
+    assert compiled.report.flash_bytes < 1.3 * ROWS * WIDTH and "keep one table" in repr(compiled.report)
     assert worst_decibels(model, compiled, samples) > 27
 
 

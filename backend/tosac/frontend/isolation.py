@@ -34,13 +34,21 @@ def quiet_tracing() -> Iterator[None]:
 
 @contextmanager
 def attributes_restored(model: torch.nn.Module) -> Iterator[None]:
-    """Undo what `forward` assigns to its modules or adds to their lists, dicts and sets."""
+    """Undo what `forward` assigns to its modules or adds to their lists, dicts and sets, and what it writes to buffers.
+
+    Export writes to the real buffer if the model reaches it through a plain object, such as a key-value cache.
+    """
+    writable = (each for each in model.buffers() if not torch.nn.parameter.is_lazy(each) and not each.is_inference())
+    buffers = [(buffer, buffer._version, buffer.detach().clone()) for buffer in writable]
     attributes = [vars(module) for module in model.modules()]
     containers = [value for held in attributes for value in held.values() if isinstance(value, list | dict | set)]
     saved: list[tuple[Any, Any]] = [(container, copy.copy(container)) for container in [*attributes, *containers]]
     try:
         yield
     finally:
+        for buffer, version, values in buffers:
+            if buffer._version != version:
+                buffer.data.copy_(values)
         for container, contents in saved:
             if _identities(container) != _identities(contents):
                 container.clear()

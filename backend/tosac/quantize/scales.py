@@ -72,6 +72,7 @@ class Quantizer:
         self.values: dict[Value, Value] = {}
         self.input_means: dict[Value, Array] = {}
         self.converted: dict[tuple[Value, Grid], Value] = {}
+        self.tables: dict[Value, Value] = {}  # as a lookup reads them, for a product that is tied to it
         self.ranges: dict[tuple[Statistics | Value, DType], Range] = {}
 
     def run(self) -> Quantized:
@@ -239,6 +240,7 @@ class Quantizer:
             return
         if grid and self.rules.shares_grid(op):
             inputs = [self._on_grid(v, grid if v.dtype.is_float else None) for v in op.inputs]
+            self.tables |= {op.inputs[0]: inputs[0]} if op.kind == Kind.GATHER and op.inputs[0].is_constant else {}
             made: Grid | None = grid
         else:
             inputs, width = self._operands(op)
@@ -264,6 +266,8 @@ class Quantizer:
         def operand(value: Value) -> Value:
             if not value.dtype.is_float or (value.is_constant and keeps_scalars):
                 return self.values.get(value, value)
+            if value in self.tables and self.tables[value].dtype is width and not symmetric:
+                return self.tables[value]
             if value.is_constant:
                 return quantize_constant(value, width, grid_for(self._with_mask(value, width), width, symmetric))
             x = self.values[value]

@@ -69,7 +69,7 @@ def quantized_alike(analyses: Mapping[str, Analysis]) -> dict[str, Quantized]:
     wishes = defaultdict[Hashable, list[TensorType]](list)
     for name, analysis in analyses.items():
         for value, role in roles[name].items():
-            if (type := apart[name].values[value].type).quant and not _is_only_cleared(analysis, value):
+            if (type := apart[name].values.get(value, value).type).quant and not _is_only_cleared(analysis, value):
                 wishes[role].append(type)
 
     def pinned(name: str, analysis: Analysis) -> Quantized:
