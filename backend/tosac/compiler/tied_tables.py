@@ -1,7 +1,7 @@
 """Deciding whether an embedding and its output layer keep one table, and saying what became of them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +12,11 @@ from tosac.compiler.options import Options
 from tosac.compiler.placement import Numbers, Placer
 from tosac.ir.model import Model, in_order
 from tosac.ir.primitives import Kind
-from tosac.passes.tied_tables import tied_layers
+from tosac.passes.tied_tables import TiedLayer, tied_layers
 from tosac.quantize.fidelity import worst_db
 from tosac.quantize.simulation import simulate
 from tosac.runtime.report import kib
-from tosac.targets.base import Target
-from tosac_schemas.graph import Graph
+from tosac_schemas.graph import DType, Graph
 
 _MOST_LOSS_DB = 2.0
 _AMPLE_DB = 30.0
@@ -25,11 +24,9 @@ _AMPLE_DB = 30.0
 
 def sharing_tables(placer: Placer, model: Model, options: Options) -> Placer | None:
     """A placer that makes products of the tied layers, if there are any and that is worth trying."""
-    if _why_not(placer.targets, options) or placer.numbers is not Numbers.CALIBRATED or model.weight_scales:
+    if placer.numbers is not Numbers.CALIBRATED or model.weight_scales:
         return None
-    width = placer.precisions.of
-    tied = (each for each in tied_layers(model) if width(each.lookup).activations is width(each.layer).activations)
-    nodes = frozenset(each.layer.origin.node for each in tied)
+    nodes = frozenset(each.layer.origin.node for each in tied_layers(model) if not _why_not(each, placer, options))
     return replace(placer, as_products=nodes) if nodes else None
 
 
@@ -45,11 +42,16 @@ def _reached(analysis: Analysis) -> float:
         return worst_db(analysis.float_results(analysis.samples), results)
 
 
-def _why_not(targets: Sequence[Target], options: Options) -> str:
-    if lacking := [target.name for target in targets if not target.multiplies_tables]:
+def _why_not(tied: TiedLayer, placer: Placer, options: Options) -> str:
+    if lacking := [target.name for target in placer.targets if not target.multiplies_tables]:
         return f"{lacking[0]} cannot use a layer's weights as a table"
     if options.has_a_goal:
         return "the search for precisions treats them apart"
+    widths = {placer.precisions.of(op).activations for op in tied}
+    if len(widths) > 1:
+        return "their precisions differ"
+    if widths != {DType.INT8} and options.optimize != "flash":
+        return 'a table of 16 bits is twice as slow to multiply, so only optimize="flash" shares it'
     return 'optimize="cycles" keeps the faster form' * (options.optimize == "cycles")
 
 
@@ -58,7 +60,8 @@ def notes_on_tied_tables(analysis: Analysis, graph: Graph) -> Iterator[str]:
     if analysis.placer.numbers is Numbers.FLOAT:
         return
     tables = [op.inputs[0] for op in graph.ops if op.kind == Kind.GATHER and op.inputs[0].is_constant]
-    for lookup, layer in tied_layers(analysis.model):
+    for tied in tied_layers(analysis.model):
+        lookup, layer = tied
         names = " and ".join(op.origin.module or op.origin.node for op in (lookup, layer))
         own = [op for op in graph.ops if layer.origin.node in op.origin.nodes]
         copies = [value for op in own for value in op.inputs if value.is_constant and value.rank > 1]
@@ -66,5 +69,5 @@ def notes_on_tied_tables(analysis: Analysis, graph: Graph) -> Iterator[str]:
             yield f"{names} are tied, and keep one table."
         elif copies:
             size = math.ceil(layer.inputs[1].type.size * copies[0].dtype.bits / 8)
-            reason = _why_not(analysis.placer.targets, analysis.options) or "one table would lose precision"
+            reason = _why_not(tied, analysis.placer, analysis.options) or "one table would lose precision"
             yield f"{names} are tied, but {reason}. The second copy costs {kib(size)} of flash, before compression."
