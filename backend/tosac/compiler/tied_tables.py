@@ -50,9 +50,8 @@ def _why_not(tied: TiedLayer, placer: Placer, options: Options) -> str:
     widths = {placer.precisions.of(op).activations for op in tied}
     if len(widths) > 1:
         return "their precisions differ"
-    if widths != {DType.INT8} and options.optimize != "flash":
-        return 'a table of 16 bits is twice as slow to multiply, so only optimize="flash" shares it'
-    return 'optimize="cycles" keeps the faster form' * (options.optimize == "cycles")
+    is_wide = widths != {DType.INT8} and options.optimize != "flash"
+    return 'a table of 16 bits is slower to multiply, so only optimize="flash" shares it' * is_wide
 
 
 def notes_on_tied_tables(analysis: Analysis, graph: Graph) -> Iterator[str]:

@@ -12,10 +12,12 @@ from tosac.compiler.lowering import Part
 from tosac.compiler.search.ranking import choose_for_float, measure_harms, rank_for_int16
 from tosac.compiler.search.trials import Judge, Plan, Trial
 from tosac.quantize.compensation import Compensation
+from tosac.quantize.weights import nearest
 from tosac_schemas.errors import TosacError
 
 _MOST_MOVES_TO_FLOAT = 8
 _SAME_DB = 0.5
+_CLEARLY_FASTER = 0.99
 _PRECISION_OF_BISECTION = 24  # A long list is tried in this many steps.
 
 
@@ -83,8 +85,14 @@ class _Level:
         while not (will_do(lengths[place]) and self._with_wide(lengths[place]).is_confirmed):
             place += (len(lengths) - place) // 2
         found = self._with_wide(lengths[place])
-        # Conversions between the widths take time too.
-        return widest if 0 < lengths[place] < count and _cycles(found.plan) > _cycles(widest.plan) else found
+        if not lengths[place]:
+            return found
+        cycles = {length: _cycles(self._with_wide(length).plan) for length in (lengths[place], count)}
+        if not cycles[count] or cycles[lengths[place]] < cycles[count] * _CLEARLY_FASTER:
+            return found
+        # Conversions between the widths take time too, and compensated weights compress a little otherwise.
+        fastest, plain = min(cycles, key=cycles.__getitem__), self._judge.run(replace(widest.plan, rounding=nearest))
+        return plain if _holds(plain) and _cycles(plain.plan) < cycles[fastest] else self._with_wide(fastest)
 
     def next_in_float(self) -> list[str]:
         analysis = self._plan.analysis
