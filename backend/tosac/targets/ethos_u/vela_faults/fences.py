@@ -55,11 +55,11 @@ def needs_fence(view: VelaView, op: Op, index: int) -> bool:
         return _absorbs_a_pad_wrongly(view, op)
     if op.kind == "SELECT":
         return _is_stored_in_another_shape(view, x)
-    if op.kind == "TRANSPOSE":  # Vela merges a reshape into the transpose after it, even one to or from an output.
-        source = view.source(x)
-        return view.comes_from(x, {"RESHAPE"}, ()) and None in view.users(source.output if source else x)
-    if op.kind == "RESHAPE":
-        return _copies_a_rescale_wrongly(view, op)
+    if op.kind == "TRANSPOSE":  # Vela merges a reshape into the transpose after it, even one that makes an output.
+        return None in view.users(x) and view.comes_from(x, {"RESHAPE"}, ())
+    if op.kind == "RESHAPE":  # It does so even where the reshape reads an output.
+        is_transposed = any(user and user.kind == "TRANSPOSE" for user in view.users(op.output))
+        return (is_transposed and None in view.users(x)) or _copies_a_rescale_wrongly(view, op)
     rescales_slices = op.kind == "RESCALE" and view.comes_from(x, _WRITTEN_IN_SLICES)
     if rescales_slices and not view.is_u85 and _becomes_a_product(view, op):
         return True  # Vela would make a rescale for each slice.
