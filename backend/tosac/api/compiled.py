@@ -12,6 +12,7 @@ from torch import nn
 from tosac.compiler.options import check_decibels
 from tosac.frontend.data.samples import iter_samples
 from tosac.frontend.entry_points import EntryPoint
+from tosac.frontend.files.opening import is_a_model_file
 from tosac.frontend.interface import signature_of
 from tosac.frontend.models import export_model
 from tosac.frontend.original import Original
@@ -87,7 +88,9 @@ class Compiled:
 
 def _original(model: Any, program: Program, signature: InputSignature) -> Original:
     model = entry.as_module() if (entry := EntryPoint.of(model)) else model
-    exported = export_model(model, *examples_for(program) if isinstance(model, nn.Module) else ())
+    exported = export_model(
+        model, *examples_for(program) if isinstance(model, nn.Module) or is_a_model_file(model) else ()
+    )
     original = Original.of(model, exported, program.pixel_input, program.mean, program.std)
     check_takes(original, signature)
     return original

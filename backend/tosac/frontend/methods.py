@@ -16,7 +16,7 @@ from tosac.frontend.hidden_state import expose_hidden_state
 from tosac.frontend.importer import import_program
 from tosac.frontend.isolation import attributes_restored, quiet_tracing
 from tosac.frontend.models import as_call, export_model, with_tensors
-from tosac.frontend.original import Original
+from tosac.frontend.original import Original, UserModule
 from tosac.ir.model import Buffer, Model
 from tosac.ir.structure import unique
 from tosac_schemas.errors import TosacError, in_method
@@ -70,7 +70,7 @@ class Originals:
     def start(self) -> dict[str, Step]:
         """For each method, a function from a sample to its outputs. They work on one fresh state."""
         together = self._snapshot and copy_of(self._snapshot)
-        modules = {name: original.module for name, original in self.each.items() if original.module}
+        modules = {name: each.module for name, each in self.each.items() if isinstance(each.module, UserModule)}
         if isinstance(together, _Together) and len(modules) == len(self.each):
             return {name: module.stepping(together.entry(name)) for name, module in modules.items()}
         states: dict[str, Tensor] = {}

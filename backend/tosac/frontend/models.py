@@ -1,4 +1,4 @@
-"""From a module, a .pt2 file or a factory's name to a checked ExportedProgram."""
+"""From a module, a file or a factory's name to a checked ExportedProgram."""
 
 import functools
 import traceback
@@ -16,6 +16,8 @@ from torch.utils import _pytree as pytree
 from tosac.frontend.aliases import read_buffers_by_name
 from tosac.frontend.checks import check_module, check_program
 from tosac.frontend.eager_quantization import check_for_packed_kernels, freeze_fake_quantizers
+from tosac.frontend.files.opening import is_a_model_file, open_model_file
+from tosac.frontend.files.source import program_of
 from tosac.frontend.hidden_state import expose_hidden_state
 from tosac.frontend.interface import signature_of
 from tosac.frontend.isolation import attributes_restored, quiet_tracing
@@ -24,21 +26,25 @@ from tosac.frontend.packed_sequences import ConstantLengths
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
 from tosac_schemas.errors import TosacError
 
-_ACCEPTED = "Give the nn.Module, or a .pt2 file from torch.export.save(torch.export.export(model, inputs), path)."
+_ACCEPTED = (
+    "Give the nn.Module, an .onnx or .tflite file, or a .pt2 file from "
+    "torch.export.save(torch.export.export(model, inputs), path)."
+)
 _STATE_DICT = f"holds weights but no model. Build the model and call load_state_dict on it. {_ACCEPTED}"
 _TORCHSCRIPT = f"is TorchScript, which has lost the Python code that torch.export reads. {_ACCEPTED}"
-_ONNX = f"is an ONNX model, which cannot be compiled. {_ACCEPTED}"
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: nn.Module | ExportedProgram | Mapping[str, tuple[Any, ...]]  # the last is for `compile_methods`
+    model: nn.Module | ExportedProgram | Path | Mapping[str, tuple[Any, ...]]  # the last is for `compile_methods`
     example_inputs: Any = None
     calibration: Any = None
 
 
 def load_model(source: str | Path) -> LoadedModel:
-    """Read a .pt2 file, or call `package.module:factory` or `file.py:factory`."""
+    """Read a .pt2 file, or call `package.module:factory` or `file.py:factory`. Other files are read later."""
+    if is_a_model_file(source):
+        return LoadedModel(Path(source))
     location, _, name = str(source).rpartition(":")
     if not location or not all(part.isidentifier() for part in name.split(".")) or str(source).endswith(".pt2"):
         return LoadedModel(_load_program(Path(source).expanduser()))
@@ -57,6 +63,10 @@ def export_model(
     example_kwargs: Mapping[str, Any] | None = None,
 ) -> ExportedProgram:
     """A program with fixed shapes, in inference mode and with finite weights. A program is returned as it is."""
+    if isinstance(model, str | Path) and is_a_model_file(model):
+        program = program_of(open_model_file(model), *as_call(example_inputs, example_kwargs or {}))
+        check_program(program)
+        return program
     if isinstance(model, str | Path):
         model = _load_program(Path(model).expanduser())
     _check_kind(model, "The model")
@@ -91,7 +101,7 @@ def _check_kind(model: object, subject: str) -> None:
     if isinstance(model, Mapping):
         raise TosacError(f"{subject} is a state_dict, which {_STATE_DICT}")
     if "onnx" in type(model).__module__ and not isinstance(model, nn.Module):
-        raise TosacError(f"{subject} {_ONNX}")
+        raise TosacError(f"{subject} is an ONNX model in memory. Save it with onnx.save, and give the file's path.")
     if not isinstance(model, nn.Module | ExportedProgram):
         name = model.__name__ if isinstance(model, type) else type(model).__name__
         found = f"the class {name}, not an instance" if isinstance(model, type) else f"a {name}"
@@ -180,9 +190,9 @@ def _load_program(path: Path) -> ExportedProgram:
     if path.suffix == ".py":
         raise TosacError(f"Name the function that builds the model, as in {path}:build_model.")
     if not path.is_file():
-        raise TosacError(f"There is no file {path}. Give a .pt2 file, package.module:factory or file.py:factory.")
-    if path.suffix.lower() == ".onnx":
-        raise TosacError(f"{path} {_ONNX}")
+        raise TosacError(
+            f"There is no file {path}. Give a .pt2, .onnx or .tflite file, package.module:factory or file.py:factory."
+        )
     try:
         # The members' names tell PyTorch's archives apart without unpickling anything.
         members = set()

@@ -15,6 +15,7 @@ from torch.utils._pytree import TreeSpec, tree_unflatten
 from tosac.frontend.control_flow import flattened
 from tosac.frontend.copies import call, copy_of
 from tosac.frontend.data.images import PerChannel
+from tosac.frontend.files.source import REFERENCE
 from tosac.frontend.interface import user_inputs
 from tosac.frontend.isolation import quiet_tracing
 from tosac.frontend.pixels import as_normalized_image, with_pixel_input
@@ -58,22 +59,41 @@ class UserModule:
     def stepping(self, module: nn.Module) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         def step(sample: Sequence[Tensor]) -> list[Tensor]:
             tensors = iter(sample)
-            leaves = [self._as_taken(next(tensors), x) if isinstance(x, Tensor) else x for x in self.examples]
+            leaves = [
+                _as_taken(next(tensors), x, self.mean, self.std) if isinstance(x, Tensor) else x for x in self.examples
+            ]
             return call(module, *tree_unflatten(leaves, self.structure))
 
         return step
 
-    def _as_taken(self, given: Tensor, example: Tensor) -> Tensor:
-        """With `pixel_input`, the compiled model takes bytes where the module takes floats."""
-        if example.is_floating_point() and not given.is_floating_point():
-            return as_normalized_image(given, self.mean, self.std).to(example.dtype)
-        return given.clone()
+
+@dataclass(frozen=True)
+class OwnRuntime:
+    """An ONNX or .tflite file is judged by the runtime of its format."""
+
+    begin: Callable[[], Callable[[Sequence[Tensor]], list[Tensor]]]
+    examples: Sequence[Tensor]
+    mean: PerChannel
+    std: PerChannel
+
+    def start(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        run = self.begin()
+        return lambda sample: run(
+            [_as_taken(*pair, self.mean, self.std) for pair in zip(sample, self.examples, strict=True)]
+        )
+
+
+def _as_taken(given: Tensor, example: Tensor, mean: PerChannel, std: PerChannel) -> Tensor:
+    """With `pixel_input`, the compiled model takes bytes where the user's takes floats."""
+    if example.is_floating_point() and not given.is_floating_point():
+        return as_normalized_image(given, mean, std).to(example.dtype)
+    return given.clone()
 
 
 class Original:
     """The user's module, or else their `flattened` program. `program.module()` is slow, and writes to the buffers."""
 
-    def __init__(self, program: ExportedProgram, module: UserModule | None) -> None:
+    def __init__(self, program: ExportedProgram, module: UserModule | OwnRuntime | None) -> None:
         self.program, self.module, self._stored = program, module, stored_tensors(program)
         specs = program.graph_signature.output_specs
         self._placeholders = {spec.target: spec.arg.name for spec in program.graph_signature.input_specs}
@@ -86,7 +106,11 @@ class Original:
 
     @classmethod
     def of(cls, model: Any, exported: ExportedProgram, pixels: bool, mean: PerChannel, std: PerChannel) -> "Original":
-        module = UserModule.of(model, exported, mean, std)
+        tensors, begin = (
+            [x for _, x in user_inputs(exported) if isinstance(x, Tensor)],
+            exported.graph_module.meta.get(REFERENCE),
+        )
+        module = OwnRuntime(begin, tensors, mean, std) if begin else UserModule.of(model, exported, mean, std)
         return cls(flattened(with_pixel_input(exported, mean, std) if pixels else exported), module)
 
     @property

@@ -1,5 +1,6 @@
 """ATen calls that stay in PyTorch, in a form that a bundle can store without pickle."""
 
+import importlib
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -40,6 +41,8 @@ def _resolve(name: str) -> Callable[..., Any]:
     namespace, *path = _STAND_INS.get(name, name).split(".")
     if namespace == "python" and path and path[0] in _PYTHON:
         return _PYTHON[path[0]]
+    if namespace == "quantized_decomposed":
+        importlib.import_module("torch.ao.quantization.fx._decomposed")
     found: Any = torch.ops
     for part in (namespace, *path):
         found = getattr(found, part, None)

@@ -86,6 +86,8 @@ def _match(node: Structure, value: Any, path: str) -> Iterator[tuple[int, Any]]:
         yield node["slot"], value
     elif "value" in node:
         baked = assemble(node, ())
+        if is_array(value) and type(baked) is int and value.reshape(-1).tolist() == [baked]:
+            return  # A model file's input that decides a shape, such as a sample rate, is fixed at its example.
         if is_array(value) or (value != baked and repr(value) != repr(baked)):  # NaN differs from itself
             given = "a tensor" if is_array(value) else repr(value)
             raise TosacError(

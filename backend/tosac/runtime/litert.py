@@ -53,17 +53,35 @@ class Interpreter:
         return int(found[1]) if found else None
 
     def _ask(self, *request: Any) -> tuple[Any, str]:
-        with borrowed("litert") as child:
-            is_loaded, child.holds = child.holds is self._model, None
-            try:
-                if not is_loaded:
-                    child.call(f"{_ENGINES}:load", *self._model)
-                answer = child.call(f"{_ENGINES}:ask", *request)
-            except ChildFailed as failure:
-                ending = f"; it {failure.crash}" if failure.crash else ""
-                raise RuntimeRefusal(f"{self._title} could not run the model: {failure}{ending}.") from None
-            child.holds = self._model
-            return answer
+        try:
+            return _ask("litert", "load", self._model, request)
+        except ChildFailed as failure:
+            ending = f"; it {failure.crash}" if failure.crash else ""
+            raise RuntimeRefusal(f"{self._title} could not run the model: {failure}{ending}.") from None
+
+
+class OutsideFile:
+    """A file that the user brought, on LiteRT. It has a child of its own, so that its state lasts from call to call."""
+
+    def __init__(self, data: bytes, shapes: Sequence[Sequence[int]], has_custom_operators: bool) -> None:
+        self._model = data, [list(shape) for shape in shapes], has_custom_operators
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        try:
+            outputs: list[Array] = _ask("litert for a model file", "load_outside", self._model, ("run", arrays))[0]
+        except ChildFailed as failure:
+            raise RuntimeMissing(f"LiteRT cannot run the model file itself: {failure}.") from None
+        return outputs
+
+
+def _ask(purpose: str, loader: str, model: tuple[Any, ...], request: Sequence[Any]) -> tuple[Any, str]:
+    with borrowed(purpose) as child:
+        is_loaded, child.holds = child.holds is model, None
+        if not is_loaded:
+            child.call(f"{_ENGINES}:{loader}", *model)
+        answer = child.call(f"{_ENGINES}:ask", *request)
+        child.holds = model
+        return answer
 
 
 def _ample_arena(graph: Graph) -> int:

@@ -1,14 +1,19 @@
 """LiteRT and TFLite Micro, as the child process holds them."""
 
+from collections.abc import Sequence
 from typing import Any
+
+_OPTIMIZED = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 
 
 class _LiteRT:
-    def __init__(self, data: bytes, reference: bool) -> None:
+    def __init__(self, data: bytes, kernels: str, shapes: Sequence[list[int]] = ()) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-        kernels = OpResolverType.BUILTIN_REF if reference else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self._interpreter = Interpreter(model_content=data, experimental_op_resolver_type=kernels)
+        self._interpreter = Interpreter(model_content=data, experimental_op_resolver_type=OpResolverType[kernels])
+        for port, shape in zip(self._interpreter.get_input_details(), shapes, strict=False):
+            if port["shape"].tolist() != shape:
+                self._interpreter.resize_tensor_input(port["index"], shape)
         self._interpreter.allocate_tensors()
 
     def run(self, arrays: list[Any]) -> list[Any]:
@@ -36,7 +41,13 @@ _loaded: list[_LiteRT | _Micro] = []
 
 
 def load(engine: str, data: bytes, arena_bytes: int, outputs: int) -> None:
-    _loaded[:] = [_Micro(data, arena_bytes, outputs) if engine == "micro" else _LiteRT(data, engine != "litert")]
+    kernels = _OPTIMIZED if engine == "litert" else "BUILTIN_REF"
+    _loaded[:] = [_Micro(data, arena_bytes, outputs) if engine == "micro" else _LiteRT(data, kernels)]
+
+
+def load_outside(data: bytes, shapes: Sequence[list[int]], has_custom_operators: bool) -> None:
+    """Only the default delegate has MediaPipe's operators."""
+    _loaded[:] = [_LiteRT(data, "AUTO" if has_custom_operators else _OPTIMIZED, shapes)]
 
 
 def ask(method: str, *arguments: Any) -> Any:

@@ -1,0 +1,75 @@
+"""The scales of a file that is quantized already, as the quantize and dequantize nodes that the importer keeps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.ao.quantization.fx._decomposed  # It registers the operators.
+from torch import Tensor
+
+from tosac_schemas.errors import require
+from tosac_schemas.graph import Array
+
+_operators = torch.ops.quantized_decomposed
+_UNSIGNED_OFFSET = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """real = (stored - zero_point) * scale. The arrays have one entry, or one for each index along `axis`."""
+
+    scale: Array
+    zero_point: Array
+    dtype: torch.dtype
+    axis: int = 0
+
+    def is_like(self, other: Grid) -> bool:
+        pairs = (self.scale, other.scale), (self.zero_point, other.zero_point)
+        return self.dtype is other.dtype and all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs)
+
+    def _along(self, values: Array, rank: int) -> Tensor:
+        shape = [-1 if axis == self.axis % rank else 1 for axis in range(rank)] if values.size > 1 else []
+        return torch.tensor(values.astype(np.float64)).reshape(shape)
+
+    def to_reals(self, integers: Tensor) -> Tensor:
+        """Of a constant."""
+        scale, zero_point = (self._along(each, integers.ndim) for each in (self.scale, self.zero_point))
+        return ((integers.double() - zero_point) * scale).float()
+
+    def to_integers(self, reals: Tensor) -> Tensor:
+        """Of a constant."""
+        scale, zero_point = (self._along(each, reals.ndim).float() for each in (self.scale, self.zero_point))
+        limits = torch.iinfo(self.dtype)
+        return ((reals.float() / scale).round().double() + zero_point).clamp(limits.min, limits.max).to(self.dtype)
+
+    def _signed(self) -> tuple[float, int, int, int, torch.dtype]:
+        """Unsigned levels become the signed ones that stand for the same numbers."""
+        require(self.scale.size == 1, "an activation has a scale for each channel", "quantize activations per tensor")
+        require(self.scale.item() > 0 and np.isfinite(self.scale.item()), f"its scale is {self.scale.item()}")
+        is_unsigned = self.dtype is torch.uint8
+        dtype = torch.int8 if is_unsigned else self.dtype
+        require(dtype in (torch.int8, torch.int16), f"its activations are {self.dtype}", "use 8 bits, or signed 16")
+        zero_point, limits = int(self.zero_point.item()) - _UNSIGNED_OFFSET * is_unsigned, torch.iinfo(dtype)
+        return float(self.scale.item()), zero_point, limits.min, limits.max, dtype
+
+    def snap(self, x: Tensor) -> Tensor:
+        """To the nearest reals on the grid."""
+        grid = self._signed()
+        snapped: Tensor = _operators.dequantize_per_tensor(_operators.quantize_per_tensor(x.float(), *grid), *grid)
+        return snapped
+
+    def quantize(self, x: Tensor) -> Tensor:
+        signed: Tensor = _operators.quantize_per_tensor(x.float(), *self._signed())
+        return (signed.int() + _UNSIGNED_OFFSET).to(torch.uint8) if self.dtype is torch.uint8 else signed
+
+    def dequantize(self, x: Tensor) -> Tensor:
+        reals: Tensor
+        if self.scale.size > 1 and self.dtype is torch.int8:
+            scales, zero_points = torch.tensor(self.scale.ravel()), torch.tensor(self.zero_point.ravel())
+            reals = _operators.dequantize_per_channel(x, scales, zero_points, self.axis % x.ndim, -128, 127, x.dtype)
+            return reals.float()
+        x = (x.int() - _UNSIGNED_OFFSET).to(torch.int8) if self.dtype is torch.uint8 else x
+        reals = _operators.dequantize_per_tensor(x, *self._signed())
+        return reals

@@ -1,0 +1,84 @@
+"""A .tflite file's tensors: their types, their grids and their stored values."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from ai_edge_litert import schema_py_generated as schema
+
+from tosac.frontend.files.grids import Grid
+from tosac.frontend.files.source import check_size
+from tosac.frontend.files.tape import Known
+from tosac_schemas.errors import require
+from tosac_schemas.graph import Array
+
+_PLAIN_TYPES = ("FLOAT16", "FLOAT32", "FLOAT64", "BOOL", "INT8", "UINT8", "INT16", "INT32", "INT64", "COMPLEX64")
+
+
+def names_of(enumeration: type) -> dict[int, str]:
+    return {number: name for name, number in vars(enumeration).items() if not name.startswith("_")}
+
+
+_TYPES = names_of(schema.TensorType)
+
+
+def dtype_of(number: int) -> torch.dtype:
+    name = _TYPES.get(number, str(number))
+    require(name in (*_PLAIN_TYPES, "INT4"), f"tosac has no tensors of the type {name}")
+    dtype: torch.dtype = getattr(torch, "int8" if name == "INT4" else name.lower())
+    return dtype
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return tuple(map(int, () if tensor.shape is None else tensor.shape))
+
+
+def grid_of(tensor: Any) -> Grid | None:
+    quantization = tensor.quantization
+    if (
+        quantization is None
+        or quantization.scale is None
+        or not len(quantization.scale)
+        or not np.any(quantization.scale)
+    ):
+        require(quantization is None or not quantization.detailsType, "it has a scale for each block")
+        return None
+    dtype, scale = dtype_of(tensor.type), np.array(quantization.scale)
+    zero_point = np.resize(np.array(0 if quantization.zeroPoint is None else quantization.zeroPoint), scale.shape)
+    axis = (
+        quantization.quantizedDimension if len(shape_of(tensor)) > 1 else 0
+    )  # Some converters give a bias its weights' axis.
+    return None if dtype.is_floating_point else Grid(scale, zero_point, dtype, axis)
+
+
+def constant_of(tensor: Any, data: bytes) -> Known:
+    shape, dtype = shape_of(tensor), torch.zeros(0, dtype=dtype_of(tensor.type)).numpy().dtype
+    check_size("a constant", shape, 4)
+    values = np.frombuffer(data, dtype)
+    if _TYPES[tensor.type] == "INT4":
+        values = np.stack([values << 4 >> 4, values >> 4], 1).ravel()[: math.prod(shape)]
+    stored = Known.of(values.reshape(shape) if tensor.sparsity is None else _dense(values, shape, tensor.sparsity))
+    grid = grid_of(tensor)
+    return Known.dequantized(stored.example, grid) if grid else stored
+
+
+def _dense(values: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
+    """Each level of the traversal is dense, or has compressed rows. The last levels are those within a block."""
+    places = np.zeros((1, 0), np.int64)
+    for level in sparsity.dimMetadata:
+        if level.format == schema.DimensionType.DENSE:
+            counts, indices = np.full(len(places), level.denseSize), np.tile(np.arange(level.denseSize), len(places))
+        else:
+            counts, indices = (
+                np.diff(np.array(level.arraySegments.values, np.int64)),
+                np.array(level.arrayIndices.values),
+            )
+        places = np.column_stack([places.repeat(counts, 0), indices])
+    levels = np.argsort(sparsity.traversalOrder)
+    coordinates = [places[:, level] for level in levels[: len(shape)]]
+    for axis, level in zip(() if sparsity.blockMap is None else sparsity.blockMap, levels[len(shape) :], strict=True):
+        coordinates[axis] = coordinates[axis] * sparsity.dimMetadata[level].denseSize + places[:, level]
+    dense = np.zeros(shape, values.dtype)
+    dense[tuple(coordinates)] = values
+    return dense
