@@ -1,13 +1,14 @@
 """`tosac compile` and `tosac compare`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tosac
-from tosac.cli.flags import Flags, with_flags, words
+from tosac.cli.flags import Flags, examples, with_flags, words
 from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, print_table, progress_bar, stdout_reserved
 from tosac.compiler.options import Options
 from tosac.runtime.report import Report, describe_host_op, kib
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
 
     Results = Mapping[str, tosac.Compiled | CompiledMethods]
 
-MODEL_HELP = "A .pt2 file, or package.module:factory or file.py:factory that returns (module, example inputs)."
+MODEL_HELP = (
+    "A .pt2, .onnx or .tflite file, or package.module:factory or file.py:factory that returns (module, inputs)."
+)
 MODEL_HELP += " For several methods it returns a dict of those."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
@@ -32,7 +35,11 @@ def build(model: str, names: Sequence[str | None], flags: Flags) -> "tuple[Loade
         targets = [get_target(name, Options.parse(options).settings) for name in names]
     from tosac.frontend.models import load_model
 
-    loaded = load_model(model)
+    loaded, (in_order, by_name) = load_model(model), examples(flags)
+    if in_order or by_name:
+        if not isinstance(loaded.model, Path):
+            raise UsageError("--input-shape and --input-value are for an .onnx or .tflite file.")
+        loaded, options["example_kwargs"] = replace(loaded, example_inputs=tuple(in_order)), by_name
     if isinstance(loaded.model, Mapping):
         with progress_bar("Calibrating and compiling") as progress:
             for_each = ((target, _with_data(loaded.model, target, flags.calibration)) for target in targets)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -32,6 +33,12 @@ Many = list[str] | None
 @dataclass(frozen=True)
 class Flags:
     calibration: Annotated[Path | None, _data("--calibration", "DATA", "Arrays or images: a file or a folder.")] = None
+    input_shapes: Annotated[
+        Many, _data("--input-shape", "[NAME=]1,3,96,96", "For a model file's dynamic axes. Repeatable.")
+    ] = None
+    input_values: Annotated[
+        Many, _data("--input-value", "NAME=16000", "For a model file's input that decides a branch. Repeatable.")
+    ] = None
     mean: Annotated[Text, _data("--mean", "R,G,B", "The model takes (pixels / 255 - mean) / std.")] = None
     std: Annotated[Text, _data("--std", "R,G,B", "See --mean.")] = None
     pixel_input: Annotated[bool, _data("--pixel-input", "", "Take uint8 pixels, and normalize on the NPU.")] = False
@@ -74,7 +81,8 @@ class Flags:
         flags = asdict(self)
         flags["vela_flags"] = tuple(self.vela_flags or ())
         vela = {name.removeprefix("vela_"): flags.pop(name) for name in list(flags) if name.startswith("vela_")}
-        options = {name: value for name, value in flags.items() if name != "calibration" and not name.startswith("no_")}
+        options = {name: value for name, value in flags.items() if not name.startswith(("no_", "input_"))}
+        del options["calibration"]
         options |= {
             "mean": numbers("--mean", self.mean),
             "std": numbers("--std", self.std),
@@ -91,6 +99,24 @@ class Flags:
         with as_usage():
             Options.parse(options)
         return options
+
+
+def examples(flags: Flags) -> tuple[list[Any], dict[str, Any]]:
+    """What stands for a model file's example inputs: those in order, and those by name."""
+    import torch
+
+    def shape_of(text: str) -> torch.Size:
+        if not re.fullmatch(r" *\d{1,18} *([,x] *\d{1,18} *)*", text):
+            raise UsageError(f"--input-shape takes whole numbers, as in NAME=1,3,96,96, not {text!r}.")
+        return torch.Size(map(int, re.findall(r"\d+", text)))
+
+    shapes = [text.rpartition("=")[::2] for text in flags.input_shapes or ()]
+    given: list[tuple[str, Any]] = [(name, shape_of(text)) for name, text in shapes]
+    for name, text in _pairs("--input-value", flags.input_values).items():
+        if not text.strip().removeprefix("-").isdecimal():
+            raise UsageError(f"--input-value takes one whole number, not {text!r}.")
+        given.append((name, int(text)))
+    return [example for name, example in given if not name], {name: example for name, example in given if name}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -144,6 +144,8 @@ def _example(wanted: FileInput, given: Any) -> Tensor:
         len(shape) != len(wanted.shape) or any(isinstance(b, int) and a != b for a, b in pairs)
     ):
         raise TosacError(f"The file takes {wanted}, but the example has the shape {list(shape)}.")
+    if not all(shape):
+        raise TosacError(f"The example for {wanted} is empty: it has the shape {list(shape)}.")
     check_size(f"The input {wanted.name}", shape, wanted.dtype.itemsize)
     if isinstance(given, torch.Size):
         return _made_up(shape, wanted.dtype)

@@ -125,7 +125,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def _as_wanted(name: str, annotation: str, given: Any) -> Any:
-    if not isinstance(given, Held) or annotation.startswith("Tensor"):
+    if not isinstance(given, Held) or "Tensor" in annotation:
         return given
     array = known(given, f"operand {name}")
     if annotation.startswith("Ints"):
