@@ -34,6 +34,11 @@ class File(ModelFile):
         self._opset = next((each.version for each in model.opset_import if each.domain in OWN_DOMAINS), 0)
         if not model.graph.output:
             raise TosacError(f"{path} is empty or cut short: it has no graph with an output. Download it again.")
+        names = [text for node in model.graph.node for text in (node.name, node.op_type, *node.input, *node.output)]
+        if not all(
+            isinstance(text, str) for text in (*names, *(v.name for v in (*model.graph.input, *model.graph.output)))
+        ):
+            raise TosacError(f"{path} is damaged: a name in it is not text. Download it again.")
         if self._opset < _OLDEST_OPSET:
             raise TosacError(
                 f"{path} has opset {self._opset}. Bring it to {_OLDEST_OPSET} or later with onnx.version_converter."
