@@ -66,7 +66,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     counts = collections.Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
-        for case in collect_testcases():
+        for case in collect_testcases(None):
             if not sys.argv[1:] or any(word in case.name for word in sys.argv[1:]):
                 verdict = verdict_on(case, Path(folder, "case.onnx"))
                 counts[verdict.partition(":")[0]] += 1

@@ -65,11 +65,11 @@ class Grid:
         return (signed.int() + _UNSIGNED_OFFSET).to(torch.uint8) if self.dtype is torch.uint8 else signed
 
     def dequantize(self, x: Tensor) -> Tensor:
-        reals: Tensor
         if self.scale.size > 1 and self.dtype is torch.int8:
             scales, zero_points = torch.tensor(self.scale.ravel()), torch.tensor(self.zero_point.ravel())
-            reals = _operators.dequantize_per_channel(x, scales, zero_points, self.axis % x.ndim, -128, 127, x.dtype)
+            reals: Tensor = _operators.dequantize_per_channel(
+                x, scales, zero_points, self.axis % x.ndim, -128, 127, x.dtype
+            )
             return reals.float()
         x = (x.int() - _UNSIGNED_OFFSET).to(torch.int8) if self.dtype is torch.uint8 else x
-        reals = _operators.dequantize_per_tensor(x, *self._signed())
-        return reals
+        return torch.as_tensor(_operators.dequantize_per_tensor(x, *self._signed()))

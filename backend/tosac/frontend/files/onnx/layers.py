@@ -42,7 +42,7 @@ class _Window:
 
 @operator("Conv")
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **geometry: Any) -> Tensor:
-    window = _Window(x.shape[2:], **geometry | {"kernel_shape": weight.shape[2:]})
+    window = _Window(x.shape[2:], geometry.pop("kernel_shape", weight.shape[2:]), **geometry)
     return common.convolve(x, weight, bias, window.pads, window.strides, window.dilations, groups=group)
 
 
@@ -59,7 +59,7 @@ def _transposed(
     **geometry: Any,
 ) -> Tensor:
     sizes = x.shape[2:]
-    window, pads = _Window(sizes, **geometry | {"kernel_shape": weight.shape[2:]}), list[tuple[int, int]]()
+    window, pads = _Window(sizes, geometry.pop("kernel_shape", weight.shape[2:]), **geometry), list[tuple[int, int]]()
     for axis, (size, extra) in enumerate(zip(sizes, output_padding or [0] * len(sizes), strict=True)):
         (before, after), stride = window.pads[axis], window.strides[axis]
         if output_shape or auto_pad.startswith("SAME"):
