@@ -60,6 +60,14 @@ def test_external_data_halves_and_sparse_weights(tmp_path):
         tosac.compile(path, target=FLOAT)
 
 
+def test_an_operator_that_onnx_defines_by_others_has_its_defaults(tmp_path):
+    path = onnx_file(tmp_path, "g (float[2, 3, 4, 5] x) => (float[2, 3, 4, 5] y) { y = MeanVarianceNormalization (x) }")
+    x = normal(2, 3, 4, 5) + np.float32([0, 2, 4])[:, None, None]
+    assert_same(
+        tosac.compile(path, target=FLOAT)(x), [(x - x.mean((0, 2, 3), keepdims=True)) / x.std((0, 2, 3), keepdims=True)]
+    )
+
+
 def test_every_resize(tmp_path):
     modes = [f'mode = "nearest", nearest_mode = "{each}"' for each in ("floor", "round_prefer_floor", "ceil")]
     modes += ['mode = "linear"', 'mode = "cubic"', 'mode = "linear", antialias = 1']

@@ -1,7 +1,9 @@
 """Opening an ONNX file, and running it on ONNX Runtime."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx.inliner
@@ -95,15 +97,29 @@ class File(ModelFile):
 
 def _with_functions_inlined(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     """The file's own functions, and the operators that ONNX defines by others."""
-    unknown = {node.op_type for node in model.graph.node if node.domain in OWN_DOMAINS} - {*OPERATORS, "CastLike"}
-    schemas = [onnx.defs.get_schema(kind, opset) for kind in sorted(unknown) if onnx.defs.has(kind, opset)]
-    defined = [("", each.name) for each in schemas if each.has_function or each.has_context_dependent_function]  # type: ignore[attr-defined]
-    try:
+    # A node whose function cannot be inlined is then refused by name.
+    with contextlib.suppress(
+        RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError
+    ):
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        if defined:
-            return onnx.inliner.inline_selected_functions(
-                onnx.shape_inference.infer_shapes(model), defined, False, True
+        defined = set[tuple[str, str]]()
+        for node in _nodes(model.graph):
+            is_unknown = node.domain in OWN_DOMAINS and node.op_type not in (*OPERATORS, "CastLike")
+            schema: Any = (
+                is_unknown and onnx.defs.has(node.op_type, opset) and onnx.defs.get_schema(node.op_type, opset)
             )
-    except (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        pass  # The node that needed it is then refused by name.
+            if schema and (schema.has_function or schema.has_context_dependent_function):
+                defined.add(("", node.op_type))
+                given = {each.name for each in node.attribute}  # The inliner would leave out the others' defaults.
+                defaults = (each.default_value for name, each in schema.attributes.items() if name not in given)
+                node.attribute.extend(default for default in defaults if default.name)
+        if defined:
+            typed = onnx.shape_inference.infer_shapes(model)
+            return onnx.inliner.inline_selected_functions(typed, sorted(defined), inline_schema_functions=True)
     return model
+
+
+def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        yield from (inner for each in node.attribute if each.HasField("g") for inner in _nodes(each.g))

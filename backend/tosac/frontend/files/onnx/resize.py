@@ -11,7 +11,7 @@ from torch import Tensor
 from tosac.frontend.files import resampling
 from tosac.frontend.files.source import check_size
 from tosac.frontend.files.tape import Held, Known, Tape, known
-from tosac_schemas.errors import Unsupported
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array
 
 
@@ -69,6 +69,8 @@ def _positions(transform: str, size: int, count: int, scale: float, region: Any)
         case "pytorch_half_pixel":
             return (places + 0.5) / scale - 0.5 if count > 1 else places
         case "align_corners":
+            reason = "ONNX and ONNX Runtime align its corners differently, as its scale gives no whole size"
+            require(abs(length - count) < 1e-3, reason, "give it sizes in place of scales")
             return places * (size - 1) / (count - 1) if count > 1 else places
         case "asymmetric":
             return places / scale
