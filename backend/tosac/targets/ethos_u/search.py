@@ -28,7 +28,8 @@ Flags = tuple[str, ...]
 SMALLEST: Flags = ("--optimise=Size",)
 SAME_SPEED = 1.01
 _WORTH_SAVING = 0.97
-_CYCLES_PER_SRAM = 3  # optimize="sram" spends 1% of the cycles if that saves this many percent
+# 1% of the cycles is spent if that saves this many percent: within SAME_SPEED, and with optimize="sram" beyond it.
+_CYCLES_PER_SRAM, _FURTHER_CYCLES_PER_SRAM = 3, 4
 _CYCLES_PER_FLASH = 0.25
 # Multiples of a form's least SRAM. To Vela that is only an aim, and its schedules change in jumps.
 QUICK_AIMS, _AIMS, _AIMS_IN_TILES = (1.1, 1.25, 1.5), (1.1, 1.25, 1.4, 1.5, 1.8, 2.4, 3.2, 5), (1.1, 1.4)
@@ -141,7 +142,7 @@ def best_of(outcomes: Sequence[Outcome], budget: int | None, optimize: str | Non
     if not fitting:
         return min(outcomes, key=lambda each: (each.result.sram_bytes, each.result.cycles))
     if optimize == "sram":
-        return min(fitting, key=lambda each: each.result.sram_bytes * each.result.cycles**_CYCLES_PER_SRAM)
+        return min(fitting, key=lambda each: each.result.sram_bytes * each.result.cycles**_FURTHER_CYCLES_PER_SRAM)
     if optimize == "flash":
         least = min(each.result.flash_bytes * each.result.cycles**_CYCLES_PER_FLASH for each in fitting)
         fitting = [
