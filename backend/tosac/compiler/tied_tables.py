@@ -50,6 +50,8 @@ def _why_not(tied: TiedLayer, placer: Placer, options: Options) -> str:
     widths = {placer.precisions.of(op).activations for op in tied}
     if len(widths) > 1:
         return "their precisions differ"
+    if options.optimize == "cycles":
+        return 'optimize="cycles" keeps a layer, which is faster than a product with a wide table'
     is_wide = widths != {DType.INT8} and options.optimize != "flash"
     return 'a table of 16 bits is slower to multiply, so only optimize="flash" shares it' * is_wide
 
@@ -65,7 +67,7 @@ def notes_on_tied_tables(analysis: Analysis, graph: Graph) -> Iterator[str]:
         own = [op for op in graph.ops if layer.origin.node in op.origin.nodes]
         copies = [value for op in own for value in op.inputs if value.is_constant and value.rank > 1]
         if copies and any(np.array_equal(copies[0].data, table.data) for table in tables):
-            yield f"{names} are tied, and keep one table."
+            yield f'{names} are tied, and keep one table. With optimize="cycles" they keep two, which may be faster.'
         elif copies:
             size = math.ceil(layer.inputs[1].type.size * copies[0].dtype.bits / 8)
             reason = _why_not(tied, analysis.placer, analysis.options) or "one table would lose precision"
