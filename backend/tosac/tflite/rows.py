@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tosac.ir.grids import range_of, scale_of
+from tosac.ir.grids import most_steps, range_of, scale_of
 from tosac.ir.lowering import check_sum_fits, first_of, lazy
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
@@ -19,6 +19,8 @@ from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
 _LONGEST_SOFTMAX = {DType.INT8: 4095, DType.INT16: 256}
 _LONGEST_INT8_RESULT = 511  # a longer row that is nearly flat aborts the kernel
 _LONGEST_INT16_NORM = 2048  # one square can be as large as this many times their mean
+_SPARSE_PEAK = 10  # in standard deviations, which only a row that is mostly flat can reach
+_COARSE_STEPS = 64
 _SLACK = 1.1
 SHORT_ROW = 64  # up to here, steps of 1/256 resolve an average probability well enough
 
@@ -72,9 +74,17 @@ def _mean(b: TfliteBuilder, x: Value, result: TensorType) -> Value:
     return b.emit("MEAN", result.with_shape((x.shape[0], 1)), x, b.ints([1]), keep_dims=True)
 
 
+def _mean_square(b: TfliteBuilder, x: Value, reach: float, top: float) -> Value:
+    """Of each row. It saturates at `top`, and |x| at `reach`."""
+    return _mean(b, arithmetic(b, "MUL", _spanning(x, reach**2), x, x), _spanning(x, top))
+
+
 def _inverse_rms(b: TfliteBuilder, x: Value, reach: float, top: float, eps: Value | None, least: int) -> Value:
     """1 / sqrt(mean(x * x) + eps) for each row. |x| is within `reach`, and the sum from `least` steps up to `top`."""
-    squares = _mean(b, arithmetic(b, "MUL", _spanning(x, reach**2), x, x), _spanning(x, top))
+    return _inverse_root(b, _mean_square(b, x, reach, top), eps, least)
+
+
+def _inverse_root(b: TfliteBuilder, squares: Value, eps: Value | None, least: int) -> Value:
     if eps is not None:
         squares = arithmetic(b, "ADD", squares.type, squares, eps)
     floor = least * scale_of(squares.type)
@@ -84,6 +94,25 @@ def _inverse_rms(b: TfliteBuilder, x: Value, reach: float, top: float, eps: Valu
     # LiteRT's kernel interpolates, far too coarsely near zero. Scales cancel out, so all norms share this table.
     table = lazy(result.with_shape([32768]), lambda: np.rint(32767 * np.sqrt(least / np.arange(32768).clip(least))))
     return b.emit("GATHER", result, table, as_int32(b, squares))
+
+
+def _normalize_sparse(b: TfliteBuilder, d: Value, reach: float, top: float, eps: float, result: TensorType) -> Value:
+    """A few large values among zeros have a mean square far below one step of a grid that reaches `top`.
+
+    So the mean m is taken on two grids that meet at a bound: 1 / m = 1 / max(m, bound) * bound / min(m, bound).
+    """
+    squares, bound = arithmetic(b, "MUL", _spanning(d, reach**2), d, d), top * _COARSE_STEPS / 32767
+    large, small = (_mean(b, squares, _spanning(d, end)) for end in (top, bound))
+    # Those squares lose the operand's first step, and finer ones lose its peaks, so each mean can only be too low.
+    small = b.elementwise("MAXIMUM", small.type, small, _mean_square(b, d, reach / 16, bound))
+    coarse, fine = (
+        _inverse_root(b, mean, exactly(eps, d) if eps > scale_of(mean.type) / 8 else None, least)
+        for mean, least in ((large, _COARSE_STEPS), (small, 1))
+    )
+    # The second factor is at least 1, so what saturates after the first would do so anyway.
+    part = arithmetic(b, "MUL", _finer(result), d, coarse)
+    factor = arithmetic(b, "MUL", _int16(fine.type, scale_of(fine.type) * bound**0.5), fine, exactly(bound**0.5, fine))
+    return arithmetic(b, "MUL", _finer(result), part, factor)
 
 
 @lowers(Kind.NORMALIZE, quantized=True)
@@ -106,6 +135,9 @@ def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
     step = reach**2 / 32767  # of the squares
     if x.dtype is DType.INT8 and gains.max() == 1:  # which then add less error than the operand's own rounding
         top = reach**2 / (4 if centered else 1) + eps
+        is_sparse = result.dtype is DType.INT8 and scale_of(result) * most_steps(result) > _SPARSE_PEAK
+        if is_sparse and eps < top * _COARSE_STEPS / 32767:
+            return b.reshape(convert(b, _normalize_sparse(b, d, reach, top, eps, result), result), x.shape)
         inverse = _inverse_rms(b, d, reach, top, exactly(eps, d) if eps > step / 8 else None, 1)
     else:  # a first estimate, never too large, brings each row near 1, and a second is exact
         rough = _inverse_rms(b, d, reach, reach**2 + eps + step, exactly(eps + step, d), 1)

@@ -72,9 +72,20 @@ def _arithmetic(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
         return b.binary(_name(op), x, y)
     x, y = b.cast(x, DType.INT32), b.cast(y, DType.INT32)
     if op.output.dtype is DType.BOOL and not b.spec.support_integer():
-        # The float profile subtracts integers but does not compare them. A cast keeps the sign.
-        return b.binary(_name(op), b.cast(b.binary("SUB", x, y), DType.FP32), 0)
+        return b.binary(_name(op), _difference(b, x, y), 0)
     return b.cast(b.binary(_name(op), x, y), op.output.dtype)
+
+
+def _difference(b: TosaBuilder, x: Value, y: Value) -> Value:
+    """A float with the sign of x - y, for the float profile, which subtracts integers but does not compare them.
+
+    The difference itself could overflow, so quarters and remainders are subtracted apart. Floats round only what is
+    too far from zero for the remainders to change its sign.
+    """
+    quarters = [b.binary("INTDIV", each, 4) for each in (x, y)]
+    rests = [b.emit("SUB", each, b.binary("MUL", quarter, 4)) for each, quarter in zip((x, y), quarters, strict=True)]
+    coarse, fine = (b.cast(b.emit("SUB", *pair), DType.FP32) for pair in (quarters, rests))
+    return b.emit("ADD", b.binary("MUL", coarse, 4), fine)
 
 
 @lowers(Kind.CAST, quantized=False, unsigned=True)
