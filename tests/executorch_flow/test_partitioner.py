@@ -152,3 +152,12 @@ def test_another_class_with_the_runtime_id_is_never_called():
 def test_mistakes_are_explained(target, options, message):
     with pytest.raises(tosac.TosacError, match=message):
         Partitioner(target, **options)
+
+
+def test_a_constant_that_nothing_reads_is_not_stored():
+    model = nn.Sequential(nn.Tanh())
+    model.register_buffer("unused", torch.zeros(1).expand(4))  # ExecuTorch refuses its stride of 0
+    program = torch.export.export(model, draw(TOKENS)[0])
+    lowered = lower(program, "tosa-1.0+fp")
+    assert not lowered.exported_program().graph_signature.buffers and lowered.to_executorch().buffer
+    assert program.graph_signature.buffers == ("unused",) and "unused" in program.state_dict

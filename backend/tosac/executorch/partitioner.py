@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from tosac.compiler.options import Options
 from tosac.compiler.placement import forbid
 from tosac.executorch.backends import Job, backend_for
+from tosac.executorch.dead_constants import without_dead_constants
 from tosac.executorch.tagging import Tagging, tag
 from tosac.runtime.report import Report
 from tosac.targets import get_target
@@ -51,6 +52,9 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
 
     def _tag(self, program: ExportedProgram) -> Tagging:
         return tag(program, self._target, self._options, self._backend.port_dtypes)
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        return without_dead_constants(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
         """ExecuTorch fails if an operator that was kept whole stays on the host, so every use must be delegated."""

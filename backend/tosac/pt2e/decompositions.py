@@ -155,7 +155,9 @@ def replace_node(model: GraphModule, node: Node, function: Callable[..., Any], s
     with model.graph.inserting_before(node):
         for inner in traced.graph.nodes:
             if inner.op == "get_attr":
-                name, tensor = f"{node.name}{inner.target}", getattr(traced, inner.target).contiguous()
+                # contiguous() would keep a stride of 0 on an axis of one, which ExecuTorch cannot store.
+                tensor = getattr(traced, inner.target).clone(memory_format=torch.contiguous_format)
+                name = f"{node.name}{inner.target}"
                 model.register_buffer(name, tensor)
                 copies[inner] = model.graph.get_attr(name)
                 copies[inner].meta = {**place, "val": mode.from_tensor(tensor, static_shapes=True)}
