@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from tosac.targets.ethos_u.vela import Vela, VelaError
+from tosac.targets.ethos_u.vela import Vela, VelaError, _arm_config
 from tosac.targets.settings import VelaOptions
 from tosac.targets.sizes import parse_size
 from tosac_schemas.errors import TosacError
@@ -97,6 +97,35 @@ def test_wrong_options(options, reason):
         Vela(U55, options)
 
 
+@pytest.mark.parametrize(
+    "old, new, encoding, reason",
+    [
+        ("; ", "; \u00b5s ", "cp1252", "as UTF-8: .*board.ini"),
+        ("", "", "utf-16", "as UTF-8: .*board.ini"),
+        ("axi0_port=Sram", "axi0_port=SRAM", "utf-8", "board.ini.*axi0_port=SRAM.*one of Sram"),
+        ("=500e6", "=500 MHz", "utf-8", "core_clock=500 MHz.*a number"),
+        ("Sram_burst_length=32", "Sram_burst_length=3.2", "utf-8", "a whole number"),
+        ("Shared_Sram]", "Shared_Sram]\ninherit=Memory_Mode.Shared_Sram", "utf-8", "does not lead back"),
+    ],
+)
+def test_a_mistake_in_the_configuration_is_named(tmp_path, old, new, encoding, reason):
+    (tmp_path / "board.ini").write_text(_arm_config().read_text().replace(old, new), encoding)
+    with pytest.raises(TosacError, match=reason):
+        Vela(U55, VelaOptions(config=tmp_path / "board.ini"))
+
+
+def test_a_comment_after_a_value_and_one_flag_as_a_string(result, tmp_path):
+    (tmp_path / "board.ini").write_text(_arm_config().read_text().replace("=500e6", "=250e6 ; halved"))
+    slow = vela(config=tmp_path / "board.ini", flags="--optimise=Size")
+    assert slow.seconds == pytest.approx(slow.cycles / 250e6, rel=1e-3) and slow.sram_bytes < result.sram_bytes
+
+
+@pytest.mark.parametrize("options", [{"flags": [1]}, {"flags": None}, {"timeout": "5"}, {"config": 3}])
+def test_options_of_the_wrong_type(options):
+    with pytest.raises(TosacError, match=next(iter(options))):
+        VelaOptions(**options)
+
+
 def test_refusal():
     with pytest.raises(VelaError, match="refused the model: Compilation failed"):
         Vela(U55, VelaOptions()).run(MODEL[:200])
@@ -104,7 +133,7 @@ def test_refusal():
 
 @pytest.mark.parametrize(
     "stand_in, timeout, reason",
-    [("import os; os.kill(os.getpid(), 9)", 60, "crashed.*Killed"), ("import signal; signal.pause()", 0.1, "finish")],
+    [("import os; os.kill(os.getpid(), 9)", 60, "crashed.*Killed"), ("import time; time.sleep(99)", 0.1, "finish")],
 )
 def test_crash_and_hang(monkeypatch, tmp_path, stand_in, timeout, reason):
     (tmp_path / "stand_in.py").write_text(f"def main(arguments): {stand_in}")

@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 
 from tosac.api.compiled import Compiled
 from tosac.api.compiling import finish, warn
+from tosac.api.surroundings import guarded
 from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer, forbid
@@ -61,6 +62,7 @@ class Partitioner:
         return {node.name: tag for node, tag in tags.items()}, placement.host_ops
 
 
+@guarded()
 def to_backend(program: ExportedProgram, partitioner: Partitioner) -> Compiled:
     """Lowers what `partitioner` tags, each tag as one partition. The result runs, with the other nodes in PyTorch."""
     if not isinstance(partitioner, Partitioner):

@@ -27,6 +27,21 @@ class TosaValueError(Unsupported, ValueError):
         self.op = op
 
 
+class OutOfMemory(TosacError, MemoryError):
+    def __str__(self) -> str:
+        return "Out of memory. Use a smaller model, or smaller inputs."
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Or was raised because of that. PyTorch's allocator raises a plain RuntimeError."""
+    while error is not None:
+        words = str(error) if isinstance(error, RuntimeError) else ""
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in words or "bad_alloc" in words:
+            return True
+        error = error.__cause__
+    return False
+
+
 class TosacWarning(UserWarning):
     """The model compiled, but the result is probably not what the user wants."""
 

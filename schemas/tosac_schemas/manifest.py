@@ -11,6 +11,8 @@ from tosac_schemas.graph import DType
 
 FORMAT_VERSION = 3  # The newest. A bundle has the oldest version that can describe it.
 MANIFEST = "manifest.json"
+# A save replaces only the files that a sound manifest lists.
+_AGAIN = "Compile the model again, into an empty folder."
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -241,7 +243,7 @@ class Manifest(_Entry):
         try:
             fields = json.loads(data)
         except (ValueError, RecursionError) as error:
-            raise TosacError(f"{MANIFEST} is not valid JSON: {error}. Compile the model again.") from None
+            raise TosacError(f"{MANIFEST} is not valid JSON: {error}. {_AGAIN}") from None
         version = fields.get("format_version") if isinstance(fields, dict) else None
         if not isinstance(version, int) or version < 1:
             raise TosacError(f"{MANIFEST} has no format_version, so this is not a tosac bundle.")
@@ -254,6 +256,6 @@ class Manifest(_Entry):
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"])) or "its program"
-            raise TosacError(f"{MANIFEST} is damaged at {place}: {first['msg']}. Compile the model again.") from None
+            raise TosacError(f"{MANIFEST} is damaged at {place}: {first['msg']}. {_AGAIN}") from None
         except TypeError as error:
-            raise TosacError(f"{MANIFEST} is damaged: {error}. Compile the model again.") from None
+            raise TosacError(f"{MANIFEST} is damaged: {error}. {_AGAIN}") from None

@@ -168,3 +168,10 @@ def test_no_cliff(model, shape, target, figure, most):
     model, samples = settled(model), draw(shape)
     result = build(model, samples, target, npu_compiler=True, check=True)
     assert not result.report.host_ops and figure(result.report) < most and decibels(model, result, samples) > 25
+
+
+def test_a_bundle_does_not_depend_on_what_vela_compiled_before():
+    samples = draw((1, 12, 32), count=2)
+    model = settled(nn.TransformerEncoderLayer(32, 4, 32, batch_first=True))
+    first, second = (build(model, samples, U55, npu_compiler=True) for _ in range(2))
+    assert first._bundle == second._bundle

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -90,12 +89,11 @@ def test_without_data_the_errors_come_from_a_calibration_sample(compiled, tmp_pa
 
 
 def test_a_failed_write_leaves_the_earlier_report(compiled, tmp_path, monkeypatch):
-    def fill_the_disk(path, text, *_):
-        path.write_bytes(text[:100].encode())
+    def fill_the_disk(descriptor):
         raise OSError(28, "No space left on device")
 
     (tmp_path / "report.html").write_text("earlier")
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    monkeypatch.setattr("os.fsync", fill_the_disk)
     with pytest.raises(tosac.TosacError, match="No space left"):
         compiled.save_report(tmp_path / "report.html")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("report.html", "earlier")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tosac.api.surroundings import guarded
 from tosac.compiler.options import check_decibels
 from tosac.frontend.data.samples import iter_samples
 from tosac.frontend.entry_points import EntryPoint
@@ -36,9 +38,20 @@ class Compiled:
     def __init__(
         self, bundle: Bundle, runtime: str = "default", blueprint: Blueprint | None = None, states: States | None = None
     ) -> None:
-        self._bundle, self._blueprint = bundle, blueprint
+        self._bundle, self._runtime, self._blueprint = bundle, runtime, blueprint
+        self._states = {} if states is None else states
         self._signature = InputSignature.from_json(bundle.manifest.program.signature)
-        self._executor = Executor(bundle, runners(bundle, runtime), states)
+        self._executor = Executor(bundle, runners(bundle, runtime), self._states)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Like a saved bundle, a pickle lacks the float model. Unlike one, it has the streaming state."""
+        return Compiled, (self._bundle, self._runtime, None, self._states)
+
+    def __copy__(self) -> Compiled:
+        return Compiled(self._bundle, self._runtime, self._blueprint, self._states)
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Compiled:
+        return Compiled(self._bundle, self._runtime, self._blueprint, copy.deepcopy(self._states, copies))
 
     @property
     def report(self) -> Report:
@@ -48,6 +61,7 @@ class Compiled:
         """Writes the bundle to a folder, completely or not at all."""
         self._bundle.save(path)
 
+    @guarded()
     def verify(self, data: Any, *, min_sqnr_db: float | None = None, model: Any = None) -> Verification:
         """Runs the emitted files on an outside runtime and compares them with the model, by output and by layer.
 
@@ -64,6 +78,7 @@ class Compiled:
         original = blueprint.original if blueprint and model is None else _original(model, program, self._signature)
         return verify(self._bundle, original, samples_for(program, data), min_sqnr_db, blueprint)
 
+    @guarded()
     def save_report(self, path: str | Path, data: Any = None) -> None:
         """Writes one HTML file. `data` is samples to verify on, or what `verify` has already returned."""
         verification = data if data is None or isinstance(data, Verification) else self.verify(data)
@@ -80,6 +95,7 @@ class Compiled:
         """Puts any streaming state back to the model's initial value."""
         self._executor.reset()
 
+    @guarded()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self._executor.run(self._signature.flatten(args, kwargs))
         return assemble(self._bundle.manifest.program.output_structure, outputs)

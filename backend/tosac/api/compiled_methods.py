@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tosac.api.compiled import Compiled, check_takes, examples_for, samples_for
+from tosac.api.surroundings import guarded
 from tosac.compiler.methods.schedule import Call, interleaved
 from tosac.compiler.options import check_decibels
 from tosac.frontend.data.files import by_method
@@ -38,12 +40,24 @@ class CompiledMethods(Mapping[str, Compiled]):
         runtime: str = "default",
         blueprints: Mapping[str, Blueprint] | None = None,
         originals: Originals | None = None,
+        states: States | None = None,
     ) -> None:
-        self._bundle, self._blueprints, self._originals, self._states = bundle, blueprints or {}, originals, States()
+        self._bundle, self._blueprints, self._originals = bundle, blueprints or {}, originals
+        self._runtime, self._states = runtime, {} if states is None else states
         self._methods = {
             name: Compiled(bundle.of_method(name), runtime, self._blueprints.get(name), self._states)
             for name in bundle.manifest.methods
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledMethods, (self._bundle, self._runtime, None, None, self._states)
+
+    def __copy__(self) -> CompiledMethods:
+        return CompiledMethods(self._bundle, self._runtime, self._blueprints, self._originals, self._states)
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> CompiledMethods:
+        states = copy.deepcopy(self._states, copies)
+        return CompiledMethods(self._bundle, self._runtime, self._blueprints, self._originals, states)
 
     def __getitem__(self, name: str) -> Compiled:
         if name not in self._methods:
@@ -77,6 +91,7 @@ class CompiledMethods(Mapping[str, Compiled]):
     def reset(self) -> None:
         self._states.clear()
 
+    @guarded()
     def verify(self, data: Any, *, min_sqnr_db: float | None = None, model: Any = None) -> Verification:
         """As `Compiled.verify`, with the state passing from method to method as it does in calibration.
 
@@ -92,6 +107,7 @@ class CompiledMethods(Mapping[str, Compiled]):
         with calls_for(self._bundle, data) as calls:
             return verify_methods(self._bundle, originals.start, ranked, calls, min_sqnr_db)
 
+    @guarded()
     def save_report(self, path: str | Path, data: Any = None) -> None:
         """Writes one HTML file. `data` is samples to verify on, or what `verify` has already returned."""
         verification = data if data is None or isinstance(data, Verification) else self.verify(data)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosac.api.compiled import Compiled
+from tosac.api.surroundings import guarded
 from tosac.compiler.device import OnDevice
 from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
@@ -89,6 +90,7 @@ def without_full_collections() -> Iterator[None]:
             gc.set_threshold(young, middle, old)
 
 
+@guarded()
 @without_full_collections()
 def _compile(
     model: Source,

@@ -10,6 +10,7 @@ from typing import Any
 
 from tosac.api.compiled_methods import CompiledMethods, counted
 from tosac.api.compiling import Samples, check_calibration, warn, with_formats, without_full_collections
+from tosac.api.surroundings import guarded
 from tosac.compiler.methods.driver import compile_together
 from tosac.compiler.methods.merging import merged
 from tosac.compiler.methods.schedule import Call, interleaved
@@ -32,6 +33,7 @@ _NAME = re.compile("[A-Za-z][A-Za-z0-9_]{0,39}")
 _ROUNDS_WITHOUT_DATA = 3
 
 
+@guarded()
 @without_full_collections()
 def compile_methods(
     methods: Mapping[str, tuple[Any, ...]], *, target: str | None = None, **options: Any

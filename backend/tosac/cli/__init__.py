@@ -1,6 +1,7 @@
 """The `tosac` command. Each command imports what it needs, so that `--help` does not wait for torch."""
 
 import importlib.metadata
+import io
 import logging
 import os
 import sys
@@ -12,7 +13,7 @@ import typer
 
 from tosac.cli import building, inspecting, running, support
 from tosac.cli.terminal import UsageError
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import OutOfMemory, TosacError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(building.compile)
@@ -41,6 +42,9 @@ def _tosac(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exits with 0 on success, 1 when a model or a check fails, 2 on wrong usage and 130 on Ctrl-C."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A name may have a letter that the console's encoding lacks.
+            stream.reconfigure(errors="backslashreplace")
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -49,8 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except (TosacError, OSError, ModuleNotFoundError) as error:  # the last names an extra to install
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except MemoryError:
-        print("error: Out of memory. Use a smaller model, or smaller inputs.", file=sys.stderr)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"error: {OutOfMemory()}", file=sys.stderr)
         sys.exit(1)
     finally:
         logging.disable(level)

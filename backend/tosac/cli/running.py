@@ -12,6 +12,7 @@ from tosac.cli.building import MODEL_HELP, build
 from tosac.cli.flags import Flags, numbers, with_flags
 from tosac.cli.terminal import AsJson, UsageError, print_json, stdout_reserved
 from tosac.runtime.bundle import Bundle, pack_tensors
+from tosac.runtime.disk import write_file
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST, Program
 
@@ -61,7 +62,7 @@ def run(
             results = [_run(compiled, program, sample) for sample in _samples(data, program, mean, std)]
     if output:
         names = dict.fromkeys(name for result in results for name in result)
-        output.expanduser().write_bytes(pack_tensors({name: _stacked(name, results) for name in names}))
+        write_file(output, pack_tensors({name: _stacked(name, results) for name in names}), "the outputs")
     if as_json:
         print_json([{name: tensor.tolist() for name, tensor in result.items()} for result in results])
         return

@@ -5,11 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from tosac.compiler.blame import first_to_fail
 from tosac.compiler.lowering import Part
 from tosac.ir.model import Sample
+from tosac.ir.randomness import random_state_kept
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, Runner
 from tosac.runtime.simulator import simulate_once
@@ -52,7 +51,7 @@ def _real_probes(bundle: Bundle, parts: Sequence[Part], sample: Sample | None) -
         return run
 
     # The comparison with the float model reports a sample that fails. Here, made-up inputs then take its place.
-    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+    with contextlib.suppress(Exception), random_state_kept():
         if sample is not None:
             Executor(bundle, recording).run(sample)
     return found

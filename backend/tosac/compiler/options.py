@@ -94,6 +94,10 @@ class Options:
             values |= {name: values.get(name) or size for name, size in _budgets_of(values["board"]).items()}
         options = cls(**values)
         check_decibels(options.min_sqnr_db)
+        if options.progress is not None and not callable(options.progress):
+            raise TosacError(
+                f"progress= takes a function of the samples done and their total, not {options.progress!r}."
+            )
         _check_metric(options.metric, options.min_metric)
         if not options.npu_compiler and options.own_budgets:
             raise TosacError("A budget cannot be checked without the NPU's compiler. Leave out one of the two options.")

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from tosac.compiler.analysis import Analysis
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.model import in_order
 from tosac.ir.primitives import Kind
+from tosac.ir.randomness import random_state_kept
 from tosac.passes.channel_ports import ChannelPorts, Channels, parts_of, without_conversions
 from tosac.quantize.fidelity import worst_db
 from tosac.quantize.scales import Quantized
@@ -42,7 +42,7 @@ def with_channel_ports(plain: Analysis, analyze_with: Callable[[ChannelPorts], A
     def end_to_end(each: Quantized) -> float:
         return reached(lambda xs: simulate(each.graph, xs))
 
-    with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
+    with random_state_kept():  # a host operator may draw numbers
         ports = ChannelPorts(
             {position: inputs[position] for position in filter(harms_as_input, inputs)},
             {position: outputs[position] for position in filter(harms_as_output, outputs)},

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Numbers, Placer
 from tosac.ir.model import Model, in_order
 from tosac.ir.primitives import Kind
+from tosac.ir.randomness import random_state_kept
 from tosac.passes.tied_tables import tied_layers
 from tosac.quantize.fidelity import worst_db
 from tosac.quantize.simulation import simulate
@@ -40,7 +40,7 @@ def is_as_good(shared: Analysis, apart: Analysis) -> bool:
 
 def _reached(analysis: Analysis) -> float:
     graph = analysis.quantize().graph
-    with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
+    with random_state_kept():  # a host operator may draw numbers
         results = in_order(lambda xs: simulate(graph, xs), analysis.model.states, analysis.samples)
         return worst_db(analysis.float_results(analysis.samples), results)
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tosac.frontend.isolation import quiet_tracing
@@ -26,16 +27,7 @@ def copy_of(module: nn.Module, share_parameters: bool = False) -> nn.Module | No
 
 def call(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """The tensors that it returns. They are copies, because a later call may write to them."""
-    with quiet_tracing(), torch.no_grad(), _without_fused_attention():
+    # Any mode turns off fused attention, for this thread alone. That shortcut, which export never takes, leaves zeros
+    # at a sequence's padded positions.
+    with quiet_tracing(), torch.no_grad(), BaseTorchFunctionMode():
         return [leaf.clone() for leaf in tree_leaves(module(*args, **kwargs)) if isinstance(leaf, Tensor)]
-
-
-@contextlib.contextmanager
-def _without_fused_attention() -> Iterator[None]:
-    """That shortcut, which export never takes, leaves zeros at a sequence's padded positions."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)

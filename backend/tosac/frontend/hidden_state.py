@@ -20,6 +20,7 @@ from tosac_schemas.errors import TosacError
 
 _PYTORCHS_OWN = frozenset(vars(nn.Module()))
 _DEEPEST = 6
+_FIRST_SEED = 1
 _LATER_COUNTS = (1, 2, 3, 100_003)  # A counter may matter only at some of its values.
 
 
@@ -68,7 +69,7 @@ class _Probe:
         if (used := copy_of(self._module)) is None:
             return {}
         held = _buffers(used)
-        self._call(used, seed=1)
+        self._call(used, seed=_FIRST_SEED)
         replaced = {name: value for name, value in _buffers(used).items() if value is not held.get(name)}
         self.rebound = [name for name, value in replaced.items() if _is_alike(held.get(name), value)]
         for name, buffer in self._module.named_buffers():  # What a plain object shares with a buffer is not hidden.
@@ -99,16 +100,21 @@ class _Probe:
             part = fresh.get_submodule(owner)
             (part._buffers if attribute in part._buffers else vars(part))[attribute] = value
         with contextlib.suppress(Exception):
-            return self._call(fresh, seed=2)
+            return self._call(fresh, seed=_FIRST_SEED + 1)
         return None
 
     def _call(self, module: nn.Module, seed: int) -> list[Tensor]:
         """With noise on the example, which is often all zeros and would then leave a state at zero too."""
-        with torch.random.fork_rng(devices=[]):
+        generator = torch.Generator().manual_seed(seed)
+
+        def noisy(x: Tensor) -> Tensor:
+            return x + torch.rand(x.shape, generator=generator).to(x.dtype) if x.is_floating_point() else x.clone()
+
+        args, kwargs = tree_map_only(Tensor, noisy, self._inputs)
+        if seed == _FIRST_SEED:  # Only later calls are compared, and most models need none.
+            return call(module, args, kwargs)
+        with torch.random.fork_rng(devices=[]):  # so that a model which draws numbers gets the same ones each time
             torch.default_generator.manual_seed(seed)
-            args, kwargs = tree_map_only(
-                Tensor, lambda x: x + torch.rand_like(x) if x.is_floating_point() else x.clone(), self._inputs
-            )
             return call(module, args, kwargs)
 
 

@@ -1,17 +1,15 @@
 """Run PyTorch's tracer and the user's code without leaving a mark on the process or on the user's module."""
 
 import copy
-import io
-import logging
-import random
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
+
+from tosac.frontend.silence import silenced
+from tosac.ir.randomness import is_the_only_thread, random_state, random_state_kept, set_random_state
 
 T = TypeVar("T")
 
@@ -22,14 +20,8 @@ TRACING_LOCK = threading.RLock()
 @contextmanager
 def quiet_tracing() -> Iterator[None]:
     """Hold the lock, keep the random state, and drop torch's warnings, logs and the graphs it prints on failure."""
-    with TRACING_LOCK, warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-        state, level = _random_state(), logging.root.manager.disable
-        logging.disable(logging.CRITICAL)
-        try:
-            yield
-        finally:
-            logging.disable(level)
-            _set_random_state(state)
+    with TRACING_LOCK, silenced(), random_state_kept(), torch.autocast("cpu", enabled=False):
+        yield
 
 
 @contextmanager
@@ -57,33 +49,26 @@ def attributes_restored(model: torch.nn.Module) -> Iterator[None]:
 
 def with_private_randomness(items: Iterable[T]) -> Iterator[T]:
     """Iterate on a fork of the random state. The fork carries on between items, or each would draw the same numbers."""
+    if not is_the_only_thread():  # The others would draw from the fork too, and then draw those numbers again.
+        yield from items
+        return
     with TRACING_LOCK:
-        private = _random_state()
+        private = random_state()
     iterator = None
     while True:
         with TRACING_LOCK:
-            public = _random_state()
-            _set_random_state(private)
+            public = random_state()
+            set_random_state(private)
             try:
                 iterator = iter(items) if iterator is None else iterator
                 item = next(iterator)
             except StopIteration:
                 return
             finally:
-                private = _random_state()
-                _set_random_state(public)
+                private = random_state()
+                set_random_state(public)
         yield item
 
 
 def _identities(container: Any) -> list[int]:
     return [id(item) for item in (container.values() if isinstance(container, dict) else container)]
-
-
-def _random_state() -> tuple[Any, Any, Any]:
-    return torch.get_rng_state(), np.random.get_state(), random.getstate()
-
-
-def _set_random_state(state: tuple[Any, Any, Any]) -> None:
-    torch.set_rng_state(state[0])
-    np.random.set_state(state[1])
-    random.setstate(state[2])

@@ -1,5 +1,6 @@
 """A bundle in memory, and its way to and from a folder."""
 
+import contextlib
 import io
 import zipfile
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tosac.runtime.folder import read_member, write_folder
+from tosac.runtime.folder import locked, read_member, write_folder
 from tosac.runtime.seal import check_files, checksum_of, tool_versions
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST, Manifest
@@ -54,9 +55,20 @@ class Bundle:
     def load(cls, path: str | Path) -> "Bundle":
         folder = Path(path).expanduser()
         folder = folder.parent if folder.name == MANIFEST else folder
-        manifest = Manifest.from_bytes(read_member(folder, MANIFEST))
+        with contextlib.suppress(TosacError):  # A lock is a write to the folder, so a sound bundle is read without.
+            return cls._read(folder)
+        if not folder.is_dir():
+            return cls._read(folder)
+        with locked(folder):  # a save may have been under way
+            return cls._read(folder)
+
+    @classmethod
+    def _read(cls, folder: Path) -> "Bundle":
+        manifest = Manifest.from_bytes(text := read_member(folder, MANIFEST))
         files = {name: read_member(folder, name) for name in manifest.files}
         check_files(manifest, files)
+        if not manifest.checksums and read_member(folder, MANIFEST) != text:
+            raise TosacError(f"{folder} changed while it was read. Load it again.")
         return cls(manifest, files)
 
     def initial_states(self) -> "dict[int, torch.Tensor]":

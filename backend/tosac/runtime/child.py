@@ -1,9 +1,11 @@
 """Calling functions in a child process, because outside compilers and runtimes can crash, exit or hang.
 
 A child stays for later calls, so its imports are paid for once. It runs this file, which imports nothing of tosac's.
+Only what every system has is used: a new interpreter, two pipes, and a timer in the parent.
 """
 
 import contextlib
+import faulthandler
 import os
 import pickle
 import pkgutil
@@ -12,20 +14,23 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-_ANSWERED = 200  # a fork's exit code, which no library's own exit() is likely to use
+_USUAL_SECONDS = 3600.0  # for one sample on an outside runtime
+_LONGEST_SECONDS = 30 * 24 * 3600.0  # that the timers of every system can hold
+_GRACE_SECONDS = 10
+_WINDOWS_EXCEPTIONS = 0xC0000000  # where the exit codes of a crash begin
 _idle: defaultdict[tuple[int, str, str], list["Child"]] = defaultdict(list)
 
 
 class ChildFailed(Exception):
-    def __init__(self, log: str, ended_by: int = 0) -> None:
-        """`ended_by` is a signal. Without one, the log ends with the function's error."""
-        self.log, self.timed_out = log, ended_by == signal.SIGALRM
-        self.crash = f"crashed ({signal.strsignal(ended_by)})" if ended_by else ""
+    def __init__(self, log: str, crash: str = "", timed_out: bool = False) -> None:
+        """`crash` says how the process ended. Without it, the log ends with the function's error."""
+        self.log, self.crash, self.timed_out = log, crash, timed_out
 
     def __str__(self) -> str:
         lines = [line for line in self.log.splitlines() if line.strip() and not line.startswith("INFO:")]
@@ -37,90 +42,129 @@ class Child:
 
     def __init__(self, search_path: str) -> None:
         self.holds: object = None  # for a caller to note what it has loaded there
-        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lasts as long as the child)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", __file__],
-            env=os.environ | {"PYTHONPATH": search_path, "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            start_new_session=True,
-        )
+        self.calls = 0
+        try:
+            self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lasts as long as the child)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", __file__],
+                env=os.environ | {"PYTHONPATH": search_path, "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"},
+                cwd=tempfile.gettempdir(),  # Windows cannot delete a folder that some process is in
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                # Each system ignores the other's way to keep the terminal's Ctrl-C from the child.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+        except OSError as error:
+            raise ChildFailed(str(error), f"could not be started ({error.strerror})") from error
 
     def call(
-        self, function: str, *arguments: Any, timeout: float | None = None, folder: str = os.sep
+        self, function: str, *arguments: Any, timeout: float = _USUAL_SECONDS, folder: str = os.curdir
     ) -> tuple[Any, str]:
-        """What "module:function" returns and prints. With a `timeout` it runs in a fork of its own, in `folder`."""
+        """What "module:function" returns and prints, run in `folder`."""
         assert self.process.stdin and self.process.stdout
+        self.calls += 1
         self._log.truncate(self._log.seek(0))
+        seconds, expired = min(max(timeout, 0), _LONGEST_SECONDS), threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            self.process.kill()  # which ends the write or the read below
+
+        timer = threading.Timer(seconds, expire)
+        timer.daemon = True
         try:
-            apart = None if timeout is None else (folder, timeout, dict(os.environ))
-            pickle.dump((function, arguments, apart), self.process.stdin)
+            timer.start()
+            pickle.dump((function, arguments, folder, seconds), self.process.stdin)
             self.process.stdin.flush()
             worked, answer = pickle.load(self.process.stdout)
-        except BaseException as error:  # After Ctrl-C too, or the next caller would get this answer.
-            has_ended = isinstance(error, EOFError | BrokenPipeError | pickle.UnpicklingError)
-            if not has_ended:
-                os.killpg(self.process.pid, signal.SIGKILL)
-            code = self.process.wait()
-            raise ChildFailed(self._printed(), max(-code, 0)) if has_ended else error from None
+        except (EOFError, OSError, pickle.UnpicklingError):  # On Windows, a broken pipe may be any OSError.
+            code, log = self.process.wait(), self._printed()
+            self.close()
+            crash = f"did not finish in {timeout:g} s" if expired.is_set() else _crash(code)
+            raise ChildFailed(log, crash, expired.is_set()) from None
+        except BaseException:  # After Ctrl-C too, or the next caller would get this answer.
+            self.close()
+            raise
+        finally:
+            timer.cancel()
+        timer.join()
+        log = self._printed()
+        if expired.is_set():  # just as the answer came
+            self.close()
         if not worked:
-            raise ChildFailed(self._printed())
-        return answer, self._printed()
+            raise ChildFailed(log)
+        return answer, log
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        for stream in filter(None, (self.process.stdin, self.process.stdout, self._log)):
+            with contextlib.suppress(OSError):
+                stream.close()
 
     def _printed(self) -> str:
         self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+        return self._log.read().decode(errors="replace").replace("\r\n", "\n")
+
+
+def _crash(code: int) -> str:
+    """Nothing if it exited by itself. That is also all we learn where the host program reaps its children."""
+    if code < 0:
+        return f"crashed ({signal.strsignal(-code)})"
+    return f"crashed (status {code:#x})" if code >= _WINDOWS_EXCEPTIONS else ""
 
 
 @contextlib.contextmanager
-def borrowed(purpose: str) -> Iterator[Child]:
-    """A child that no other thread is using, and that finds the packages which this process would import."""
+def borrowed(purpose: str, most_calls: int = sys.maxsize) -> Iterator[Child]:
+    """A child that no other thread is using, and that finds the packages which this process would import.
+
+    It is replaced after `most_calls`, and after a failure, which may have left a library in any state.
+    """
     search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if entry)
     idle, child = _idle[os.getpid(), purpose, search_path], None
     with contextlib.suppress(IndexError):
         child = idle.pop()
-    child = child if child and child.process.poll() is None else Child(search_path)
+    if child and child.process.poll() is not None:
+        child.close()
+        child = None
+    child = child or Child(search_path)
     try:
         yield child
-    finally:
+    except BaseException:
+        child.close()
+        raise
+    if child.calls < most_calls:
         idle.append(child)
+    else:
+        child.close()
 
 
 def _serve() -> None:
     requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Native code prints, and that must not reach the pipe.
     while requests.peek(1):
-        name, arguments, apart = pickle.load(requests)
-        if apart is None:
-            _answer(name, arguments, answers)
-            continue
-        with contextlib.suppress(Exception):  # The fork will report it.
-            pkgutil.resolve_name(name)
-        if not (fork := os.fork()):
-            folder, timeout, environment = apart
-            os.chdir(folder)
-            os.environ.update(environment)
-            signal.setitimer(signal.ITIMER_REAL, max(timeout, 1e-3))
-            _answer(name, arguments, answers)
-            os._exit(_ANSWERED)
-        if (code := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])) != _ANSWERED:
-            os.kill(os.getpid(), max(-code, 0))  # The parent learns how the fork ended from how this process does.
-            return
+        name, arguments, folder, seconds = pickle.load(requests)
+        # If the parent is killed, its timer goes with it.
+        faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True)
+        with contextlib.chdir(folder):
+            answer = _answer(name, arguments)
+        faulthandler.cancel_dump_traceback_later()
+        sys.stdout.flush()
+        pickle.dump(answer, answers)
+        answers.flush()
 
 
-def _answer(name: str, arguments: Sequence[Any], answers: IO[bytes]) -> None:
+def _answer(name: str, arguments: Sequence[Any]) -> tuple[bool, Any]:
     try:
-        answer = True, pkgutil.resolve_name(name)(*arguments)
+        return True, pkgutil.resolve_name(name)(*arguments)
     except SystemExit as stop:
-        answer = not stop.code, None
         print(stop.code if isinstance(stop.code, str) else "")
+        return not stop.code, None
     except Exception as error:
-        answer = False, None
         print(f"{type(error).__name__}: {error}")
-    sys.stdout.flush()
-    pickle.dump(answer, answers)
-    answers.flush()
+        return False, None
 
 
 if __name__ == "__main__":

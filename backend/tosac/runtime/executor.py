@@ -26,6 +26,17 @@ def run_steps(program: Program, actions: Iterable[Action], slots: dict[int, Any]
     return [as_result(slots[slot], dtype) for slot, dtype in zip(program.outputs, dtypes, strict=True)]
 
 
+def _on_the_host(call: HostCall, operands: Sequence[Any]) -> list[Any]:
+    """An index may be out of range in the data, or the call may have been edited in the manifest."""
+    try:
+        return call(operands)
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise TosacError(
+            f"The host operator {call.name} failed: {reason}. Check the input, or compile the model again."
+        ) from error
+
+
 class Executor:
     """Runs a bundle's steps on flat tensors, and carries its state from one run to the next."""
 
@@ -57,7 +68,7 @@ class Executor:
     def _action(self, step: Step) -> Action:
         if step.partition is None:
             try:
-                return HostCall.from_json(step.call or {}, self._constants)
+                return functools.partial(_on_the_host, HostCall.from_json(step.call or {}, self._constants))
             except (LookupError, TypeError, ValueError, AttributeError) as error:
                 raise TosacError(f"A host operator is damaged: {error!r}. Compile the model again.") from None
         partition, run = self._manifest.partitions[step.partition], self._runner_for(step.partition)

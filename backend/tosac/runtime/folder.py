@@ -9,7 +9,6 @@ Such a folder cannot be swapped whole, so the files pass through a journal insid
 An open write is rolled back at once, or after a kill by the next write. Until then readers look in JOURNAL/old.
 """
 
-import fcntl
 import json
 import os
 import shutil
@@ -17,10 +16,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tosac.runtime.disk import check_name, move, reason, write_through
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST
 
 _JOURNAL = ".tosac-journal"
+_LOCK = ".tosac-lock"
 _NEW, _OLD = Path(_JOURNAL, "new"), Path(_JOURNAL, "old")
 _MAX_BYTES = 2 << 30  # no flatbuffer can be larger
 
@@ -30,6 +31,8 @@ def write_folder(path: str | Path, files: Mapping[str, bytes]) -> None:
     names = json.loads(files[MANIFEST])["files"]
     if sorted(files) != sorted([*names, MANIFEST]):
         raise ValueError(f"the manifest lists {names}, but the files are {list(files)}")
+    for name in files:
+        check_name(Path(path).expanduser().absolute() / name)
     folder = Path(os.path.realpath(Path(path).expanduser()))
     created: list[Path] = []
     try:
@@ -37,7 +40,7 @@ def write_folder(path: str | Path, files: Mapping[str, bytes]) -> None:
             raise TosacError(f"{path} is a file, and a bundle is a folder. Choose another name.")
         created = [level for level in (folder, *folder.parents) if not level.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with locked(folder):
             _close_journal(folder)
             try:
                 _replace_bundle(folder, {name: files[name] for name in [*names, MANIFEST]})
@@ -45,7 +48,7 @@ def write_folder(path: str | Path, files: Mapping[str, bytes]) -> None:
                 _close_journal(folder)
     except OSError as error:
         raise TosacError(
-            f"Cannot write the bundle to {path}: {error.strerror}. Put that right, or choose another folder."
+            f"Cannot write the bundle to {path}: {reason(error)}. Put that right, or choose another folder."
         ) from error
     finally:
         for level in created:
@@ -82,15 +85,12 @@ def _replace_bundle(folder: Path, files: Mapping[str, bytes]) -> None:
     draft = folder / _JOURNAL / "draft"
     draft.parent.mkdir()
     for name, data in files.items():
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())  # some file systems report a full disk only now
-        _move(draft, folder / _NEW / name)
+        write_through(draft, data)
+        move(draft, folder / _NEW / name)
     for name in ours:
-        _move(folder / name, folder / _OLD / name)
+        move(folder / name, folder / _OLD / name)
     for name in files:
-        _move(folder / _NEW / name, folder / name)
+        move(folder / _NEW / name, folder / name)
 
 
 def _close_journal(folder: Path) -> None:
@@ -102,10 +102,10 @@ def _close_journal(folder: Path) -> None:
     if (new / MANIFEST).exists():
         for name in _listed(new):
             if not (new / name).exists() and (folder / name).exists():
-                _move(_inside(folder, name), new / name)
+                move(_inside(folder, name), new / name)
         for file in sorted(_inside(folder, str(_OLD)).rglob("*"), key=lambda file: file == old / MANIFEST):
             if file.is_file():
-                _move(file, _inside(folder, str(file.relative_to(old))))
+                move(file, _inside(folder, str(file.relative_to(old))))
         (new / MANIFEST).unlink()
     shutil.rmtree(folder / _JOURNAL)
 
@@ -125,7 +125,7 @@ def _listed(folder: Path) -> list[str]:
 
 
 def _inside(folder: Path, name: object) -> Path:
-    if isinstance(name, str) and name.isprintable() and not Path(name).is_absolute() and ".." not in Path(name).parts:
+    if isinstance(name, str) and name.isprintable() and not Path(name).anchor and ".." not in Path(name).parts:
         file = Path(os.path.realpath(folder / name))
         if folder in file.parents:
             return file
@@ -136,18 +136,19 @@ def _not_ours(file: Path) -> TosacError:
     return TosacError(f"{file} is not part of a tosac bundle and would be overwritten. Move it, or use another folder.")
 
 
-def _move(source: Path, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    source.replace(destination)
-
-
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep a second writer from taking our open journal for an abandoned one. The lock ends with the process."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second writer from taking our open journal for an abandoned one. The lock ends with the process."""
+    from filelock import FileLock
+
+    lock = FileLock(folder / _LOCK, poll_interval=0.01)
+    with suppress(OSError):  # A folder may be read-only, and a network file system may have no locks.
+        lock.acquire()
     try:
-        with suppress(OSError):  # network file systems may have no such lock
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
-        os.close(descriptor)
+        if lock.is_locked:
+            # While it is held, so that a waiter sees that its file has gone. On Windows, the release removes it.
+            with suppress(OSError):
+                (folder / _LOCK).unlink()
+            lock.release()

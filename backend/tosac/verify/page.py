@@ -1,10 +1,7 @@
 """The HTML report: one file, with no script and nothing to fetch. All text passes through `_tag`, which escapes it."""
 
-import contextlib
 import html
-import os
 import re
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +10,7 @@ from tosac.compiler.layers import SourceLayer
 from tosac.ir.structure import output_names
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.costs import dearest, layer_costs
+from tosac.runtime.disk import write_file
 from tosac.runtime.report import Report, describe_port, kib
 from tosac.targets import target_class
 from tosac.verify.blueprint import Blueprint
@@ -20,7 +18,6 @@ from tosac.verify.chart import chart
 from tosac.verify.compare import layer_results
 from tosac.verify.drawing import ROW_HEIGHT, draw
 from tosac.verify.verification import LayerResult, Verification
-from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import LayerEstimate, Manifest
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -79,23 +76,8 @@ def _save(path: str | Path, manifest: Manifest, body: _Markup) -> None:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"{_tag('title', f'tosac: {manifest.target}')}<style>{style}</style>"
     )
-    _write_whole(Path(path).expanduser(), f'<!doctype html>\n<html lang="en"><head>{head}</head>{body}</html>\n')
-
-
-def _write_whole(path: Path, text: str) -> None:
-    path = Path(os.path.realpath(path))
-    draft = path.parent / f".tosac-{uuid.uuid4().hex}"
-    try:
-        if path.exists() and not path.is_file():
-            raise TosacError(f"{path} is not a regular file. Give the report a name such as report.html.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, "utf-8", "backslashreplace")
-        draft.replace(path)
-    except OSError as error:
-        raise TosacError(f"Cannot write the report to {path}: {error.strerror}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    text = f'<!doctype html>\n<html lang="en"><head>{head}</head>{body}</html>\n'
+    write_file(path, text.encode("utf-8", "backslashreplace"), "the report")
 
 
 def _summary(manifest: Manifest, verification: Verification | None) -> Iterator[_Markup]:

@@ -4,12 +4,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-import torch
-
 from tosac.compiler.measuring import results_of_build
 from tosac.compiler.packaging import Build
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.model import Sample, in_order
+from tosac.ir.randomness import random_state_kept
 from tosac.ir.structure import output_names
 from tosac.quantize.fidelity import Fidelity, fidelities
 from tosac.quantize.simulation import possible_noises
@@ -44,7 +43,7 @@ def self_check(build: Build, blueprint: Blueprint) -> Bundle:
 def with_findings(bundle: Bundle, compare: Callable[[], Findings]) -> Bundle:
     figures, concerns, notes = dict[str, float](), list[str](), list[str]()
     try:
-        with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
+        with random_state_kept():  # a host operator may draw numbers
             figures, concern = compare()
         concerns += filter(None, [concern])
     except Unpredictable as error:

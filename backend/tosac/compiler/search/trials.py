@@ -6,13 +6,12 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import lower
 from tosac.compiler.measuring import results_of_build
 from tosac.compiler.packaging import Build, package
 from tosac.compiler.search.goals import Goal, Results, goals_of
+from tosac.ir.randomness import random_state_kept
 from tosac.passes.channel_ports import without_conversions
 from tosac.quantize.compensation import Compensation
 from tosac.quantize.fidelity import worst_db
@@ -70,7 +69,7 @@ class Trial:
 class Judge:
     def __init__(self, analysis: Analysis) -> None:
         self.samples, self._progress = analysis.search_samples, analysis.options.progress
-        with torch.random.fork_rng(devices=[]):
+        with random_state_kept():
             self._expected = analysis.float_results(self.samples)
         self.goals = goals_of(analysis.options, analysis.model.output_structure, self._expected)
         count = len(self.samples)
@@ -116,7 +115,7 @@ class Judge:
 
     def _results(self, build: Build) -> Results:
         results = []
-        with torch.random.fork_rng(devices=[]):  # a host operator may draw numbers
+        with random_state_kept():  # a host operator may draw numbers
             for outputs in results_of_build(build, self.samples, are_many=True):
                 results.append(outputs)
                 if self._progress:

@@ -1,6 +1,5 @@
 """Find and read data files. Nothing here unpickles."""
 
-import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tosac.frontend.silence import silenced
 from tosac_schemas.errors import TosacError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
@@ -41,7 +41,7 @@ def read_file(file: Path) -> Any:
             with file.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
                 unnamed = archive.files == [f"arr_{index}" for index in range(len(archive.files))]
                 return tuple(archive.values()) if unnamed else dict(archive)
-        with warnings.catch_warnings(action="ignore"):
+        with silenced():
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # each decoder has errors of its own for damaged bytes
         if isinstance(error, OSError) and error.strerror:

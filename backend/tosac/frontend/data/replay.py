@@ -1,13 +1,15 @@
 """Going through calibration samples a second time, whatever they came from."""
 
+import io
 import itertools
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 from tosac.ir.model import Sample
+from tosac.runtime.disk import in_temporary_files, temporary_folder
 
 _MOST_BYTES = 1 << 30  # a second pass sees only the samples that fit
 
@@ -20,19 +22,22 @@ class _Recording:
 
     def __iter__(self) -> Iterator[Sample]:
         for number in itertools.count():
-            file = f"{self._folder}/{number}"
+            file = Path(self._folder, str(number))
             if number < self._count:
                 yield torch.load(file, weights_only=True)
             elif (sample := next(self._fresh, None)) is None:
                 return
             else:
                 if self._bytes < _MOST_BYTES:
-                    torch.save(tuple(tensor.clone() for tensor in sample), file)  # a view would save its whole batch
+                    saved = io.BytesIO()  # PyTorch's own writer does not say why it fails
+                    torch.save(tuple(tensor.clone() for tensor in sample), saved)  # a view would save its whole batch
+                    with in_temporary_files():
+                        file.write_bytes(saved.getbuffer())
                     self._count, self._bytes = self._count + 1, self._bytes + sum(tensor.nbytes for tensor in sample)
                 yield sample
 
 
 @contextmanager
 def recorded(samples: Iterable[Sample]) -> Iterator[Iterable[Sample]]:
-    with tempfile.TemporaryDirectory(prefix="tosac-samples-") as folder:
+    with temporary_folder("samples") as folder:
         yield _Recording(samples, folder)

@@ -15,10 +15,11 @@ from tosac.ir.expansions import max_over_windows
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
-from tosac_schemas.graph import Shape, TensorType
+from tosac_schemas.graph import Array, Shape, TensorType
 
 Window = tuple[int, int, int, int, int]  # kernel, stride, pad before, pad after, dilation
 _NO_WINDOW = (1, 1, 0, 0, 1)
+_MOST_WEIGHTS = 1 << 18
 _FEW_CELLS = 9  # the mean of more than this is much smaller than its terms, and is worth a scale of its own
 
 
@@ -133,6 +134,16 @@ def _spans(size: int, count: int) -> list[range]:
     return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
 
 
+def _means(x: Expr, axis: int, spans: Array) -> Expr:
+    """One matrix for a long axis would be nearly all zeros, so each run of spans gets a matrix of its own."""
+    pieces = []
+    for run in np.array_split(spans, min(math.ceil(math.sqrt(x.shape[axis] * len(spans) / _MOST_WEIGHTS)), len(spans))):
+        starts, stops, cells = run[:, :1], run[:, 1:], np.arange(run[0, 0], run[-1, 1])
+        part = x.narrow(axis, int(cells[0]), len(cells))
+        pieces.append(mix(part, axis, ((starts <= cells) & (cells < stops)) / (stops - starts)))
+    return concat(pieces, axis)
+
+
 def _adapted(x: Expr, axes: range, like: TensorType, averages: bool) -> Expr:
     if all(like.shape[axis] == 1 for axis in axes) and math.prod(x.shape[axes[0] :]) > _FEW_CELLS:
         return x.reduce(Kind.MEAN if averages else Kind.AMAX, axes)
@@ -142,8 +153,8 @@ def _adapted(x: Expr, axes: range, like: TensorType, averages: bool) -> Expr:
     for axis in axes:
         size, count = x.shape[axis], like.shape[axis]
         spans = [(span.start, span.stop) for span in _spans(size, count)]
-        if averages:
-            x = mix(x, axis, np.array([[(a <= i < b) / (b - a) for i in range(size)] for a, b in spans]))
+        if averages and size != count:
+            x = _means(x, axis, np.array(spans))
         elif size != count:
             x = concat([x.narrow(axis, a, b - a).reduce(Kind.AMAX, [axis]) for a, b in spans], axis)
     return x

@@ -1,10 +1,8 @@
 """Run Arm's Vela compiler and read what it wrote. It runs in a child process, because it can crash or hang."""
 
-import configparser
 import csv
 import importlib.util
 import re
-import tempfile
 import textwrap
 import threading
 from collections.abc import Sequence
@@ -14,13 +12,16 @@ from pathlib import Path
 import numpy as np
 
 from tosac.runtime.child import ChildFailed, borrowed
+from tosac.runtime.disk import in_temporary_files, temporary_folder
 from tosac.targets.boards import Board
+from tosac.targets.ethos_u.vela_config import check_section, read_config
 from tosac.targets.settings import VelaOptions
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import LayerEstimate
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
 _READING = threading.Lock()  # NumPy parses headers with `ast`, which in Python 3.11 can fail in two threads at once.
+_RUNS_PER_PROCESS = 100  # Vela keeps a little memory from each run.
 _PROGRAM = "ethosu.vela.vela:main"
 _DEFAULTS = {
     "ethos-u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
@@ -62,7 +63,7 @@ class Vela:
     def __init__(self, accelerator: str, options: VelaOptions, board: Board | None = None) -> None:
         family = accelerator.rpartition("-")[0]
         path = _arm_config() if options.config is None else Path(options.config).expanduser().absolute()
-        self._accelerator, self._options, self._config = accelerator, options, _read_config(path)
+        self._accelerator, self._options, self._config = accelerator, options, read_config(path)
         sections = self._config.sections()
 
         def choose(what: str, section: str, wanted: str | None, default: str, prefix: str = "") -> str:
@@ -82,6 +83,8 @@ class Vela:
         self.system_config = choose("system configuration", "System_Config.", wanted, system, prefix)
         mode = options.memory_mode or (board.memory_mode if board else None)
         self.memory_mode = choose("memory mode", "Memory_Mode.", mode, memory)
+        for section in (f"System_Config.{self.system_config}", f"Memory_Mode.{self.memory_mode}"):
+            check_section(self._config, section, path.name)
         if board and board_decides and (board.system or board.clock_mhz):
             self._describe(board, prefix)
 
@@ -119,9 +122,8 @@ class Vela:
 
     def run(self, model: bytes, extra: Sequence[str] = (), output: str = "raw", suffix: str = ".tosa") -> VelaResult:
         """`output` is "raw" or "tflite"."""
-        own = self._options.flags
-        flags = (*([own] if isinstance(own, str) else own), *extra)
-        with tempfile.TemporaryDirectory(prefix="tosac-vela-") as temporary:
+        flags = (*self._options.flags, *extra)
+        with temporary_folder("vela") as temporary, in_temporary_files():
             folder = Path(temporary)
             (folder / f"model{suffix}").write_bytes(model)
             # Without its comments: Vela's own reader stops at the first letter that is not ASCII.
@@ -166,20 +168,6 @@ class Vela:
             )
 
 
-class _Config(configparser.RawConfigParser):
-    def optionxform(self, optionstr: str) -> str:
-        return optionstr  # Vela minds the case of a key
-
-
-def _read_config(config: Path) -> _Config:
-    parser = _Config()
-    try:
-        parser.read_string(config.read_text("utf-8-sig"), config.name)
-    except (OSError, UnicodeError, configparser.Error) as error:
-        raise TosacError(f"Cannot read the Vela configuration {config}: {error}. Pass an .ini file.") from error
-    return parser
-
-
 def _arm_config() -> Path:
     package = importlib.util.find_spec("ethosu") and importlib.util.find_spec("ethosu.vela")
     if not package or not package.origin:
@@ -189,7 +177,7 @@ def _arm_config() -> Path:
 
 def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
     try:
-        with borrowed("vela") as child:
+        with borrowed("vela", _RUNS_PER_PROCESS) as child:
             code, log = child.call(_PROGRAM, arguments, folder=str(folder), timeout=timeout)
         if not code:
             return log
@@ -198,6 +186,8 @@ def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
             raise VelaError(
                 f"Vela did not finish in {timeout:g} s and was stopped. Raise its timeout, or compile a smaller model."
             ) from None
+        if "[Errno " in str(failure) and not failure.crash:  # The only files that Vela touches are in `folder`.
+            raise OSError(str(failure)) from None
         if failure.crash:
             raise VelaError(
                 f"Vela {failure.crash}. Try another NPU, memory mode or version of ethos-u-vela. "
@@ -229,8 +219,14 @@ def _read_layers(file: Path) -> tuple[LayerEstimate, ...]:
     rows = (dict(zip(columns, row, strict=True)) for row in cells if len(row) == len(columns))
     figures = {"cycles": "Op Cycles", "sram_bytes": "Staging Usage", "macs": "MAC Count"}
     named = ((row["Name"], row["NNG Operator"], {key: int(row[name]) for key, name in figures.items()}) for row in rows)
+    unnamed: dict[str, str] = {}
+
+    def stable(name: str) -> str:
+        """Vela numbers its own tensors with a counter that carries on from earlier runs in its process."""
+        return re.sub(r"#\d+", lambda number: unnamed.setdefault(number[0], f"#{len(unnamed)}"), name)
+
     return tuple(
-        LayerEstimate.model_validate({"name": name, "op": op, "node": "", "module": "", **costs})
+        LayerEstimate.model_validate({"name": stable(name), "op": op, "node": "", "module": "", **costs})
         for name, op, costs in named
     )
 

@@ -1,7 +1,6 @@
 """NXP's Neutron NPUs: a TFLite Micro file within the part's limits, compiled further by NXP's converter."""
 
 import importlib.util
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from tosac.ir.primitives import Kind
 from tosac.runtime.child import ChildFailed, borrowed
+from tosac.runtime.disk import temporary_folder
 from tosac.targets.base import Built, CGlue, Lowered, OneFile, Piece, Pool
 from tosac.targets.custom_operators import other_kinds
 from tosac.targets.neutron.limits import PARTS
@@ -104,11 +104,11 @@ def convert(model: bytes, part: str, timeout: float = _TIMEOUT, fetches_constant
 
 
 def _converted(model: bytes, part: str, timeout: float, fetches_constants: bool) -> bytes:
-    """The converter gets a child process, because it exits on an error."""
+    """The converter gets a child process, because it exits on an error. What it keeps between calls is unknown."""
     if not has_sdk():
         raise TosacError(f"NXP's eiq_neutron_sdk is not installed. Get it from NXP, or note that {_WITHOUT_CONVERTER}.")
     try:
-        with tempfile.TemporaryDirectory(prefix="tosac-neutron-") as folder, borrowed("neutron") as child:
+        with temporary_folder("neutron") as folder, borrowed("neutron", most_calls=1) as child:
             return bytes(child.call(_CONVERTER, model, part, fetches_constants, folder=folder, timeout=timeout)[0])
     except ChildFailed as failure:
         how = f"did not finish in {timeout:g} s" if failure.timed_out else f"{failure.crash or 'failed'}: {failure}"
