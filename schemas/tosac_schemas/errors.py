@@ -46,6 +46,10 @@ class TosacWarning(UserWarning):
     """The model compiled, but the result is probably not what the user wants."""
 
 
+class DataWarning(TosacWarning):
+    """Some of the data for a run or a verification was not used. No report holds that."""
+
+
 def require(holds: object, reason: str, advice: str = "") -> None:
     if not holds:
         raise Unsupported(reason, advice)

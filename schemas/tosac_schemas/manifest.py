@@ -163,6 +163,8 @@ class Program(_Entry):
     mean: tuple[float, ...] | None = None  # the original model takes (pixels / 255 - mean) / std
     std: tuple[float, ...] | None = None
     pixel_input: bool = False  # this program takes the pixels
+    sample_rate: PositiveInt | None = None  # of the recordings that it was calibrated on
+    columns: tuple[str, ...] = ()  # of the tables that it was calibrated on
 
 
 class Method(_Entry):

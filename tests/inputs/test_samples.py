@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tosac.frontend.data.samples import count_samples, iter_samples
 from tosac.ir.signature import InputSignature, InputTensor
 from tosac.ir.structure import describe
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, TosacWarning
 
 DATA = torch.arange(6 * 3 * 4 * 5.0).reshape(6, 3, 4, 5)
 LABELS = torch.arange(6)
@@ -82,7 +82,8 @@ def test_a_folder_of_array_files(tmp_path):
     torch.save(list(DATA[4:]), tmp_path / "données 2/d.PT")
     for stray in (".DS_Store", "._a.npy", "notes.txt"):
         (tmp_path / stray).write_text("stray")
-    assert torch.cat([x for (x,) in iter_samples(str(tmp_path), IMAGE)]).equal(DATA)
+    with pytest.warns(TosacWarning, match=r"samples: notes\.txt\.$"):
+        assert torch.cat([x for (x,) in iter_samples(str(tmp_path), IMAGE)]).equal(DATA)
 
 
 def test_pickles_and_damaged_files_are_refused(tmp_path):

@@ -12,6 +12,7 @@ from torch import nn
 
 from tosac.api.surroundings import guarded
 from tosac.compiler.options import check_decibels
+from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.samples import iter_samples
 from tosac.frontend.entry_points import EntryPoint
 from tosac.frontend.interface import signature_of
@@ -29,7 +30,7 @@ from tosac.verify.compare import verify
 from tosac.verify.page import save_page
 from tosac.verify.verification import Verification
 from tosac_schemas.errors import TosacError
-from tosac_schemas.manifest import Program
+from tosac_schemas.manifest import Manifest, Program
 
 
 class Compiled:
@@ -76,7 +77,7 @@ class Compiled:
                 raise TosacError("The model's weights have changed since the compile. Compile again, or pass model=.")
             blueprint = None
         original = blueprint.original if blueprint and model is None else _original(model, program, self._signature)
-        return verify(self._bundle, original, samples_for(program, data), min_sqnr_db, blueprint)
+        return verify(self._bundle, original, samples_for(self._bundle.manifest, data), min_sqnr_db, blueprint)
 
     @guarded()
     def save_report(self, path: str | Path, data: Any = None) -> None:
@@ -125,7 +126,9 @@ def check_takes(original: Original, signature: InputSignature) -> None:
         raise TosacError("The model takes {}, and the bundle {}. Pass the model that was compiled.".format(*taken))
 
 
-def samples_for(program: Program, data: Any) -> Iterator[Sample]:
+def samples_for(manifest: Manifest, data: Any) -> Iterator[Sample]:
     """Images are normalized as they were for calibration."""
+    program, reading = manifest.program, Reading.for_bundle(manifest)
     mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
-    return iter_samples(data, InputSignature.from_json(program.signature), mean=mean, std=std, allow_arrays=True)
+    signature = InputSignature.from_json(program.signature)
+    return iter_samples(data, signature, mean=mean, std=std, allow_arrays=True, reading=reading)

@@ -12,7 +12,7 @@ from tosac.api.compiled import Compiled, check_takes, examples_for, samples_for
 from tosac.api.surroundings import guarded
 from tosac.compiler.methods.schedule import Call, interleaved
 from tosac.compiler.options import check_decibels
-from tosac.frontend.data.files import by_method
+from tosac.frontend.data.folders import by_method
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.methods import Originals
 from tosac.ir.model import Sample
@@ -134,7 +134,7 @@ def calls_for(bundle: Bundle, data: Any) -> Iterator[Iterator[Call]]:
     given = by_method(Path(data), methods) if isinstance(data, str | Path) else data
     if not isinstance(given, Mapping) or not given or not set(given) <= set(methods):
         raise TosacError(f"The data must be a dict by method, with one or more of the keys {', '.join(methods)}.")
-    samples = {name: samples_for(method.program, given[name]) for name, method in methods.items() if name in given}
+    samples = {name: samples_for(bundle.manifest.of_method(name), given[name]) for name in methods if name in given}
     written = (each.program.output_dtypes[state.output] for each in methods.values() for state in each.program.states)
     has_position = len(samples) == len(methods) and any("int" in dtype for dtype in written)
     with contextlib.ExitStack() as stack:

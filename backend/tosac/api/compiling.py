@@ -23,6 +23,7 @@ from tosac.compiler.packaging import Build
 from tosac.firmware.functions import Externs
 from tosac.firmware.sources import with_c_sources, with_one_file
 from tosac.firmware.spelling import prefix
+from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.data.samples import count_samples, iter_samples
 from tosac.frontend.importer import import_program
@@ -108,11 +109,12 @@ def _compile(
     original = Original.of(model, export_model(model, args, kwargs), options.pixel_input, options.mean, options.std)
     imported = import_program(original.program)
     check_calibration(imported, targets, options, has_data=calibration is not None)
-    samples = None if calibration is None else Samples(calibration, imported.signature, options)
+    reading = Reading.for_calibration(imported, options.tie)
+    samples = None if calibration is None else Samples(calibration, imported.signature, options, reading)
     is_read_once = isinstance(calibration, Iterator)
     with recorded(samples) if samples and is_read_once else contextlib.nullcontext(samples) as replayable:
         builds = compile_model(imported, targets, replayable, options)
-    return [finish(build, original) for build in builds]
+    return [finish(build._replace(bundle=reading.noted_in(build.bundle)), original) for build in builds]
 
 
 def finish(build: Build, original: Original) -> Compiled:
@@ -190,12 +192,14 @@ class Samples:
     data: Any
     signature: InputSignature
     options: Options
+    reading: Reading
 
     def __iter__(self) -> Iterator[Sample]:
         options = self.options
         total = count_samples(self.data, self.signature) if options.progress else None
         mean, std = (None, None) if options.pixel_input else (options.mean, options.std)
-        for done, sample in enumerate(iter_samples(self.data, self.signature, mean=mean, std=std), 1):
+        samples = iter_samples(self.data, self.signature, mean=mean, std=std, reading=self.reading)
+        for done, sample in enumerate(samples, 1):
             yield sample
             if options.progress:
                 options.progress(done, total)

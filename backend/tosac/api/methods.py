@@ -18,6 +18,7 @@ from tosac.compiler.methods.sharing import Shared
 from tosac.compiler.options import Options
 from tosac.compiler.sampling import Sampler
 from tosac.firmware.methods import c_name, with_methods_in_c
+from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.methods import Originals
 from tosac.ir.model import Model, Sample
@@ -56,15 +57,16 @@ def compile_methods(
         with in_method(name):
             check_calibration(model, [device], chosen, has_data=bool(data))
     has_position = any(_holds_integers(model) for model in models.values())
+    readings = {name: Reading.for_calibration(model, {}) for name, model in models.items()}
     with contextlib.ExitStack() as stack:
         samples: dict[str, Iterable[Sample]] = {}
         for name, each in data.items():
-            read = Samples(each, models[name].signature, chosen)
+            read = Samples(each, models[name].signature, chosen, readings[name])
             samples[name] = stack.enter_context(recorded(read)) if isinstance(each, Iterator) else read
         examples = {name: [model.example] * _ROUNDS_WITHOUT_DATA for name, model in models.items() if model.example}
         calls = functools.partial(interleaved, samples or examples, counted(samples or examples), has_position)
         shared = compile_together(models, device, calls if data else None, chosen)
-        return _finished(shared, originals, calls() if samples or examples else iter(()), chosen)
+        return _finished(shared, originals, calls() if samples or examples else iter(()), chosen, readings)
 
 
 def _holds_integers(model: Model) -> bool:
@@ -100,13 +102,15 @@ def _options(given: Mapping[str, Any]) -> Options:
     return options
 
 
-def _finished(shared: Shared, originals: Originals, calls: Iterator[Call], options: Options) -> CompiledMethods:
+def _finished(
+    shared: Shared, originals: Originals, calls: Iterator[Call], options: Options, readings: Mapping[str, Reading]
+) -> CompiledMethods:
     blueprints = {name: Blueprint.of(build, originals.each[name]) for name, build in shared.builds.items()}
     bundles: dict[str, Bundle] = {}
     for name, build in shared.builds.items():
         named = replace(build.analysis, options=replace(options, name=c_name(options.name, name)))
         with in_method(name):
-            bundle = with_formats(build._replace(analysis=named), leaves_out_c=True)
+            bundle = readings[name].noted_in(with_formats(build._replace(analysis=named), leaves_out_c=True))
         crowded = crowded_joins(blueprints[name]) if options.check else ()
         bundles[name] = bundle.with_fields(warnings=(*bundle.manifest.warnings, *crowded))
     if options.check:

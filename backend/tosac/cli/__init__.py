@@ -13,7 +13,7 @@ import typer
 
 from tosac.cli import building, inspecting, running, support
 from tosac.cli.terminal import UsageError
-from tosac_schemas.errors import OutOfMemory, TosacError, is_out_of_memory
+from tosac_schemas.errors import DataWarning, OutOfMemory, TosacError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(building.compile)
@@ -49,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):  # our own are in the report
+            warnings.simplefilter("always", DataWarning)
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             app(arguments, prog_name="tosac")
     except (TosacError, OSError, ModuleNotFoundError) as error:  # the last names an extra to install
         print(f"error: {error}", file=sys.stderr)

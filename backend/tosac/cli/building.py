@@ -50,7 +50,7 @@ def build(model: str, names: Sequence[str | None], flags: Flags) -> "tuple[Loade
 def _with_data(
     methods: Mapping[str, tuple[Any, ...]], target: "Target", folder: Path | None
 ) -> dict[str, tuple[Any, ...]]:
-    from tosac.frontend.data.files import by_method
+    from tosac.frontend.data.folders import by_method
 
     given = by_method(folder, methods) if folder else {}
     offered = {name: each if target.activation_types else each[:2] for name, each in methods.items()}

@@ -31,7 +31,9 @@ Many = list[str] | None
 
 @dataclass(frozen=True)
 class Flags:
-    calibration: Annotated[Path | None, _data("--calibration", "DATA", "Arrays or images: a file or a folder.")] = None
+    calibration: Annotated[
+        Path | None, _data("--calibration", "DATA", "Arrays, images, audio or CSV: a file or a folder.")
+    ] = None
     mean: Annotated[Text, _data("--mean", "R,G,B", "The model takes (pixels / 255 - mean) / std.")] = None
     std: Annotated[Text, _data("--std", "R,G,B", "See --mean.")] = None
     pixel_input: Annotated[bool, _data("--pixel-input", "", "Take uint8 pixels, and normalize on the NPU.")] = False

@@ -14,25 +14,27 @@ from tosac.cli.terminal import AsJson, UsageError, print_json, stdout_reserved
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.runtime.disk import write_file
 from tosac_schemas.errors import TosacError
-from tosac_schemas.manifest import MANIFEST, Program
+from tosac_schemas.manifest import MANIFEST, Manifest, Program
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from tosac.ir.model import Sample
 
-_DATA_HELP = "Arrays or images: a file or a folder."
+_DATA_HELP = "Arrays, images, audio or CSV: a file or a folder."
 
 
-def _samples(data: Path, program: Program, mean: str | None, std: str | None) -> "Iterator[Sample]":
+def _samples(data: Path, manifest: Manifest, mean: str | None, std: str | None) -> "Iterator[Sample]":
     """Images are normalized as they were for calibration, unless the flags say otherwise."""
+    from tosac.frontend.data.reading import Reading
     from tosac.frontend.data.samples import iter_samples
     from tosac.ir.signature import InputSignature
 
+    program, reading = manifest.program, Reading.for_bundle(manifest)
     signature = InputSignature.from_json(program.signature)
     if mean or std or program.pixel_input:
-        return iter_samples(data, signature, mean=numbers("--mean", mean), std=numbers("--std", std))
-    return iter_samples(data, signature, mean=program.mean, std=program.std, allow_arrays=True)
+        return iter_samples(data, signature, mean=numbers("--mean", mean), std=numbers("--std", std), reading=reading)
+    return iter_samples(data, signature, mean=program.mean, std=program.std, allow_arrays=True, reading=reading)
 
 
 def run(
@@ -59,7 +61,7 @@ def run(
             results = list(_run_methods(loaded, runtime, {method: data} if method else data, mean or std))
         else:
             compiled, program = tosac.Compiled(loaded, runtime), loaded.manifest.program
-            results = [_run(compiled, program, sample) for sample in _samples(data, program, mean, std)]
+            results = [_run(compiled, program, sample) for sample in _samples(data, loaded.manifest, mean, std)]
     if output:
         names = dict.fromkeys(name for result in results for name in result)
         write_file(output, pack_tensors({name: _stacked(name, results) for name in names}), "the outputs")
@@ -158,7 +160,7 @@ def verify(
             else:
                 compiled, chosen = (
                     tosac.Compiled(bundle),
-                    data and _samples(data, bundle.manifest.program, flags.mean, flags.std),
+                    data and _samples(data, bundle.manifest, flags.mean, flags.std),
                 )
         else:
             if model or not target:

@@ -1,40 +1,35 @@
-"""Find and read data files. Nothing here unpickles."""
+"""Read one data file. Nothing here unpickles."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
+from tosac.frontend.data.image_files import image_formats, read_images
+from tosac.frontend.data.series import AUDIO_SUFFIXES, read_recording
+from tosac.frontend.data.tables import read_table
 from tosac.frontend.silence import silenced
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, is_out_of_memory
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
-_SUFFIXES = (".npy", ".npz", ".pt", ".pth", *IMAGE_SUFFIXES)
-
-
-def find_files(path: Path) -> list[Path]:
-    """The file itself, or the data files in and below a folder, sorted and without hidden ones."""
-    if not path.exists():
-        raise TosacError(f"There is no file or folder {path}. Check the path to the data.")
-    candidates = [path]
-    if path.is_dir():
-        candidates = [f for f in path.rglob("*") if not any(part[0] == "." for part in f.relative_to(path).parts)]
-    files = sorted(file for file in candidates if file.suffix.lower() in _SUFFIXES and file.is_file())
-    if not files:
-        raise TosacError(f"Found no data in {path}. Give a file, or a folder of files, of type {', '.join(_SUFFIXES)}.")
-    return files
+ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 
 
 def read_file(file: Path) -> Any:
-    """An image, an array, or arrays in lists, tuples and dicts."""
+    """An iterator of images, a `Series`, an array, or arrays in lists, tuples and dicts."""
     suffix = file.suffix.lower()
     try:
-        if suffix in IMAGE_SUFFIXES:
-            with Image.open(file, formats=("JPEG", "PNG", "WEBP", "BMP", "GIF")) as image:  # extensions can lie
-                return image.copy()
+        if suffix in ARRAY_SUFFIXES:
+            return _read_arrays(file, suffix)
+        if suffix in AUDIO_SUFFIXES:
+            return read_recording(file)
+        return read_images(file) if suffix in image_formats() else read_table(file)
+    except OSError as error:
+        raise TosacError(f"Cannot read {file}: {error.strerror or error}.") from error
+
+
+def _read_arrays(file: Path, suffix: str) -> Any:
+    try:
         if suffix == ".npy":
             return np.load(file, mmap_mode="r", allow_pickle=False)
         if suffix == ".npz":
@@ -44,24 +39,9 @@ def read_file(file: Path) -> Any:
         with silenced():
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # each decoder has errors of its own for damaged bytes
-        if isinstance(error, OSError) and error.strerror:
-            raise TosacError(f"Cannot read {file}: {error.strerror}.") from error
-        if suffix in IMAGE_SUFFIXES:
-            raise TosacError(f"{file} is damaged, too large or not an image. Replace or remove it.") from error
+        if is_out_of_memory(error) or (isinstance(error, OSError) and error.strerror):
+            raise
         raise TosacError(
             f"{file} is damaged, or holds Python objects, which are never unpickled. "
             f"Save it again with only {'numeric arrays' if suffix.startswith('.np') else 'tensors'} in it."
         ) from error
-
-
-def by_method(folder: Path, names: Collection[str]) -> dict[str, Path]:
-    """Each method's data is a file or a folder of its name."""
-    layout = f"a file or a folder for each method, named {' and '.join(names)}"
-    if not (folder := folder.expanduser()).is_dir():
-        raise TosacError(f"{folder} is not a folder. The data for several methods is a folder with {layout}.")
-    found: dict[str, Path] = {}
-    for path in sorted(path for path in folder.iterdir() if path.name[0] != "."):
-        if path.stem not in names or path.stem in found:
-            raise TosacError(f"{path} is the data of no method, or a second one's. {folder} must hold only {layout}.")
-        found[path.stem] = path
-    return found

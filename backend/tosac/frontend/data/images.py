@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from tosac.frontend.data.image_files import LOW_BYTES, WHITE, upright
 from tosac.ir.arrays import dtype_name
 from tosac.ir.signature import InputTensor
 from tosac_schemas.errors import TosacError
@@ -14,27 +15,52 @@ PerChannel = float | Sequence[float] | None
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def image_to_array(image: Image.Image, wanted: InputTensor, mean: PerChannel, std: PerChannel) -> Array:
+def could_be_image(wanted: InputTensor) -> bool:
+    has_channels = len(wanted.shape) in (3, 4) and (wanted.shape[-3] in _MODES or wanted.shape[-1] in _MODES)
+    return has_channels and (dtype_name(wanted.dtype) == "uint8" or wanted.dtype.is_floating_point)
+
+
+def image_to_array(image: Image.Image, wanted: InputTensor, mean: PerChannel, std: PerChannel, place: str) -> Array:
     """Upright, stretched to the input's size, and as (pixels / 255 - mean) / std. A uint8 input gets the pixels."""
     shape, takes_pixels = wanted.shape[-3:], dtype_name(wanted.dtype) == "uint8"
-    has_channels = len(wanted.shape) in (3, 4) and (shape[0] in _MODES or shape[2] in _MODES)
-    if not has_channels or not (takes_pixels or wanted.dtype.is_floating_point):
+    if not could_be_image(wanted):
         raise TosacError(f"The data has images, but the input {wanted} does not look like one. Give arrays instead.")
     channels_first = shape[0] in _MODES and not (takes_pixels and shape[2] in _MODES)
     channels, height, width = shape if channels_first else (shape[2], *shape[:2])
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # convert() would clip 16-bit grey, not scale it
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode == "P":  # Pillow warns if a transparent palette goes straight to RGB
-        image = image.convert("RGBA")
-    resized = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
-    pixels: Array = np.asarray(resized).reshape(height, width, channels)
+    image = upright(image)
+    if (levels := _fine_levels(image, channels, place)) is None:
+        image = image.convert("RGBA") if image.mode == "P" else image  # or Pillow warns of a transparent palette
+        planes = [image.convert(_MODES[channels])]
+    else:
+        planes = [Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in levels]
+    resized = [np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes]
+    pixels: Array = np.stack(resized, -1).reshape(height, width, channels)
     if not takes_pixels:
         means, deviations = normalization(mean, std, channels)
         pixels = (pixels.astype(np.float32) / 255 - means) / deviations
     elif mean is not None or std is not None:
         raise TosacError(f"The input {wanted} takes raw pixels, so mean and std cannot apply. Leave them out.")
+    else:
+        pixels = pixels.round().astype(np.uint8)
     return pixels.transpose(2, 0, 1) if channels_first else pixels
+
+
+def _fine_levels(image: Image.Image, channels: int, place: str) -> list[Array] | None:
+    """Each channel from 0 to 255 with fractions, if it has more than eight bits. convert() would clip those."""
+    if LOW_BYTES in image.info:
+        high, low = (np.asarray(each.convert("RGBA"), np.float32) for each in (image, image.info[LOW_BYTES]))
+        red, green, blue, alpha = np.moveaxis(high * 256 + low, -1, 0) / 257
+        return [0.299 * red + 0.587 * green + 0.114 * blue] if channels == 1 else [red, green, blue, alpha][:channels]
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return None
+    values, white = np.asarray(image), 1 if image.mode == "F" else image.info.get(WHITE, 65535)
+    if white > 65535 or not 0 <= values.min() <= values.max() <= white:
+        raise TosacError(
+            f"{place} has {'float' if image.mode == 'F' else 'signed or 32-bit'} pixels from {values.min():g} to "
+            f"{values.max():g}, so their scale is unknown. Save it with 16 bits or from 0 to 1, or give arrays."
+        )
+    grey = values.astype(np.float32) * (255 / white)
+    return [grey, grey, grey, np.full_like(grey, 255)][:channels]
 
 
 def normalization(mean: PerChannel, std: PerChannel, channels: int) -> tuple[Array, Array]:

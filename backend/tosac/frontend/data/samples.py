@@ -11,9 +11,14 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from tosac.frontend.data.files import find_files, read_file
-from tosac.frontend.data.images import PerChannel, image_to_array
+from tosac.frontend.data.files import read_file
+from tosac.frontend.data.folders import find_files
+from tosac.frontend.data.image_files import image_formats
+from tosac.frontend.data.images import PerChannel, could_be_image, image_to_array
 from tosac.frontend.data.items import batched_shape, fits, pick_inputs
+from tosac.frontend.data.reading import Reading
+from tosac.frontend.data.series import Series, frames, long_array
+from tosac.frontend.data.tables import from_data_frame, is_data_frame
 from tosac.frontend.isolation import with_private_randomness
 from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
 from tosac.ir.model import Sample
@@ -22,14 +27,21 @@ from tosac_schemas.errors import TosacError
 
 
 def iter_samples(
-    data: Any, signature: InputSignature, *, mean: PerChannel = None, std: PerChannel = None, allow_arrays: bool = False
+    data: Any,
+    signature: InputSignature,
+    *,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    allow_arrays: bool = False,
+    reading: Reading | None = None,
 ) -> Iterator[Sample]:
     """Batches are split or joined to the model's size, and a short last one is filled by repeating its own rows.
 
     `mean` and `std` normalize images. Arrays are taken to be ready for the model, but as the user may expect them to
     be normalized too, they are then refused unless `allow_arrays`.
     """
-    items = _items(data, signature)
+    reading = reading or Reading()
+    items = (each for place, item in _items(data, signature, reading) for each in _cut(item, place, signature, reading))
     rows = (row for place, item in items for row in _rows(item, place, signature, mean, std, allow_arrays))
     size, is_empty = _batch_size(signature), True
     while batch := list(itertools.islice(rows, size)):
@@ -46,10 +58,13 @@ def count_samples(data: Any, signature: InputSignature) -> int | None:
         if isinstance(data, DataLoader):
             rows = len(data.sampler) if data.batch_size else len(data)  # type: ignore[arg-type]
         elif isinstance(data, str | Path):
-            files = find_files(Path(data).expanduser())
-            if files[0].suffix.lower() in (".npz", ".pt", ".pth"):  # these would have to be read whole
+            files = _files(data, signature, Reading(warns=False))
+            suffix = files[0].suffix.lower()
+            if suffix != ".npy" and suffix not in image_formats():  # these would have to be read whole
                 return None
-            rows = len(files) * _count_rows(read_file(files[0]), signature)
+            rows = len(files) * (_count_rows(read_file(files[0]), signature) if suffix == ".npy" else 1)
+        elif is_data_frame(data):
+            return None
         elif _is_one_item(data, signature):
             rows = _count_rows(data, signature)
         else:
@@ -79,7 +94,7 @@ def _count_rows(item: Any, signature: InputSignature) -> int:
 def _is_one_item(data: Any, signature: InputSignature) -> bool:
     """Whether `data` is an array, arrays by name, an array for each input or (inputs, labels), and not a series."""
     if not isinstance(data, tuple | list):
-        return is_array(data) or isinstance(data, Mapping | Image.Image)
+        return is_array(data) or isinstance(data, Mapping | Image.Image | Series)
     if not data or not is_array(data[0]):
         return False
     if len(signature.tensors) != 1:
@@ -91,19 +106,63 @@ def _is_one_item(data: Any, signature: InputSignature) -> bool:
     return has_labels or isinstance(data[1], int)
 
 
-def _items(data: Any, signature: InputSignature, source: str = "the data") -> Iterator[tuple[str, Any]]:
-    """Each item, with words that say where it is."""
+def _files(path: str | Path, signature: InputSignature, reading: Reading) -> list[Path]:
+    return find_files(Path(path).expanduser(), any(map(could_be_image, signature.tensors)), reading)
+
+
+def _items(
+    data: Any, signature: InputSignature, reading: Reading, source: str = "the data", is_all: bool = True
+) -> Iterator[tuple[str, Any]]:
+    """Each item, with words that say where it is. `is_all` unless `data` is one of several files."""
     if isinstance(data, str | Path):
-        for file in find_files(Path(data).expanduser()):
-            yield from _items(_without_paths(read_file(file), file), signature, str(file))
+        files = _files(data, signature, reading)
+        for file in files:
+            contents = _without_paths(read_file(file), file)
+            if isinstance(contents, Iterator):  # A decoder draws no random numbers, so it needs no lock.
+                yield from ((f"frame {n} of {file}" if n else str(file), image) for n, image in enumerate(contents))
+            else:
+                yield from _items(contents, signature, reading, str(file), is_all and len(files) == 1)
+    elif is_data_frame(data):
+        yield "the data frame", from_data_frame(data)
     elif _is_one_item(data, signature):
-        yield source, data
+        yield source, _as_series(data, signature, reading) if is_all or reading.is_streaming else data
     else:
         for index, item in enumerate(_iterate(data, source)):
-            if isinstance(item, str | Path):
-                yield from _items(item, signature)
+            if isinstance(item, str | Path) or is_data_frame(item):
+                yield from _items(item, signature, reading, is_all=False)
             else:
-                yield f"sample {index} of {source}", item
+                yield (
+                    f"sample {index} of {source}",
+                    _as_series(item, signature, reading) if reading.is_streaming else item,
+                )
+
+
+def _fed(signature: InputSignature, reading: Reading) -> list[InputTensor]:
+    """The inputs that are not states."""
+    return [tensor for tensor in signature.tensors if tensor.name not in reading.tied]
+
+
+def _as_series(item: Any, signature: InputSignature, reading: Reading) -> Any:
+    """One long array as a recording. Anything else stays as it is."""
+    fed = _fed(signature, reading)
+    if not is_array(item) or len(fed) != 1 or fits(item, fed[0]):
+        return item
+    return long_array(item, _row_shape(fed[0], signature), reading.is_streaming) or item
+
+
+def _cut(item: Any, place: str, signature: InputSignature, reading: Reading) -> Iterator[tuple[str, Any]]:
+    if not isinstance(item, Series):
+        yield place, item
+        return
+    if len(fed := _fed(signature, reading)) != 1 or not math.prod(fed[0].shape):
+        raise TosacError(
+            f"{place} can fill one input, but the model takes {', '.join(map(str, signature.tensors))}. "
+            "Give arrays, with one for each input."
+        )
+    is_alone = len(signature.tensors) == 1
+    shape = _row_shape(fed[0], signature) if is_alone else fed[0].shape
+    for index, frame in enumerate(frames(item, fed[0], shape, place, reading)):
+        yield f"frame {index} of {place}", {**reading.tied, fed[0].name: frame}
 
 
 def _without_paths(contents: Any, file: Path) -> Any:
@@ -141,7 +200,7 @@ def _rows(
         raise TosacError(f"mean and std apply only to images, and {place} has none. Normalize arrays beforehand.")
     columns = []
     for value, wanted in zip(values, signature.tensors, strict=True):
-        array = image_to_array(value, wanted, mean, std) if isinstance(value, Image.Image) else value
+        array = image_to_array(value, wanted, mean, std, place) if isinstance(value, Image.Image) else value
         array = array.to_dense() if isinstance(array, torch.Tensor) else np.asarray(array)
         row = _row_shape(wanted, signature)
         if not math.prod(row):

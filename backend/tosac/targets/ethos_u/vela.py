@@ -127,7 +127,7 @@ class Vela:
             folder = Path(temporary)
             (folder / f"model{suffix}").write_bytes(model)
             # Without its comments: Vela's own reader stops at the first letter that is not ASCII.
-            with (folder / "vela.ini").open("w", encoding="utf-8") as copy:
+            with (folder / "vela.ini").open("w", encoding="utf-8", newline="\n") as copy:
                 self._config.write(copy, space_around_delimiters=False)
             arguments = [
                 f"model{suffix}",  # a fixed, relative name, so that no path can reach the output
