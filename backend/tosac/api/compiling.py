@@ -34,6 +34,7 @@ from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.targets import get_target
 from tosac.targets.base import Target
+from tosac.targets.vgf import with_vgf
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.selfcheck import self_check
 from tosac.verify.split import check_cpu_operators
@@ -142,6 +143,8 @@ def with_formats(build: Build, leaves_out_c: bool = False) -> Bundle:
             from tosac.executorch.pte import build_pte
 
             bundle = bundle.with_files({f"{prefix(options.name)}.pte": build_pte(bundle, options.pte_ports)})
+        elif wanted == "vgf":
+            bundle = with_vgf(bundle)
         elif not any(kind.endswith(wanted) for kind in partitions[0].files):
             raise TosacError(f"{bundle.manifest.target} has no {wanted} format. Leave it out, or change the target.")
     return bundle

@@ -18,7 +18,7 @@ CHOICES = {
     "calibration_method": ("mse", "minmax", "percentile"),
     "layout": ("npu", "pytorch"),
     "fallback": ("host", "error"),
-    "formats": ("mlir", "c", "tflite", "pte"),
+    "formats": ("mlir", "c", "tflite", "pte", "vgf"),
     "optimize": ("cycles", "sram", "flash"),
     "pte_ports": ("int8", "float"),
 }

@@ -63,4 +63,10 @@ def get_target(name: str | None, settings: Settings | None = None) -> Target:
     target = target_class(key)(key, settings)
     if settings.fetch_constants_to_sram and not target.can_fetch_constants:
         raise TosacError(f"fetch_constants_to_sram is for the Neutron of NXP's microcontrollers, and not for {key}.")
+    if "vgf" in settings.formats:
+        from tosac.targets.vgf import find_converter
+
+        if not key.startswith("tosa-"):
+            raise TosacError(f"{key} has no vgf format. For Arm's neural GPUs, use a target such as tosa-1.0+int.")
+        find_converter()
     return target
