@@ -28,12 +28,25 @@ class EntryPoint(NamedTuple):
         if function is None:
             return self.owner
 
+        own = {name: value for name, value in vars(self.owner).items() if name == "forward"}
+
         @functools.wraps(function)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return function(_seen_as(kind, module), *args, **kwargs)  # It may call the real `forward`.
+            # It may call the real `forward`, and must not find a wrapper of this one that tracing has put in its place.
+            attributes = vars(module)
+            wrapper = attributes.pop("forward", None)
+            attributes.update(own)
+            try:
+                return function(_seen_as(kind, module), *args, **kwargs)
+            finally:
+                attributes.update({"forward": wrapper} if wrapper else {})
 
-        # The owner's hooks are for its `forward`.
-        methods = {"forward": forward, "__call__": forward, "__module__": kind.__module__}
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            """Without the owner's hooks, which are for its `forward`, but through any wrapper that tracing adds."""
+            is_wrapped = vars(module).get("forward") is not own.get("forward")
+            return module.forward(*args, **kwargs) if is_wrapped else forward(module, *args, **kwargs)
+
+        methods = {"forward": forward, "__call__": call, "__module__": kind.__module__}
         return _seen_as(type(kind.__name__, (kind,), methods), self.owner)
 
 

@@ -101,6 +101,8 @@ def _expose_shared_attributes(together: _Together, examples: Mapping[str, Any]) 
         zeroed = tree_map_only(Tensor, lambda x: x if x.is_floating_point() else torch.zeros_like(x), ordered)
         for each in (ordered, zeroed):
             expose_hidden_state(together, (each,), {}, depth=2)
+            # A wrapper for export, which never sees `together`. From the next probe's copy it would run the original.
+            vars(together).pop("forward", None)
 
 
 def _identities(model: object, program: ExportedProgram) -> dict[str, object]:
