@@ -11,6 +11,8 @@ from tosac_schemas.graph import DType
 
 FORMAT_VERSION = 3  # The newest. A bundle has the oldest version that can describe it.
 MANIFEST = "manifest.json"
+# A save replaces only the files that a sound manifest lists.
+_AGAIN = "Compile the model again, into an empty folder."
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -161,6 +163,8 @@ class Program(_Entry):
     mean: tuple[float, ...] | None = None  # the original model takes (pixels / 255 - mean) / std
     std: tuple[float, ...] | None = None
     pixel_input: bool = False  # this program takes the pixels
+    sample_rate: PositiveInt | None = None  # of the recordings that it was calibrated on
+    columns: tuple[str, ...] = ()  # of the tables that it was calibrated on
 
 
 class Method(_Entry):
@@ -241,7 +245,7 @@ class Manifest(_Entry):
         try:
             fields = json.loads(data)
         except (ValueError, RecursionError) as error:
-            raise TosacError(f"{MANIFEST} is not valid JSON: {error}. Compile the model again.") from None
+            raise TosacError(f"{MANIFEST} is not valid JSON: {error}. {_AGAIN}") from None
         version = fields.get("format_version") if isinstance(fields, dict) else None
         if not isinstance(version, int) or version < 1:
             raise TosacError(f"{MANIFEST} has no format_version, so this is not a tosac bundle.")
@@ -254,6 +258,6 @@ class Manifest(_Entry):
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"])) or "its program"
-            raise TosacError(f"{MANIFEST} is damaged at {place}: {first['msg']}. Compile the model again.") from None
+            raise TosacError(f"{MANIFEST} is damaged at {place}: {first['msg']}. {_AGAIN}") from None
         except TypeError as error:
-            raise TosacError(f"{MANIFEST} is damaged: {error}. Compile the model again.") from None
+            raise TosacError(f"{MANIFEST} is damaged: {error}. {_AGAIN}") from None

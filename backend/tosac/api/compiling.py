@@ -15,6 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tosac.api.compiled import Compiled
+from tosac.api.surroundings import guarded
 from tosac.compiler.device import OnDevice
 from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
@@ -22,6 +23,7 @@ from tosac.compiler.packaging import Build
 from tosac.firmware.functions import Externs
 from tosac.firmware.sources import with_c_sources, with_one_file
 from tosac.firmware.spelling import prefix
+from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.data.samples import count_samples, iter_samples
 from tosac.frontend.importer import import_program
@@ -32,6 +34,7 @@ from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.targets import get_target
 from tosac.targets.base import Target
+from tosac.targets.vgf import with_vgf
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.selfcheck import self_check
 from tosac.verify.split import check_cpu_operators
@@ -89,6 +92,7 @@ def without_full_collections() -> Iterator[None]:
             gc.set_threshold(young, middle, old)
 
 
+@guarded()
 @without_full_collections()
 def _compile(
     model: Source,
@@ -106,11 +110,12 @@ def _compile(
     original = Original.of(model, export_model(model, args, kwargs), options.pixel_input, options.mean, options.std)
     imported = import_program(original.program)
     check_calibration(imported, targets, options, has_data=calibration is not None)
-    samples = None if calibration is None else Samples(calibration, imported.signature, options)
+    reading = Reading.for_calibration(imported, options.tie)
+    samples = None if calibration is None else Samples(calibration, imported.signature, options, reading)
     is_read_once = isinstance(calibration, Iterator)
     with recorded(samples) if samples and is_read_once else contextlib.nullcontext(samples) as replayable:
         builds = compile_model(imported, targets, replayable, options)
-    return [finish(build, original) for build in builds]
+    return [finish(build._replace(bundle=reading.noted_in(build.bundle)), original) for build in builds]
 
 
 def finish(build: Build, original: Original) -> Compiled:
@@ -138,6 +143,8 @@ def with_formats(build: Build, leaves_out_c: bool = False) -> Bundle:
             from tosac.executorch.pte import build_pte
 
             bundle = bundle.with_files({f"{prefix(options.name)}.pte": build_pte(bundle, options.pte_ports)})
+        elif wanted == "vgf":
+            bundle = with_vgf(bundle)
         elif not any(kind.endswith(wanted) for kind in partitions[0].files):
             raise TosacError(f"{bundle.manifest.target} has no {wanted} format. Leave it out, or change the target.")
     return bundle
@@ -188,12 +195,14 @@ class Samples:
     data: Any
     signature: InputSignature
     options: Options
+    reading: Reading
 
     def __iter__(self) -> Iterator[Sample]:
         options = self.options
         total = count_samples(self.data, self.signature) if options.progress else None
         mean, std = (None, None) if options.pixel_input else (options.mean, options.std)
-        for done, sample in enumerate(iter_samples(self.data, self.signature, mean=mean, std=std), 1):
+        samples = iter_samples(self.data, self.signature, mean=mean, std=std, reading=self.reading)
+        for done, sample in enumerate(samples, 1):
             yield sample
             if options.progress:
                 options.progress(done, total)

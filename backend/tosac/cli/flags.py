@@ -32,7 +32,9 @@ Many = list[str] | None
 
 @dataclass(frozen=True)
 class Flags:
-    calibration: Annotated[Path | None, _data("--calibration", "DATA", "Arrays or images: a file or a folder.")] = None
+    calibration: Annotated[
+        Path | None, _data("--calibration", "DATA", "Arrays, images, audio or CSV: a file or a folder.")
+    ] = None
     input_shapes: Annotated[
         Many, _data("--input-shape", "[NAME=]1,3,96,96", "For a model file's dynamic axes. Repeatable.")
     ] = None
