@@ -152,6 +152,19 @@ def test_the_command_line_without_posix_modules_and_on_a_narrow_console(tmp_path
     assert done.returncode == 0 and rb"\u65e5" in done.stdout, done.stderr
 
 
+@pytest.mark.parametrize("path", [None, "a\0b", "x" * 300])
+def test_what_cannot_be_a_path(pair, path):
+    for use in (pair[0].save, pair[0].save_report, tosac.load, pair[0].verify):
+        with pytest.raises(tosac.TosacError, match="path"):
+            use(path)
+
+
+@pytest.mark.parametrize("option", ["formats", "example_kwargs", "targets", "progress"])
+def test_an_option_of_the_wrong_type(option):
+    with pytest.raises(tosac.TosacError, match=f"{option}= takes"):
+        tosac.compile_all(nn.Tanh().eval(), X, **{"targets": [FLOAT], option: 3})
+
+
 def test_tracing_silences_only_its_own_thread(monkeypatch, caplog):
     def speak(who):
         warnings.warn(who, stacklevel=1)

@@ -6,7 +6,7 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,7 +74,7 @@ def compile_all(
 
     What one of the targets rejects stays on the host for all of them.
     """
-    if isinstance(targets, str) or not targets:
+    if isinstance(targets, str) or not isinstance(targets, Collection) or not targets:
         raise TosacError('targets= takes a list of names, such as ["ethos-u55-128", "tflite-micro"].')
     results = _compile(model, example_inputs, example_kwargs, targets, calibration, options)
     return dict(zip(targets, results, strict=True))
@@ -103,6 +103,8 @@ def _compile(
     given: Mapping[str, Any],
 ) -> list[Compiled]:
     options = Options.parse(given)
+    if not isinstance(kwargs, Mapping | None):
+        raise TosacError(f"example_kwargs= takes a dict, not a {type(kwargs).__name__}.")
     targets = [get_target(name, options.settings) for name in names]
     if options.has_a_goal and calibration is None:
         goal = "min_sqnr_db" if options.metric is None else "metric"

@@ -1,7 +1,7 @@
 """The keyword options of `tosac.compile`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -78,6 +78,8 @@ class Options:
         values = dict(given)
         if isinstance(values.get("formats"), str):
             values["formats"] = (values["formats"],)
+        if not isinstance(values.get("formats", ()), Collection):
+            raise TosacError(f'formats= takes a list such as ["c"], not {values["formats"]!r}.')
         for name, value in values.items():
             if name in CHOICES and (name, value) != ("optimize", None):
                 for each in value if name == "formats" else [value]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tosac.runtime.disk import as_path
 from tosac.runtime.folder import locked, read_member, write_folder
 from tosac.runtime.seal import check_files, checksum_of, tool_versions
 from tosac_schemas.errors import TosacError
@@ -53,7 +54,7 @@ class Bundle:
 
     @classmethod
     def load(cls, path: str | Path) -> "Bundle":
-        folder = Path(path).expanduser()
+        folder = as_path(path)
         folder = folder.parent if folder.name == MANIFEST else folder
         with contextlib.suppress(TosacError):  # A lock is a write to the folder, so a sound bundle is read without.
             return cls._read(folder)

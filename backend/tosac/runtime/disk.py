@@ -16,10 +16,23 @@ _IS_WINDOWS = os.name == "nt"
 _PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)
 
 
+def as_path(given: object) -> Path:
+    """A user's path with ~ expanded, which need not exist but can be looked up."""
+    if not isinstance(given, str | os.PathLike):
+        raise TosacError(f"A path is needed here, not a {type(given).__name__}.")
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib's fails on a name such as ~old)
+    try:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, ValueError) as error:
+        raise TosacError(f"Cannot use the path {str(path)!r}: {getattr(error, 'strerror', error)}.") from error
+    return path
+
+
 def write_file(path: str | Path, data: bytes, what: str) -> None:
     """Completely or not at all, so a failure leaves the earlier file as it was."""
-    check_name(Path(path).expanduser().absolute())
-    file = Path(os.path.realpath(Path(path).expanduser()))
+    check_name(as_path(path).absolute())
+    file = Path(os.path.realpath(as_path(path)))
     draft = file.parent / f".tosac-{uuid.uuid4().hex}"
     try:
         if file.exists() and not file.is_file():

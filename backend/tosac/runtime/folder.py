@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tosac.runtime.disk import check_name, move, reason, write_through
+from tosac.runtime.disk import as_path, check_name, move, reason, write_through
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST
 
@@ -32,8 +32,8 @@ def write_folder(path: str | Path, files: Mapping[str, bytes]) -> None:
     if sorted(files) != sorted([*names, MANIFEST]):
         raise ValueError(f"the manifest lists {names}, but the files are {list(files)}")
     for name in files:
-        check_name(Path(path).expanduser().absolute() / name)
-    folder = Path(os.path.realpath(Path(path).expanduser()))
+        check_name(as_path(path).absolute() / name)
+    folder = Path(os.path.realpath(as_path(path)))
     created: list[Path] = []
     try:
         if folder.exists() and not folder.is_dir():
@@ -58,7 +58,7 @@ def write_folder(path: str | Path, files: Mapping[str, bytes]) -> None:
 
 def read_member(folder: str | Path, name: str) -> bytes:
     """Read one file of a bundle. The name may come from a manifest, so it is not trusted."""
-    root = Path(os.path.realpath(Path(folder).expanduser()))
+    root = Path(os.path.realpath(as_path(folder)))
     try:
         file = _inside(root, name)
         if (root / _NEW / MANIFEST).exists() and (root / _OLD / name).exists():

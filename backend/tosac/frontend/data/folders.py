@@ -8,6 +8,7 @@ from tosac.frontend.data.image_files import image_formats
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.series import AUDIO_SUFFIXES, listed
 from tosac.frontend.data.tables import TABLE_SUFFIXES
+from tosac.runtime.disk import as_path
 from tosac_schemas.errors import TosacError
 
 _LITTER = (".ds_store", "thumbs.db", "desktop.ini")  # which file managers write, as macOS does names with ._
@@ -61,7 +62,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
 def by_method(folder: Path, names: Collection[str]) -> dict[str, Path]:
     """Each method's data is a file or a folder of its name."""
     layout = f"a file or a folder for each method, named {' and '.join(names)}"
-    if not (folder := folder.expanduser()).is_dir():
+    if not (folder := as_path(folder)).is_dir():
         raise TosacError(f"{folder} is not a folder. The data for several methods is a folder with {layout}.")
     found: dict[str, Path] = {}
     for path in sorted(path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in _LITTER):

@@ -23,6 +23,7 @@ from tosac.frontend.isolation import with_private_randomness
 from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
 from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature, InputTensor
+from tosac.runtime.disk import as_path
 from tosac_schemas.errors import TosacError
 
 
@@ -107,7 +108,7 @@ def _is_one_item(data: Any, signature: InputSignature) -> bool:
 
 
 def _files(path: str | Path, signature: InputSignature, reading: Reading) -> list[Path]:
-    return find_files(Path(path).expanduser(), any(map(could_be_image, signature.tensors)), reading)
+    return find_files(as_path(path), any(map(could_be_image, signature.tensors)), reading)
 
 
 def _items(
