@@ -35,7 +35,7 @@ class File(ModelFile):
             ) from error
         self._opset = next((each.version for each in model.opset_import if each.domain in OWN_DOMAINS), 0)
         if not model.graph.output:
-            raise TosacError(f"{path} is empty or cut short: it has no graph with an output. Download it again.")
+            raise TosacError(f"{path} is empty or cut short: it has no ONNX graph with an output. Download it again.")
         names = [text for node in model.graph.node for text in (node.name, node.op_type, *node.input, *node.output)]
         if not all(
             isinstance(text, str) for text in (*names, *(v.name for v in (*model.graph.input, *model.graph.output)))
