@@ -29,7 +29,7 @@ SMALLEST: Flags = ("--optimise=Size",)
 SAME_SPEED = 1.01
 _WORTH_SAVING = 0.97
 # 1% of the cycles is spent if that saves this many percent: within SAME_SPEED, and with optimize="sram" beyond it.
-_CYCLES_PER_SRAM, _FURTHER_CYCLES_PER_SRAM = 3, 5
+_CYCLES_PER_SRAM, _FURTHER_CYCLES_PER_SRAM = 3, 4
 _CYCLES_PER_FLASH = 0.25
 # Multiples of a form's least SRAM. To Vela that is only an aim, and its schedules change in jumps.
 QUICK_AIMS, _AIMS, _AIMS_IN_TILES = (1.1, 1.25, 1.5), (1.1, 1.25, 1.4, 1.5, 1.8, 2.4, 3.2, 5), (1.1, 1.4)
