@@ -1,6 +1,6 @@
 """The memory regions of one run, and which of their bytes have been written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,13 +48,13 @@ class Memory:
         self.watch: Watcher | None = None
         self._bytes = {region: np.zeros(size, np.uint8) for region, size in sizes.items()}
         # 0xFF for each written byte, so that the same strided view serves for data and marks.
-        self._marks = {region: np.zeros(size, np.uint8) for region, size in sizes.items()}
+        self._marks = {region: bytearray(size) for region, size in sizes.items()}
         self._bytes[CONSTANTS] = np.frombuffer(constants, np.uint8)
 
     def read(self, area: Area) -> Array:
         """A view, which a later write can change."""
         self.check(area, "reads")
-        if area.region != CONSTANTS and not _is_all_written(marks := _view(self._marks, area)):
+        if area.region != CONSTANTS and self._spans_unwritten(area) and (~(marks := _view(self._marks, area))).any():
             index = np.unravel_index(np.argmax(~marks != 0), marks.shape)
             offset = area.offset + int(np.dot(index, area.strides))
             raise StreamError(f"it reads byte {offset} of {_name(area.region)}, which nothing has written")
@@ -64,7 +64,12 @@ class Memory:
         """Values too wide for the area lose their high bits."""
         self.check(area, "writes")
         np.copyto(_view(self._bytes, area), values, casting="unsafe")
-        _view(self._marks, area)[...] = ~area.dtype.type(0)
+        if self._spans_unwritten(area):
+            _view(self._marks, area)[...] = ~area.dtype.type(0)
+
+    def _spans_unwritten(self, area: Area) -> bool:
+        """It seldom does, and a scan of the whole span is far quicker than a strided look at the area itself."""
+        return self._marks[area.region].find(0, *area.extent) >= 0
 
     def copy(self, source: Area, destination: Area) -> None:
         """Bytes that nothing wrote may be copied, as padding often is, and stay unwritten."""
@@ -84,12 +89,8 @@ class Memory:
             raise StreamError(f"it {access} bytes {first} to {end} of {_name(area.region)}, which has {size}")
 
 
-def _view(regions: dict[int, Array], area: Area) -> Array:
+def _view(regions: Mapping[int, Array | bytearray], area: Area) -> Array:
     return np.ndarray(area.shape, area.dtype, regions[area.region], area.offset, area.strides)
-
-
-def _is_all_written(marks: Array) -> bool:
-    return not (~marks).any()
 
 
 def _name(region: int) -> str:

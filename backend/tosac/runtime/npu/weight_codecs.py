@@ -2,6 +2,7 @@
 
 import array
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tosac_schemas.graph import Array
 _FAST_HEADER_BYTES = 32
 _PALETTE_SIZE, _PALETTE_BIT, _ENTRY_BITS = 16, 112, 9
 _SECONDS, _BYTES_PER_SECOND = 60, 100_000  # about a hundredth of the decoder's speed
+_WORTH_TWO_PROCESSES = 2**20  # bytes
 
 
 def decode_fast(stream: bytes) -> Array:
@@ -30,8 +32,14 @@ def decode_fast(stream: bytes) -> Array:
 
 def decode_standard(streams: Sequence[bytes]) -> list[Array]:
     """Vela's decoder ends its process when a stream is damaged, so it gets a process of its own."""
-    if not streams:
-        return []
+    if sum(map(len, streams)) < _WORTH_TWO_PROCESSES:
+        return _decode_in_a_child(streams) if streams else []
+    with ThreadPoolExecutor(2) as pool:
+        halves = list(pool.map(_decode_in_a_child, (streams[::2], streams[1::2])))
+    return [halves[index % 2][index // 2] for index in range(len(streams))]
+
+
+def _decode_in_a_child(streams: Sequence[bytes]) -> list[Array]:
     timeout = _SECONDS + sum(map(len, streams)) / _BYTES_PER_SECOND
     try:
         with borrowed("vela") as child:

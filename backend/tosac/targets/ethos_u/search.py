@@ -4,6 +4,7 @@ What is tried never depends on the size of a budget, so a looser one cannot give
 """
 
 import functools
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,7 +34,7 @@ _CYCLES_PER_SRAM, _FURTHER_CYCLES_PER_SRAM = 3, 4
 _CYCLES_PER_FLASH = 0.25
 # Multiples of a form's least SRAM. To Vela that is only an aim, and its schedules change in jumps.
 QUICK_AIMS, _AIMS, _AIMS_IN_TILES = (1.1, 1.25, 1.5), (1.1, 1.25, 1.4, 1.5, 1.8, 2.4, 3.2, 5), (1.1, 1.4)
-_QUICK_EXTRAS, _EXTRAS = (0.02,), (0.02, 0.06, 0.15, 0.5)  # what tiles may add to the cycles, by the model
+_EXTRAS = (0.02, 0.06, 0.15, 0.5)  # what tiles may add to the cycles, by the model
 _MOST_TO_TILE = 1500  # operators
 
 
@@ -76,11 +77,20 @@ class Search:
             first = pool.submit(self.run, usual.tosa, ())
             floors = attempt([(usual, SMALLEST)])
             found = [Outcome(usual, first.result()), *floors]
-            others = list(
-                {form.tosa: form for form in self._forms(is_thorough, for_flash) if form.tosa != usual.tosa}.values()
-            )
-            found += attempt((form, flags) for form in others for flags in ((), SMALLEST)[: 1 + is_thorough])
-            found += attempt(_aims(found, is_thorough))
+            others = [*self._form("without rewrites", (), None)] if for_flash else []
+            if is_thorough:
+                others = _apart_from(usual, [*others, *self._all_forms()])
+                found += attempt((form, flags) for form in others for flags in ((), SMALLEST))
+                found += attempt(_aims(found, is_thorough))
+            else:
+                # A run takes seconds on a large model, so each round shows what the next can leave out.
+                aims = list(_aims(found, is_thorough))
+                tight, loose = aims[:-2], aims[-2:]
+                found += (aimed := attempt(loose))
+                is_still_free = all(each.result.cycles <= found[0].result.cycles * SAME_SPEED for each in aimed)
+                to_beat = best_of(found, None, None).result.sram_bytes * _WORTH_SAVING
+                others = _apart_from(usual, [*others, *self._free_forms(to_beat)])
+                found += attempt([*tight * is_still_free, *((form, ()) for form in others)])
         dump(
             "Vela's candidates:", *(f"  {o.name}: {o.result.cycles} cycles, {o.result.sram_bytes} bytes" for o in found)
         )
@@ -93,19 +103,25 @@ class Search:
             dump(f"{form.name} is dropped: {error}")
             return None
 
-    def _forms(self, is_thorough: bool, for_flash: bool) -> Iterator[Form]:
-        yield from self._form("without rewrites", (), None) if for_flash else ()
-        for streams in (False, True) if is_thorough else (False,):
-            npu, style = replace(self.npu, must_stream=streams), "streamed" if streams else "rewritten"
-            yield from self._form(style, (), npu) if streams else ()
-            # Tiles of a transformer read its weights again, so they are never free.
-            may_be_free = not any(traits(op).is_product for op in self.plain.ops)
-            if len(self.plain.ops) <= _MOST_TO_TILE and (is_thorough or may_be_free):
-                planner = TilePlanner(self.plain, npu, counts_on_streaming=streams)
-                plans = [*map(planner.smallest, _EXTRAS if is_thorough else _QUICK_EXTRAS)]
-                plans += [] if streams else [planner.smallest(_EXTRAS[0], only_channels=True)]
-                for plan in filter(None, dict.fromkeys(plans)):
-                    yield from self._form(f"{style} in {_describe(plan)}", plan, npu)
+    def _all_forms(self) -> Iterator[Form]:
+        streamed = replace(self.npu, must_stream=True)
+        yield from self._tiled_forms(self.npu, _EXTRAS)
+        yield from self._form("streamed", (), streamed)
+        yield from self._tiled_forms(streamed, _EXTRAS)
+
+    def _free_forms(self, sram_to_beat: float) -> Iterator[Form]:
+        """Tiles of a transformer read its weights again, so they are never free."""
+        if not any(traits(op).is_product for op in self.plain.ops):
+            yield from self._tiled_forms(self.npu, _EXTRAS[:1], sram_to_beat)
+
+    def _tiled_forms(self, npu: Npu, extras: Sequence[float], sram_to_beat: float = math.inf) -> Iterator[Form]:
+        if len(self.plain.ops) > _MOST_TO_TILE:
+            return
+        planner = TilePlanner(self.plain, npu, sram_to_beat)
+        plans = [*map(planner.smallest, extras)]
+        plans += [] if npu.must_stream else [planner.smallest(extras[0], only_channels=True)]
+        for plan in filter(None, dict.fromkeys(plans)):
+            yield from self._form(f"{'streamed' if npu.must_stream else 'rewritten'} in {_describe(plan)}", plan, npu)
 
     def _form(self, name: str, plan: Plan, npu: Npu | None) -> Iterator[Form]:
         try:
@@ -116,6 +132,10 @@ class Search:
             dump(f"{name} is dropped: {reason}.")
             return
         yield Form(name, graph, lowered, write_tosa(lowered.graph), bool(plan))
+
+
+def _apart_from(usual: Form, forms: Iterable[Form]) -> list[Form]:
+    return list({form.tosa: form for form in forms if form.tosa != usual.tosa}.values())
 
 
 def _describe(plan: Plan) -> str:

@@ -36,7 +36,9 @@ Plan = tuple[Stage, ...]
 
 
 class TilePlanner:
-    def __init__(self, graph: Graph, npu: Npu, counts_on_streaming: bool) -> None:
+    def __init__(self, graph: Graph, npu: Npu, sram_to_beat: float) -> None:
+        """A plan that would need `sram_to_beat` bytes even by this model, which counts no weights, is not offered."""
+        self._sram_to_beat = sram_to_beat
         self._ops, self._npu, readers = graph.ops, npu, graph.readers()
         place = {op: number for number, op in enumerate(graph.ops)}
         self._last = {value: max(place[op] if op else len(place) for op in ops) for value, ops in readers.items()}
@@ -46,7 +48,7 @@ class TilePlanner:
             for before, op in zip((None, *graph.ops), graph.ops, strict=False)
         ] + [False]
         self._share = {op.inputs[0]: 0.0 for op in graph.ops if self._is_fused[place[op]]}
-        for op in graph.ops if counts_on_streaming else ():
+        for op in graph.ops if npu.must_stream else ():
             (reader, *others), is_image = readers[op.output], op.output.rank == 4 and op.output.shape[1] > 4
             if is_image and reader and not others and "stride" in reader.attrs and op.kind != Kind.CONCAT:
                 self._share[op.output] = _STREAMED
@@ -55,6 +57,8 @@ class TilePlanner:
             self._live.append({value for value in (*self._live[-1], op.output) if self._last.get(value, -1) > number})
         self._peaks = [self._peak(number) for number in range(len(graph.ops))]
         self._cycles = [0 if self._is_fused[place[op]] else self._cycles_of(op, 1) for op in graph.ops]
+        self._total_cycles = sum(self._cycles)
+        self._ends = functools.cache(self._bytes_at_ends)  # Every way to cut a stage asks for them.
         self._options, highest = defaultdict[int, list[_Option]](list), max(self._peaks, default=0)
         for stop in range(1, len(graph.ops) + 1):
             if not self._is_fused[stop] and max(self._peaks[max(stop - 4, 0) : stop]) * _COLD > highest > _TOO_SMALL:
@@ -65,10 +69,10 @@ class TilePlanner:
     def smallest(self, most_extra: float, only_channels: bool = False) -> Plan:
         """The plan with the lowest peak that adds no more than that share to the cycles."""
         peaks = sorted({0, *self._peaks, *(each.peak for options in self._options.values() for each in options)})
-        allowed = most_extra * sum(self._cycles)
+        allowed = most_extra * self._total_cycles
         cheapest = functools.partial(self._cheapest, only_channels=only_channels)
         place = bisect.bisect_left(peaks, True, hi=len(peaks) - 1, key=lambda peak: cheapest(peak)[0] <= allowed)
-        return cheapest(peaks[place] * _SLACK)[1]
+        return cheapest(peaks[place] * _SLACK)[1] if peaks[place] < self._sram_to_beat else ()
 
     def _cheapest(self, peak: float, only_channels: bool) -> tuple[float, Plan]:
         best: list[tuple[float, Plan]] = [(0, ())]
@@ -83,6 +87,9 @@ class TilePlanner:
 
     def _held(self, value: Value) -> float:
         return value.type.nbytes * self._share.get(value, 1)
+
+    def _bytes_at_ends(self, start: int, stop: int) -> int:
+        return sum(value.type.nbytes for value in self._live[start] | self._live[stop])
 
     def _peak(self, number: int) -> float:
         end = self._is_fused.index(False, number + 1) - 1
@@ -105,13 +112,13 @@ class TilePlanner:
     def _ending(self, stop: int, axis: int, tiles: int) -> Iterator[_Option]:
         """Ever longer stages, judged by a tile from the middle."""
         wanted, extra, after = dict[Value, Box](), 0.0, self._live[stop]
-        inner, total = defaultdict[int, float](float), sum(self._cycles)  # the tile's bytes while each operator runs
+        inner = defaultdict[int, float](float)  # the tile's bytes while each operator runs
         for start in range(stop - 1, max(stop - _LONGEST_STAGE, 0) - 1, -1):
             op, box = self._ops[start], wanted.get(self._ops[start].output)
             if op.output in after:
                 tile = tile_of(op.output.shape, axis, tiles, tiles // 2)
                 box = tile and hull(tile, box)
-            if not box or not (part := part_of(op, box)) or _is_a_poor_cut(op, part) or extra > total:
+            if not box or not (part := part_of(op, box)) or _is_a_poor_cut(op, part) or extra > self._total_cycles:
                 return
             for value, read in zip(op.inputs, part.reads, strict=True):
                 wanted |= {value: hull(read, wanted.get(value))} if all(read) and not value.is_constant else {}
@@ -123,8 +130,7 @@ class TilePlanner:
             for step in () if op.output in after else range(start - self._is_fused[start], self._last[op.output] + 1):
                 inner[step] += self._held(op.output) * share
             if not self._is_fused[start]:
-                ends = sum(value.type.nbytes for value in self._live[start] | after)
-                yield _Option(Stage(start, stop, axis, tiles), ends + max(inner.values()), extra)
+                yield _Option(Stage(start, stop, axis, tiles), self._ends(start, stop) + max(inner.values()), extra)
 
 
 def _is_activation(op: Op, before: Op | None, readers: list[Op | None]) -> bool:
