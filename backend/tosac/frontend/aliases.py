@@ -1,7 +1,7 @@
 """Aliases that export does not see, so that a write through one would be lost.
 
-Some operators can return a view of an operand although their schemas do not say so, and a buffer can be reached
-through a plain object.
+Some operators can return a view of an operand although their schemas do not say so, a buffer can be reached through a
+plain object, and the elements of an expanded tensor are aliases of each other.
 """
 
 import copy
@@ -20,6 +20,8 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from tosac_schemas.errors import TosacError
+
 _UNDECLARED = re.compile(
     r"dropout|type_as|atleast_|broadcast_|einsum|meshgrid|unsafe_|cartesian_prod|conj_physical|sum_to_size|to_dense"
 )
@@ -30,7 +32,10 @@ def may_alias_undeclared(op: Any) -> bool:
 
 
 def with_aliases_declared(module: GraphModule) -> GraphModule:
-    """A copy in which each such operator that does return a view is spelled as the views that it takes."""
+    """A copy in which each such operator that does return a view is spelled as the views that it takes.
+
+    A write to an expanded tensor goes to one of its copies, since PyTorch's retrace would add up all of them.
+    """
     regions = {name: child for name, child in module.named_children() if isinstance(child, GraphModule)}
     result = GraphModule(module, copy.deepcopy(module.graph))
     result.meta.update(module.meta)
@@ -41,8 +46,33 @@ def with_aliases_declared(module: GraphModule) -> GraphModule:
     for node in list(result.graph.nodes):
         if may_alias_undeclared(node.target) and (views := _as_views(node)):
             _inline(views, node)
+        elif axes := repeated_axes_written(node):
+            _write_once(node, axes)
     result.recompile()
     return result
+
+
+def repeated_axes_written(node: Node) -> list[int]:
+    """Those along which an in-place operator's target is one element over and over."""
+    is_write = isinstance(node.target, OpOverload) and node.target._schema.is_mutable and node.all_input_nodes
+    target = node.all_input_nodes[0].meta.get("val") if is_write else None
+    if not isinstance(target, torch.Tensor) or torch.Tag.inplace_view in getattr(node.target, "tags", ()):
+        return []
+    sizes = enumerate(zip(target.shape, target.stride(), strict=True))
+    return [axis for axis, (size, stride) in sizes if type(size) is type(stride) is int and size > 1 and not stride]
+
+
+def _write_once(node: Node, axes: list[int]) -> None:
+    name = getattr(node.target, "_opname", "")
+    if name not in ("zero_", "fill_"):
+        raise TosacError(f"{name} writes to an expanded tensor, whose elements share memory. Clone it first.")
+    target = one = node.all_input_nodes[0]
+    with node.graph.inserting_before(node):
+        for axis in axes:
+            one = node.graph.call_function(torch.ops.aten.slice.Tensor, (one, axis, 0, 1))
+            one.meta = dict(node.meta)
+        node.graph.node_copy(node).update_arg(0, one)
+    node.target, node.args, node.kwargs = torch.ops.aten.alias.default, (target,), {}
 
 
 def _as_views(node: Node) -> GraphModule | None:

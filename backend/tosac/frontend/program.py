@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
-from tosac.frontend.aliases import may_alias_undeclared, with_aliases_declared
+from tosac.frontend.aliases import may_alias_undeclared, repeated_axes_written, with_aliases_declared
 from tosac.frontend.isolation import quiet_tracing
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Origin
@@ -68,7 +68,7 @@ def writes_are_private(program: ExportedProgram) -> bool:
         root = storage[node] = aliased.pop() if aliased else node
         if isinstance(op, OpOverload) and op._schema.is_mutable:
             shared = root.op != "call_function" and root.name not in user_inputs
-            if shared or out_of_place(op) is None or last_read.get(root, 0) > index:
+            if shared or out_of_place(op) is None or last_read.get(root, 0) > index or repeated_axes_written(node):
                 return False
         last_read[root] = max(last_read.get(root, 0), *map(order.__getitem__, node.users), 0)
     return True
@@ -81,7 +81,8 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     try:
         with quiet_tracing():
             modules = (module for module in program.graph_module.modules() if isinstance(module, GraphModule))
-            if any(may_alias_undeclared(node.target) for module in modules for node in module.graph.nodes):
+            nodes = (node for module in modules for node in module.graph.nodes)
+            if any(may_alias_undeclared(node.target) or repeated_axes_written(node) for node in nodes):
                 program = program._update(with_aliases_declared(program.graph_module), program.graph_signature)
             return cast(ExportedProgram, program.run_decompositions({}))
     except Exception as error:

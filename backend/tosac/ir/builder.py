@@ -102,6 +102,8 @@ class Rebuilder(Builder):
         inputs = tuple(self.replaced.get(value, value) for value in op.inputs)
         if op.kind == Kind.VIEW and inputs != op.inputs:
             self.replace(op, self.view(self[op.inputs[0]], **op.attrs))
+        elif inputs != op.inputs and _can_fold(op, inputs):
+            self.replace(op, self.emit(op.kind, *self.operands(op), like=op.output.type, **op.attrs))
         else:
             self.append(op if inputs == op.inputs else replace(op, inputs=inputs))
 
@@ -115,6 +117,12 @@ class Rebuilder(Builder):
             else:
                 self.replace(op, result)
         return self.graph(self.source.inputs, [self[value].value for value in self.source.outputs])
+
+
+def _can_fold(op: Op, inputs: Sequence[Value]) -> bool:
+    """Whether a rule has made all its operands constants. The integers of a quantized one are not its values."""
+    is_plain = op.kind != Kind.HOST and not any(value.type.quant for value in (*inputs, op.output))
+    return is_plain and all(value.is_constant for value in inputs)
 
 
 def as_pass(rule: Callable[Concatenate[Rebuilder, Op, P], Expr | None]) -> Callable[Concatenate[Graph, P], Graph]:

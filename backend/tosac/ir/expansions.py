@@ -39,6 +39,8 @@ def _attend(scores: Expr, values: Expr) -> Expr:
 def _normalize(x: Expr, center: bool, eps: float) -> Expr:
     wide = x.in_float32()
     if center:
+        # The mean of a flat row would be a rounding off, and the division would magnify that. Zeros have none.
+        wide = wide - wide.slice([0] * x.rank, (*x.shape[:-1], 1))
         wide = wide - wide.reduce(Kind.MEAN, [-1])
     return (wide * ((wide * wide).reduce(Kind.MEAN, [-1]) + eps).op(Kind.RSQRT)).cast(x.dtype)
 

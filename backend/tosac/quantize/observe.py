@@ -114,12 +114,24 @@ def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | No
     return op.origin.node, op.kind, value.type, *sources, *(each and each.kind for each in readers), *weights
 
 
+def fork_before_clamp(
+    op: Op, producers: Mapping[Value, Op], readers: Mapping[Value, Sequence[Op | None]]
+) -> Value | None:
+    """The tensor that a clamp reads, perhaps through copies, if it has other readers that would set their grid."""
+    source: Op | None = op if op.kind == Kind.CLAMP else None
+    while source and only_copies(source):
+        if len(readers[source.inputs[0]]) > 1:
+            return source.inputs[0]
+        source = producers.get(source.inputs[0])
+    return None
+
+
 class Observer:
     def __init__(self, graph: Graph, keep_rows: bool, also: Watcher = lambda *_: None) -> None:
         readers, maskable = graph.readers(), may_hold_masks(graph)
         joined = {value for op in graph.ops if only_copies(op) and len(op.inputs) > 1 for value in op.inputs}
-        joined |= {op.inputs[0] for op in graph.ops if op.kind == Kind.CLAMP and len(readers[op.inputs[0]]) > 1}
         producers = graph.producers()
+        joined |= {fork for op in graph.ops if (fork := fork_before_clamp(op, producers, readers))}
         masked = holding_masks(graph, maskable)
 
         def new_statistics(value: Value) -> Statistics:

@@ -19,7 +19,7 @@ from tosac.ir.primitives import Kind, grid_of, only_copies, traits
 from tosac.passes.groups import Groups
 from tosac.quantize.markers import grid_with_marker, markers_of
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
-from tosac.quantize.observe import Statistics
+from tosac.quantize.observe import Statistics, fork_before_clamp
 from tosac.quantize.ranges import METHODS, where_it_matters
 from tosac.quantize.rules import Precisions, QuantRules
 from tosac.quantize.weights import tame_bias
@@ -63,7 +63,7 @@ class Quantizer:
         self.graph, self.evidence, self.rules, self.precisions = graph, evidence, rules, precisions
         self.method, self.takes_int16 = METHODS[method], takes_int16
         self.ops = [op for op in graph.ops if op.kind != Kind.HOST]
-        self.readers, self.maskable = graph.readers(), may_hold_masks(graph)
+        self.producers, self.readers, self.maskable = graph.producers(), graph.readers(), may_hold_masks(graph)
         self.masked = holding_masks(graph, self.maskable, self._looks_masked)
         self.groups: Groups[Value] = Groups()
         self.fixed: dict[Value, Grid] = {}  # by group
@@ -112,16 +112,16 @@ class Quantizer:
             if 0 < min(spans) < max(spans) / 16 and op.kind == Kind.CONCAT:
                 self.crowded.append((op, max(spans) / min(spans)))
             for value, span in zip(sources, spans, strict=False):
-                is_unlike = span * _UNLIKE < max(spans) or self._narrows(op, width)
-                coarsened = len(self.readers[value]) > 1 and is_unlike
+                is_unlike = len(self.readers[value]) > 1 and span * _UNLIKE < max(spans)
+                coarsened = is_unlike or self._narrows(op, width)
                 if stays or (self.groups.find(value) not in self.fixed and not coarsened):
                     self.groups.join(op.output, value)
 
     def _narrows(self, op: Op, width: DType) -> bool:
         """Whether a clamp keeps so little of its operand's range that it needs a grid of its own."""
-        if op.kind != Kind.CLAMP or len(self.readers[op.inputs[0]]) == 1:
+        if (shared := fork_before_clamp(op, self.producers, self.readers)) is None:
             return False
-        whole = self._range(op.inputs[0], width)
+        whole = self._range(shared, width)
         return 0 < Range(*np.clip(whole, op.attrs["low"], op.attrs["high"])).span * _NARROWING < whole.span
 
     def _choose_widths(self) -> set[Value]:
@@ -163,7 +163,7 @@ class Quantizer:
         needs: defaultdict[Value, list[Range]] = defaultdict(list)
         asked: defaultdict[Value, set[Grid]] = defaultdict(set)
         symmetric, fractional, markers = set[Value](), set[Value](), dict[Value, float]()
-        for value in reversed([*self.graph.inputs, *self.graph.producers()]):
+        for value in reversed([*self.graph.inputs, *self.producers]):
             readers = self.readers[value]
             if not value.dtype.is_float:
                 continue

@@ -72,7 +72,7 @@ def _round_layer(
         scales = torch.maximum(rows.amax(1), -rows.amin(1)).numpy() / greatest
         scales = _least_error(rows, scales, greatest) if dtype is DType.INT4 else scales
         scales = np.maximum(scales, least_scales)
-        scales = np.where(scales > 1e-30, scales, scales.max() or 1.0)  # a channel of zeros fits any scale
+        scales = np.where(scales > 1e-30, scales, min(scales.max() or math.inf, _scale_for_bias(op)))
         scales = np.full_like(scales, scales.max()) if per_tensor else scales
     least = abs(offsets) / scale_of(x.type) / _LARGEST_BIAS[x.dtype]
     scales = np.maximum(scales, least.max() if per_tensor else least).astype(np.float32)
@@ -90,6 +90,11 @@ def _round_layer(
     data = steps.to(torch.int8).reshape(weight.shape).numpy()
     integers = Value(TensorType(weight.shape, dtype, quant), weight.name, data)
     return replace(op, inputs=(x, integers, constant(offsets, DType.FP32)))
+
+
+def _scale_for_bias(op: Op) -> float:
+    """A channel of zeros fits any scale, but its bias is rounded to that times the input's, and is all it has."""
+    return scale_of(op.output.type) / scale_of(op.inputs[0].type) / 4 if op.output.type.quant else 1.0
 
 
 def _matching(rows: torch.Tensor, stored: Array, greatest: int) -> Array | None:

@@ -24,6 +24,7 @@ from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, cons
 
 _LARGEST_GAIN = 2.0**14  # of one change of grid
 _FINEST_INPUT = 2.0**-24  # of the kernels that take an exponential
+_COARSEST_INT16_INPUT = 4.99  # beyond which they overflow 32 bits
 
 
 def _with_scale(type: TensorType, scale: float) -> TensorType:
@@ -71,7 +72,13 @@ def arithmetic(b: TfliteBuilder, kind: str, result: TensorType, x: Value, y: Val
 
 def exponential(b: TfliteBuilder, kind: str, result: TensorType, x: Value, **options: Any) -> Value:
     """LOGISTIC, TANH or SOFTMAX, whose results have fixed grids."""
-    return b.elementwise(kind, result, convert(b, x, _no_finer(x.type, _FINEST_INPUT)), **options)
+    grid = _no_finer(x.type, _FINEST_INPUT)
+    if x.dtype is DType.INT16 and scale_of(grid) > _COARSEST_INT16_INPUT:
+        if kind == "SOFTMAX":  # One step then leaves exp(-5) of a value, which is less than its rounding can change.
+            options["beta"] = _COARSEST_INT16_INPUT / scale_of(grid)
+        else:
+            grid = _with_scale(grid, _COARSEST_INT16_INPUT / 2)
+    return b.elementwise(kind, result, convert(b, x, grid), **options)
 
 
 @lowers(Kind.ADD, Kind.SUB, Kind.MUL, quantized=True)

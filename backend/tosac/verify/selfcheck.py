@@ -81,7 +81,7 @@ def _compared(build: Build, blueprint: Blueprint) -> Findings:
         loss.add(sample, [index])
     shares = loss.shares()
     if not any(shares.values()):
-        return figures, f"{finding} {_UNEXPLAINED if worst.plain.db < poor else _REMEDY}"
+        return figures, f"{finding} {_REMEDY}"
     node = max(shares, key=shares.__getitem__)
     blame = f"The worst layer is {blueprint.layers()[node]}, with {shares[node]:.0%} of the noise."
     return figures, f"{finding} {blame} {_REMEDY}"

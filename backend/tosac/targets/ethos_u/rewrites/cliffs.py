@@ -72,7 +72,7 @@ def deepen(op: Op, new: Rebuilder) -> Iterator[Candidate[Expr]]:
             value = Value(
                 value.type.with_shape(op.output.shape), data=np.broadcast_to(value.data, op.output.shape).copy()
             )
-        return new[value].with_rank(4) if is_scalar(value) else new[value].reshape(1, -1, width, depth)
+        return new[value].reshape(1, 1, 1, 1) if is_scalar(value) else new[value].reshape(1, -1, width, depth)
 
     def deepened() -> Expr:
         return new.emit(op.kind, *map(deep, op.inputs), like=op.output.type, **op.attrs).reshape(*op.output.shape)

@@ -1,0 +1,73 @@
+"""Small models in which something is dead, constant, flat or far out of scale."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tosac
+from judging import LITERT, MICRO, assert_right_and_whole, on_targets
+from toolkit import FLOAT, U55, U85, Net, build, draw
+
+
+def large(*shape, gain=60.0, shift=128.0):
+    return lambda: torch.randn(shape) * gain + shift
+
+
+def overwritten(norm, x):
+    y = x * 1.5
+    y[:, :, 0::3] = 1.25
+    return norm(y + y) + x
+
+
+def filled_through_copies(x):
+    y = x * 2
+    copies = y.expand(3, 4, 6)
+    copies[:, :, :2].zero_()
+    copies[1:, 3].fill_(1.5)
+    return copies + y
+
+
+CASES = {
+    "all_of_a_tensor_is_overwritten": ([FLOAT, MICRO], Net(overwritten, nn.BatchNorm3d(4)), (3, 4, 1, 4, 4)),
+    "a_fill_through_an_expanded_tensor": ([FLOAT, U55], filled_through_copies, (1, 4, 6)),
+    "flat_rows_with_an_offset": (
+        [FLOAT, LITERT],
+        Net(lambda norm, x: norm(torch.cat([x] * 9, 1)), nn.LayerNorm(9)),
+        large(50, 1),
+    ),
+    "a_narrow_clamp_after_copies": (
+        [U55, MICRO],
+        lambda x: (F.pad(x.relu(), (2, 0), value=1.0).clamp(0, 1e-4), x * x),
+        lambda: torch.randint(-9, 9, (1, 31)) * 1.1,
+    ),
+    "a_scalar_of_rank_five": ([U55], lambda x: x.masked_fill(torch.arange(3) % 2 == 0, -1.0), (1, 257, 1, 5, 3)),
+}
+
+
+@on_targets(CASES)
+def test_right_and_whole(target, case):
+    assert_right_and_whole(target, *case)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.softmax(-1), lambda x: (x.sigmoid() + x.tanh(), x + x.flip(1))],
+    ids=["softmax", "sigmoid_and_tanh"],
+)
+def test_exponentials_of_a_coarse_int16_grid(function):
+    assert_right_and_whole(MICRO, function, large(40, 9, gain=1e5, shift=0), activations="int16")
+
+
+@pytest.mark.parametrize("target", [U85, MICRO])
+def test_a_layer_without_weights_keeps_its_bias(target):
+    layer, samples = nn.Linear(3, 2).requires_grad_(False), draw(large(5, 3))
+    layer.weight.zero_(), layer.bias.copy_(torch.tensor([0.2, -0.1]))
+    torch.testing.assert_close(build(layer, samples, target)(*samples[0]), layer(*samples[0]), atol=2e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*expanded tensors is deprecated")
+def test_another_write_to_an_expanded_tensor_is_refused():
+    model = Net(lambda x: (x * 2).expand(3, 4).masked_fill_(torch.eye(3, 4) > 0, 0.0))
+    with pytest.raises(tosac.TosacError, match="masked_fill_ writes to an expanded tensor"):
+        build(model, draw((1, 4)), FLOAT)
