@@ -1,6 +1,6 @@
 """Runs VGF files on Arm's Vulkan emulation layer, and compares them with tosac's simulator on their `.tosa` files.
 
-    pip install 'tosac[vgf]' ai-ml-sdk-scenario-runner ai-ml-sdk-vgf-library ai-ml-emulation-layer-for-vulkan
+    pip install "tosac[vgf]" ai-ml-sdk-scenario-runner ai-ml-sdk-vgf-library ai-ml-emulation-layer-for-vulkan
     micromamba create -p vulkan -c conda-forge libvulkan-loader mesa-lavapipe
     python scripts/vgf_check.py --vulkan vulkan [BUNDLE ...]
 

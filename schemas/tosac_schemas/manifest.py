@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
@@ -150,6 +150,14 @@ class State(_Entry):
     initial: str  # a key of the constants
 
 
+class FileGrid(_Entry):
+    """How a quantized model file stores an input or an output: real = (stored - zero_point) * scale."""
+
+    dtype: Literal["int8", "uint8", "int16"]
+    scale: _Scale
+    zero_point: Annotated[int, Field(gt=-(1 << 16), lt=1 << 16)]
+
+
 class Program(_Entry):
     """The whole model. Its flattened inputs fill the first slots."""
 
@@ -165,6 +173,8 @@ class Program(_Entry):
     pixel_input: bool = False  # this program takes the pixels
     sample_rate: PositiveInt | None = None  # of the recordings that it was calibrated on
     columns: tuple[str, ...] = ()  # of the tables that it was calibrated on
+    input_grids: dict[str, FileGrid] = {}  # by name, where a call may pass the model file's integers for the reals
+    output_grids: dict[int, FileGrid] = {}  # by place, for what such a call returns
 
 
 class Method(_Entry):

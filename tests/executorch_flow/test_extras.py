@@ -20,6 +20,6 @@ def test_the_core_works_without_the_extras_and_names_them():
     child = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True, check=True)
     assert child.stdout.splitlines() == [
         "torch.Size([1, 2])",
-        "tosac.executorch needs ExecuTorch: pip install 'tosac[executorch]'",
-        "tosac.pt2e needs torchao: pip install 'tosac[pt2e]'",
+        'tosac.executorch needs ExecuTorch: pip install "tosac[executorch]"',
+        'tosac.pt2e needs torchao: pip install "tosac[pt2e]"',
     ]

@@ -152,16 +152,19 @@ def quantized(tmp_path_factory):
     return folder / "partition0.tflite", compiled.report.partitions[0]
 
 
-def test_a_quantized_file_takes_integers_or_reals(quantized):
+@pytest.mark.parametrize("has_an_example", [False, True])
+def test_a_quantized_file_takes_integers_or_reals(quantized, has_an_example, tmp_path):
     path, ports = quantized
     (entering,), (leaving,) = ports.inputs, ports.outputs
     stored = (normal(*entering.shape) * 30).astype(np.int8)
     ((expected,),) = on_litert(path, [stored])
-    compiled = tosac.compile(path, target=U85)
+    compiled = tosac.compile(path, stored if has_an_example else None, target=U85)
     assert_whole(compiled)
-    assert (compiled.on("npu")(stored).int() - torch.tensor(expected).int()).abs().max() <= 1
+    compiled.save(tmp_path)
+    integers = tosac.load(tmp_path).on("npu")(stored)
+    assert integers.dtype is torch.int8 and (integers.int() - torch.tensor(expected).int()).abs().max() <= 1
+    assert tosac.load(tmp_path).verify([stored], model=path, min_sqnr_db=35).passed
     reals = (stored.astype(np.float32) - entering.zero_point) * np.float32(entering.scale)
-    compiled = tosac.compile(path, reals, target=U85)
     (own,) = compiled.report.partitions
     assert [(p.scale, p.zero_point) for p in (*own.inputs, *own.outputs)] == [
         (p.scale, p.zero_point) for p in (entering, leaving)

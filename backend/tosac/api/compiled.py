@@ -24,6 +24,7 @@ from tosac.ir.signature import InputSignature
 from tosac.ir.structure import assemble
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, States
+from tosac.runtime.file_grids import as_reals, as_stored, is_stored
 from tosac.runtime.report import Report
 from tosac.targets.base import runners
 from tosac.verify.blueprint import Blueprint
@@ -99,8 +100,13 @@ class Compiled:
 
     @guarded()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self._executor.run(self._signature.flatten(args, kwargs))
-        return assemble(self._bundle.manifest.program.output_structure, outputs)
+        program, signature = self._bundle.manifest.program, self._signature
+        grids = (program.input_grids.get(tensor.name) for tensor in signature.tensors)
+        given = list(zip(signature.bind(args, kwargs), grids, strict=True))
+        outputs = self._executor.run(signature.checked([as_reals(*each) for each in given]))
+        if any(is_stored(*each) for each in given):
+            outputs = [as_stored(y, program.output_grids.get(place)) for place, y in enumerate(outputs)]
+        return assemble(program.output_structure, outputs)
 
 
 def _original(model: Any, program: Program, signature: InputSignature) -> Original:

@@ -26,7 +26,9 @@ from tosac.firmware.spelling import prefix
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.data.samples import count_samples, iter_samples
+from tosac.frontend.files.source import with_file_grids
 from tosac.frontend.importer import import_program
+from tosac.frontend.limits import check_float_constants
 from tosac.frontend.models import export_model
 from tosac.frontend.original import Original
 from tosac.ir.model import Model, Sample
@@ -109,7 +111,10 @@ def _compile(
     if options.has_a_goal and calibration is None:
         goal = "min_sqnr_db" if options.metric is None else "metric"
         raise TosacError(f"{goal} chooses precisions by measuring, so it needs calibration= (--calibration).")
-    original = Original.of(model, export_model(model, args, kwargs), options.pixel_input, options.mean, options.std)
+    program = export_model(model, args, kwargs)
+    if calibration is None:
+        check_float_constants(program)
+    original = Original.of(model, program, options.pixel_input, options.mean, options.std)
     imported = import_program(original.program)
     check_calibration(imported, targets, options, has_data=calibration is not None)
     reading = Reading.for_calibration(imported, options.tie)
@@ -117,7 +122,8 @@ def _compile(
     is_read_once = isinstance(calibration, Iterator)
     with recorded(samples) if samples and is_read_once else contextlib.nullcontext(samples) as replayable:
         builds = compile_model(imported, targets, replayable, options)
-    return [finish(build._replace(bundle=reading.noted_in(build.bundle)), original) for build in builds]
+    noted = (build._replace(bundle=with_file_grids(reading.noted_in(build.bundle), program)) for build in builds)
+    return [finish(build, original) for build in noted]
 
 
 def finish(build: Build, original: Original) -> Compiled:

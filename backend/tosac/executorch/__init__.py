@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("executorch") is None:
-    raise ModuleNotFoundError("tosac.executorch needs ExecuTorch: pip install 'tosac[executorch]'", name="executorch")
+    raise ModuleNotFoundError('tosac.executorch needs ExecuTorch: pip install "tosac[executorch]"', name="executorch")
 
 from tosac.executorch.host import on_host
 from tosac.executorch.partitioner import Partitioner

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 
 from tosac.frontend.interface import user_inputs
+from tosac.frontend.limits import check_model_bytes, check_sample, check_tensors
 from tosac_schemas.errors import TosacError
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -27,6 +28,7 @@ def check_module(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise TosacError(f"{name} has no values yet. Load the model's weights, or run a lazy model once.")
+    check_model_bytes("The model", sum(each.numel() * each.dtype.itemsize for each in model.parameters()))
 
 
 def check_program(program: ExportedProgram) -> None:
@@ -37,6 +39,8 @@ def check_program(program: ExportedProgram) -> None:
                 f"The input {name} has a dynamic shape, {list(sizes)}, and an NPU needs fixed ones. "
                 "Export the model again without dynamic_shapes."
             )
+    check_sample([value for _, value in user_inputs(program)])
+    check_tensors(program)
     for node in program.graph.nodes:
         if node.op == "call_function" and _is_training(node):
             layer = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0] or node.name

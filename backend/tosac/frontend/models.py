@@ -21,6 +21,7 @@ from tosac.frontend.files.source import program_of
 from tosac.frontend.hidden_state import expose_hidden_state
 from tosac.frontend.interface import signature_of
 from tosac.frontend.isolation import attributes_restored, quiet_tracing
+from tosac.frontend.limits import check_model_bytes, check_sample
 from tosac.frontend.named_objects import find_object
 from tosac.frontend.packed_sequences import ConstantLengths
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
@@ -91,6 +92,7 @@ def as_call(inputs: Any, keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], 
 
 def with_tensors(model: nn.Module, inputs: Any) -> Any:
     """Copies, because export would take one tensor passed twice for one input, and would record odd strides."""
+    check_sample(inputs)
     float_type = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     return pytree.tree_map_only(is_array, lambda array: to_tensor(array, float_type), inputs)
 
@@ -193,6 +195,7 @@ def _load_program(path: Path) -> ExportedProgram:
         raise TosacError(
             f"There is no file {path}. Give a .pt2, .onnx or .tflite file, package.module:factory or file.py:factory."
         )
+    check_model_bytes(path, path.stat().st_size)
     try:
         # The members' names tell PyTorch's archives apart without unpickling anything.
         members = set()

@@ -57,7 +57,10 @@ class InputSignature:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """The tensors of one call, checked against the shapes and dtypes that the model was compiled for."""
-        return tuple(map(_checked, self.bind(args, kwargs), self.tensors))
+        return self.checked(self.bind(args, kwargs))
+
+    def checked(self, bound: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        return tuple(map(_checked, bound, self.tensors))
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """What a call passes for each tensor, still unchecked. A baked-in scalar may be left out."""

@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("torchao") is None:
-    raise ModuleNotFoundError("tosac.pt2e needs torchao: pip install 'tosac[pt2e]'", name="torchao")
+    raise ModuleNotFoundError('tosac.pt2e needs torchao: pip install "tosac[pt2e]"', name="torchao")
 
 from tosac.pt2e.quantizer import Quantizer
 

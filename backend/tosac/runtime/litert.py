@@ -39,7 +39,7 @@ class Interpreter:
     def __init__(self, data: bytes, engine: Engine, graph: Graph | None = None) -> None:
         self._title, _, extra = _PACKAGES[engine]
         if not is_installed(engine):
-            raise RuntimeMissing(f"Running this model needs {self._title}. Run `pip install 'tosac[{extra}]'`.")
+            raise RuntimeMissing(f'Running this model needs {self._title}. Run `pip install "tosac[{extra}]"`.')
         self._graph = graph or read_tflite(data)
         self._model = engine, data, _ample_arena(self._graph), len(self._graph.outputs)
 

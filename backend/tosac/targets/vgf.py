@@ -18,7 +18,7 @@ def find_converter() -> str:
     package = importlib.util.find_spec("model_converter")
     folder = package and package.origin and Path(package.origin).parent / "binaries" / "bin"
     if not folder or not (program := shutil.which("model-converter", path=folder)):
-        raise TosacError("The vgf format needs Arm's model converter. Run `pip install 'tosac[vgf]'`.")
+        raise TosacError('The vgf format needs Arm\'s model converter. Run `pip install "tosac[vgf]"`.')
     return program
 
 

@@ -9,6 +9,7 @@ import torch
 from tosac.frontend.data.image_files import image_formats, read_images
 from tosac.frontend.data.series import AUDIO_SUFFIXES, read_recording
 from tosac.frontend.data.tables import read_table
+from tosac.frontend.limits import check_data_bytes
 from tosac.frontend.silence import silenced
 from tosac_schemas.errors import TosacError, is_out_of_memory
 
@@ -19,6 +20,8 @@ def read_file(file: Path) -> Any:
     """An iterator of images, a `Series`, an array, or arrays in lists, tuples and dicts."""
     suffix = file.suffix.lower()
     try:
+        if suffix != ".npy":
+            check_data_bytes(file, file.stat().st_size)
         if suffix in ARRAY_SUFFIXES:
             return _read_arrays(file, suffix)
         if suffix in AUDIO_SUFFIXES:
@@ -34,12 +37,13 @@ def _read_arrays(file: Path, suffix: str) -> Any:
             return np.load(file, mmap_mode="r", allow_pickle=False)
         if suffix == ".npz":
             with file.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
+                check_data_bytes(file, sum(member.file_size for member in archive.zip.infolist()))
                 unnamed = archive.files == [f"arr_{index}" for index in range(len(archive.files))]
                 return tuple(archive.values()) if unnamed else dict(archive)
         with silenced():
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # each decoder has errors of its own for damaged bytes
-        if is_out_of_memory(error) or (isinstance(error, OSError) and error.strerror):
+        if isinstance(error, TosacError) or is_out_of_memory(error) or (isinstance(error, OSError) and error.strerror):
             raise
         raise TosacError(
             f"{file} is damaged, or holds Python objects, which are never unpickled. "

@@ -37,12 +37,15 @@ def read_images(file: Path) -> Iterator[Image.Image]:
                 with silenced():
                     picture = _picture(image, file, index)
                 yield picture
+    except Image.DecompressionBombError as error:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise TosacError(f"{file} has more than {limit:,} pixels, the limit for an image. Scale it down.") from error
     except Exception as error:  # each decoder has errors of its own for damaged bytes
         if is_out_of_memory(error):
             raise
         if isinstance(error, OSError) and error.strerror:
             raise TosacError(f"Cannot read {file}: {error.strerror}.") from error
-        raise TosacError(f"{file} is damaged, too large or not an image. Replace or remove it.") from error
+        raise TosacError(f"{file} is damaged or not an image. Replace or remove it.") from error
 
 
 def _picture(image: Image.Image, file: Path, index: int) -> Image.Image:

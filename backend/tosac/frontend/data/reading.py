@@ -9,7 +9,7 @@ from torch import Tensor
 from tosac.ir.model import Model
 from tosac.runtime.bundle import Bundle
 from tosac_schemas.errors import DataWarning, TosacError
-from tosac_schemas.manifest import Manifest
+from tosac_schemas.manifest import FileGrid, Manifest
 
 _MOST_REMARKS = 5
 
@@ -20,6 +20,7 @@ class Reading:
     sample_rate: int | None = None
     columns: tuple[str, ...] = ()
     tied: Mapping[str, Tensor] = field(default_factory=dict)  # the first values of the states that a caller passes
+    grids: Mapping[str, FileGrid] = field(default_factory=dict)  # of the inputs whose integers stand for reals
     warns: bool = True  # A compile puts the remarks into its report instead.
     _rate_from: str = "the model was calibrated on recordings of"
     _remarks: dict[str, None] = field(default_factory=dict)
@@ -33,7 +34,8 @@ class Reading:
     @classmethod
     def for_bundle(cls, manifest: Manifest) -> "Reading":
         is_tied = any(port.state for partition in manifest.partitions for port in partition.inputs)
-        return cls(bool(manifest.program.states) or is_tied, manifest.program.sample_rate, manifest.program.columns)
+        program = manifest.program
+        return cls(bool(program.states) or is_tied, program.sample_rate, program.columns, grids=program.input_grids)
 
     def remark(self, text: str) -> None:
         """It goes into bundles, so it names no folder of this computer."""

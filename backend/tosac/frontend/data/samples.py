@@ -24,6 +24,7 @@ from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
 from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature, InputTensor
 from tosac.runtime.disk import as_path
+from tosac.runtime.file_grids import as_reals
 from tosac_schemas.errors import TosacError
 
 
@@ -43,7 +44,7 @@ def iter_samples(
     """
     reading = reading or Reading()
     items = (each for place, item in _items(data, signature, reading) for each in _cut(item, place, signature, reading))
-    rows = (row for place, item in items for row in _rows(item, place, signature, mean, std, allow_arrays))
+    rows = (row for place, item in items for row in _rows(item, place, signature, mean, std, allow_arrays, reading))
     size, is_empty = _batch_size(signature), True
     while batch := list(itertools.islice(rows, size)):
         is_empty = False
@@ -186,7 +187,13 @@ def _iterate(data: Any, source: str) -> Iterable[Any]:
 
 
 def _rows(
-    item: Any, place: str, signature: InputSignature, mean: PerChannel, std: PerChannel, allow_arrays: bool
+    item: Any,
+    place: str,
+    signature: InputSignature,
+    mean: PerChannel,
+    std: PerChannel,
+    allow_arrays: bool,
+    reading: Reading,
 ) -> Iterator[Sample]:
     values = pick_inputs(item, signature)
     if values is None:
@@ -215,7 +222,8 @@ def _rows(
         raise TosacError(f"The inputs in {place} have different batch sizes, {counts}. Give as many of each.")
     for index, parts in enumerate(zip(*columns, strict=True)):
         where = f"row {index} of {place}" if counts[0] > 1 else place
-        yield tuple(_converted(part, wanted, where) for part, wanted in zip(parts, signature.tensors, strict=True))
+        pairs = zip(parts, signature.tensors, strict=True)
+        yield tuple(_converted(as_reals(part, reading.grids.get(each.name)), each, where) for part, each in pairs)
 
 
 def _converted(array: Any, wanted: InputTensor, place: str) -> torch.Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tosac.frontend.data.reading import Reading
+from tosac.frontend.limits import check_data_bytes
 from tosac.ir.signature import InputTensor
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array
@@ -31,8 +32,9 @@ def read_recording(file: Path) -> Series:
     import soundfile
 
     try:
-        with file.open("rb") as stream:
-            values, rate = soundfile.read(stream, dtype="float32", always_2d=True)
+        with file.open("rb") as stream, soundfile.SoundFile(stream) as sound:
+            check_data_bytes(file, sound.frames * sound.channels * np.float32().itemsize)
+            values, rate = sound.read(sound.frames, dtype="float32", always_2d=True), sound.samplerate
     except (soundfile.LibsndfileError, ValueError) as error:
         reason = getattr(error, "error_string", str(error)).rstrip(".")
         raise TosacError(f"{file} is damaged or not a recording ({reason}). Save it again as WAV or FLAC.") from error

@@ -3,10 +3,12 @@
 import importlib
 from pathlib import Path
 
-from tosac.frontend.files.source import MOST_FILE_BYTES, ModelFile
+from tosac.frontend.files.source import ModelFile
+from tosac.frontend.limits import check_bytes
 from tosac_schemas.errors import TosacError
 
 _FORMATS = {".onnx": "onnx", ".tflite": "tflite"}  # Each is also the name of its extra.
+_FILE_GIB = 2
 
 
 def is_a_model_file(source: object) -> bool:
@@ -18,11 +20,10 @@ def open_model_file(source: str | Path) -> ModelFile:
     extra = _FORMATS[path.suffix.lower()]
     if not path.is_file():
         raise TosacError(f"There is no file {path}.")
-    if path.stat().st_size > MOST_FILE_BYTES:
-        raise TosacError(f"{path} is over 2 GiB, the limit for a model file.")
+    check_bytes(path, path.stat().st_size, _FILE_GIB, "Its format has no larger files, so check that it is the model.")
     try:
         reader = importlib.import_module(f"{__package__}.{extra}.reader")
     except ModuleNotFoundError as error:
-        raise TosacError(f"Reading {path.name} needs {error.name}. Run `pip install 'tosac[{extra}]'`.") from None
+        raise TosacError(f'Reading {path.name} needs {error.name}. Run `pip install "tosac[{extra}]"`.') from None
     file: ModelFile = reader.File(path)
     return file

@@ -14,10 +14,13 @@ from tosac.frontend.files.replay import Recording, exported, identifiers
 from tosac.frontend.files.tape import Held, Known, NeedsSettings, Tape, Varying
 from tosac.frontend.isolation import quiet_tracing
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.file_grids import as_reals
 from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.manifest import FileGrid
 
 REFERENCE = "tosac_reference"  # in a program's metadata: a function that starts the file's own runtime
-MOST_FILE_BYTES = 2 << 30
+_GRIDS = "tosac_grids"  # there too: the fields of the manifest that let a call pass the file's integers
 MOST_TENSOR_BYTES = 1 << 30
 Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
 
@@ -27,7 +30,7 @@ class FileInput(NamedTuple):
     shape: tuple[int | str, ...] | None  # A string names a dynamic axis.
     dtype: torch.dtype
     usual_shape: tuple[int, ...] | None = None  # if the file has one for its dynamic axes
-    is_quantized: bool = False
+    grid: FileGrid | None = None  # if its integers stand for reals
 
     def __str__(self) -> str:
         return (
@@ -42,6 +45,10 @@ class ModelFile(abc.ABC):
     @property
     @abc.abstractmethod
     def inputs(self) -> Sequence[FileInput]: ...
+
+    @property
+    def output_grids(self) -> Mapping[int, FileGrid]:
+        return {}
 
     @abc.abstractmethod
     def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
@@ -105,7 +112,15 @@ def program_of(file: ModelFile, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return lambda sample: run(examples | dict(zip(names, sample, strict=True)))
 
     program.graph_module.meta[REFERENCE] = start
+    named = zip(identifiers(examples), file.inputs, strict=True)
+    if grids := {name: each.grid for name, each in named if each.grid and examples[each.name].is_floating_point()}:
+        program.graph_module.meta[_GRIDS] = {"input_grids": grids, "output_grids": dict(file.output_grids)}
     return program
+
+
+def with_file_grids(bundle: Bundle, program: ExportedProgram) -> Bundle:
+    grids = program.graph_module.meta.get(_GRIDS, {})
+    return bundle.with_fields(program=bundle.manifest.program.model_copy(update=grids))
 
 
 def _held(name: str, example: Tensor, fixed: set[str]) -> Held:
@@ -147,10 +162,11 @@ def _example(wanted: FileInput, given: Any) -> Tensor:
     if not all(shape):
         raise TosacError(f"The example for {wanted} is empty: it has the shape {list(shape)}.")
     check_size(f"The input {wanted.name}", shape, wanted.dtype.itemsize)
-    if isinstance(given, torch.Size):
-        return _made_up(shape, wanted.dtype)
-    example = to_tensor(given, wanted.dtype if wanted.dtype.is_floating_point else torch.float32)
-    if example.is_floating_point() and wanted.is_quantized:  # Then the compiled model takes and gives reals.
+    float_type = wanted.dtype if wanted.dtype.is_floating_point else torch.float32
+    example = _made_up(shape, wanted.dtype) if isinstance(given, torch.Size) else to_tensor(given, float_type)
+    if wanted.grid and wanted.dtype.is_signed:  # Ports hold signed integers, so the file's bytes stay as they are.
+        example = as_reals(example, wanted.grid)
+    if example.is_floating_point() and wanted.grid:  # Then the compiled model takes and gives reals.
         return example.float()
     if example.is_floating_point() != wanted.dtype.is_floating_point:
         raise TosacError(f"The file takes {wanted}, but the example is {dtype_name(example.dtype)}. Convert it.")

@@ -16,6 +16,7 @@ from tosac.frontend.files.onnx.walk import OWN_DOMAINS, Walk
 from tosac.frontend.files.replay import Recording
 from tosac.frontend.files.source import FileInput, ModelFile, Run, reading
 from tosac.frontend.files.tape import Held, Tape
+from tosac.frontend.limits import check_model_bytes
 from tosac.runtime.litert import RuntimeMissing
 from tosac_schemas.errors import TosacError, require
 
@@ -27,7 +28,11 @@ class File(ModelFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         try:
-            model = onnx.load(path, format="protobuf")
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+            check_model_bytes(f"The external data of {path}", _external_bytes(model, path.parent))
+            onnx.load_external_data_for_model(model, str(path.absolute().parent))
+        except TosacError:
+            raise
         except Exception as error:  # protobuf and the loader of external data each have their own.
             raise TosacError(
                 f"{path} is damaged, is not an ONNX file, or lacks its external data ({error}). "
@@ -76,7 +81,7 @@ class File(ModelFile):
         try:
             import onnxruntime
         except ModuleNotFoundError:
-            raise RuntimeMissing("Running an ONNX file needs ONNX Runtime. Run `pip install 'tosac[onnx]'`.") from None
+            raise RuntimeMissing('Running an ONNX file needs ONNX Runtime. Run `pip install "tosac[onnx]"`.') from None
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _ONLY_ERRORS, torch.get_num_threads()
         # Its fused integer kernels saturate their sums on some processors.
@@ -93,6 +98,11 @@ class File(ModelFile):
                 raise RuntimeError(f"ONNX Runtime: {error}") from None
 
         return run
+
+
+def _external_bytes(model: onnx.ModelProto, folder: Path) -> int:
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    return sum((folder / name).stat().st_size for name in {each.value for each in entries if each.key == "location"})
 
 
 def _with_functions_inlined(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:

@@ -13,9 +13,11 @@ from tosac.frontend.files.source import FileInput, ModelFile, Run, reading
 from tosac.frontend.files.tape import Held, Tape
 from tosac.frontend.files.tflite.tensors import dtype_of, grid_of, shape_of
 from tosac.frontend.files.tflite.walk import Walk, indices, name_of
+from tosac.ir.arrays import dtype_name
 from tosac.ir.structure import unique
 from tosac.runtime.litert import OutsideFile
 from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.manifest import FileGrid
 
 
 class File(ModelFile):
@@ -30,6 +32,7 @@ class File(ModelFile):
             self._main = signature.subgraphIndex if signature else 0
             self._entering, self._leaving = (self._ports(side, signature) for side in ("inputs", "outputs"))
             self._inputs = [_input(name, tensor) for name, tensor in self._entering.items()]
+            self._output_grids = list(map(_file_grid, self._leaving.values()))
             self._has_custom_operators = any(code.customCode for code in self._model.operatorCodes or ())
         except Unsupported as reason:
             raise TosacError(f"An input of {path} cannot be compiled: {reason.reason}.") from None
@@ -50,9 +53,13 @@ class File(ModelFile):
     def inputs(self) -> Sequence[FileInput]:
         return self._inputs
 
+    @property
+    def output_grids(self) -> Mapping[int, FileGrid]:
+        return {place: grid for place, grid in enumerate(self._output_grids) if grid}
+
     def _takes_reals(self, examples: Sequence[Tensor]) -> bool:
         """If a quantized input is given as reals, the outputs are reals too."""
-        return any(each.is_quantized and x.is_floating_point() for each, x in zip(self._inputs, examples, strict=True))
+        return any(each.grid and x.is_floating_point() for each, x in zip(self._inputs, examples, strict=True))
 
     def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
         reals, outputs, walk = list[Held](), list[tuple[str, Held]](), Walk(tape, self._model, self._data)
@@ -91,4 +98,12 @@ class File(ModelFile):
 def _input(name: str, tensor: Any) -> FileInput:
     usual = shape_of(tensor)
     sizes = tuple("?" if size < 0 else size for size in indices(tensor.shapeSignature) or usual)
-    return FileInput(name, sizes, dtype_of(tensor.type), usual, grid_of(tensor) is not None)
+    return FileInput(name, sizes, dtype_of(tensor.type), usual, _file_grid(tensor))
+
+
+def _file_grid(tensor: Any) -> FileGrid | None:
+    grid = grid_of(tensor)
+    if grid is None or grid.scale.size > 1 or grid.dtype not in (torch.int8, torch.uint8, torch.int16):
+        return None
+    entry = {"dtype": dtype_name(grid.dtype), "scale": grid.scale.item(), "zero_point": grid.zero_point.item()}
+    return FileGrid.model_validate(entry)
