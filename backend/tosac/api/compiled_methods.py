@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tosac.api.compiled import Compiled, check_takes, examples_for, samples_for
 from tosac.api.surroundings import guarded
-from tosac.compiler.methods.schedule import Call, interleaved
+from tosac.compiler.methods.schedule import Call, Schedule
 from tosac.compiler.options import check_decibels
 from tosac.frontend.data.folders import by_method
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.methods import Originals
-from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import States
@@ -135,16 +134,7 @@ def calls_for(bundle: Bundle, data: Any) -> Iterator[Iterator[Call]]:
     if not isinstance(given, Mapping) or not given or not set(given) <= set(methods):
         raise TosacError(f"The data must be a dict by method, with one or more of the keys {', '.join(methods)}.")
     samples = {name: samples_for(bundle.manifest.of_method(name), given[name]) for name in methods if name in given}
-    written = (each.program.output_dtypes[state.output] for each in methods.values() for state in each.program.states)
-    has_position = len(samples) == len(methods) and any("int" in dtype for dtype in written)
+    programs = [each.program for each in methods.values()] if len(samples) == len(methods) else []
+    dtypes = [each.output_dtypes[state.output] for each in programs for state in each.states]
     with contextlib.ExitStack() as stack:
-        replayable = {name: stack.enter_context(recorded(each)) for name, each in samples.items()}
-        yield interleaved(replayable, counted(replayable), has_position)
-
-
-def counted(samples: Mapping[str, Iterable[Sample]]) -> dict[str, int]:
-    counts = {}
-    for name, each in samples.items():
-        with in_method(name):
-            counts[name] = sum(1 for _ in each)
-    return counts
+        yield iter(Schedule({name: stack.enter_context(recorded(each)) for name, each in samples.items()}, dtypes))

@@ -1,27 +1,27 @@
 """`tosac.compile_methods`."""
 
 import contextlib
-import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tosac.api.compiled_methods import CompiledMethods, counted
+from tosac.api.compiled_methods import CompiledMethods
 from tosac.api.compiling import Samples, check_calibration, warn, with_formats, without_full_collections
 from tosac.api.surroundings import guarded
 from tosac.compiler.methods.driver import compile_together
 from tosac.compiler.methods.merging import merged
-from tosac.compiler.methods.schedule import Call, interleaved
+from tosac.compiler.methods.schedule import Call, Schedule
 from tosac.compiler.methods.sharing import Shared
 from tosac.compiler.options import Options
-from tosac.compiler.sampling import Sampler
+from tosac.compiler.sampling import samples_to_keep
 from tosac.firmware.methods import c_name, with_methods_in_c
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.methods import Originals
-from tosac.ir.model import Model, Sample
+from tosac.ir.arrays import dtype_name
+from tosac.ir.model import Sample
 from tosac.runtime.bundle import Bundle
 from tosac.targets import get_target
 from tosac.verify.blueprint import Blueprint
@@ -56,7 +56,6 @@ def compile_methods(
     for name, model in models.items():
         with in_method(name):
             check_calibration(model, [device], chosen, has_data=bool(data))
-    has_position = any(_holds_integers(model) for model in models.values())
     readings = {name: Reading.for_calibration(model, {}) for name, model in models.items()}
     with contextlib.ExitStack() as stack:
         samples: dict[str, Iterable[Sample]] = {}
@@ -64,13 +63,10 @@ def compile_methods(
             read = Samples(each, models[name].signature, chosen, readings[name])
             samples[name] = stack.enter_context(recorded(read)) if isinstance(each, Iterator) else read
         examples = {name: [model.example] * _ROUNDS_WITHOUT_DATA for name, model in models.items() if model.example}
-        calls = functools.partial(interleaved, samples or examples, counted(samples or examples), has_position)
+        state_dtypes = [dtype_name(state.initial.dtype) for model in models.values() for state in model.states]
+        calls = Schedule(samples or examples, state_dtypes)
         shared = compile_together(models, device, calls if data else None, chosen)
-        return _finished(shared, originals, calls() if samples or examples else iter(()), chosen, readings)
-
-
-def _holds_integers(model: Model) -> bool:
-    return any("int" in str(state.initial.dtype) for state in model.states)
+        return _finished(shared, originals, calls, chosen, readings)
 
 
 def _parsed(methods: object) -> dict[str, tuple[Any, ...]]:
@@ -103,7 +99,7 @@ def _options(given: Mapping[str, Any]) -> Options:
 
 
 def _finished(
-    shared: Shared, originals: Originals, calls: Iterator[Call], options: Options, readings: Mapping[str, Reading]
+    shared: Shared, originals: Originals, calls: Iterable[Call], options: Options, readings: Mapping[str, Reading]
 ) -> CompiledMethods:
     blueprints = {name: Blueprint.of(build, originals.each[name]) for name, build in shared.builds.items()}
     bundles: dict[str, Bundle] = {}
@@ -114,9 +110,7 @@ def _finished(
         crowded = crowded_joins(blueprints[name]) if options.check else ()
         bundles[name] = bundle.with_fields(warnings=(*bundle.manifest.warnings, *crowded))
     if options.check:
-        count = sum(
-            Sampler(b.analysis.model, b.analysis.graph, for_a_search=False).count for b in shared.builds.values()
-        )
+        count = sum(samples_to_keep(build.analysis.graph, for_a_search=False) for build in shared.builds.values())
         ranked = {name: original.ranked_outputs for name, original in originals.each.items()}
         bundles = self_check_methods(bundles, originals.start, ranked, list(itertools.islice(calls, count)))
     bundle = merged(bundles, shared)

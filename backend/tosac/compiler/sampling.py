@@ -25,14 +25,18 @@ def work_of(op: Op) -> float:
     return sum(value.type.size for value in op.outputs) * (1 + terms / _MACS_PER_ELEMENT)
 
 
+def samples_to_keep(graph: Graph, for_a_search: bool) -> int:
+    budget, least, most = _FOR_A_SEARCH if for_a_search else _FOR_A_CHECK
+    work = sum(_WORK_OF_A_CALL + work_of(op) for op in graph.ops if op.kind != Kind.VIEW)
+    work += sum(value.type.size for value in (*graph.inputs, *graph.outputs))
+    return int(min(max(budget / (work or 1), least), most))
+
+
 class Sampler:
     """Takes samples once, without knowing how many will come. The first is always kept."""
 
     def __init__(self, model: Model, graph: Graph, for_a_search: bool) -> None:
-        budget, least, most = _FOR_A_SEARCH if for_a_search else _FOR_A_CHECK
-        work = sum(_WORK_OF_A_CALL + work_of(op) for op in graph.ops if op.kind != Kind.VIEW)
-        work += sum(value.type.size for value in (*graph.inputs, *graph.outputs))
-        self.count = int(min(max(budget / (work or 1), least), most))
+        self.count = samples_to_keep(graph, for_a_search)
         self._run = min(_RUN, self.count // 3) if model.states else 1
         if model.states and any(value.dtype.is_integer for value in graph.inputs):  # a position must not jump
             self._run = self.count

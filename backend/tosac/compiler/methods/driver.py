@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tosac.compiler import memory
@@ -13,7 +13,7 @@ from tosac.compiler.blame import LateRejection
 from tosac.compiler.driver import checked_build, with_late_rejections
 from tosac.compiler.methods.alignment import aligned_forms
 from tosac.compiler.methods.calibration import calibrated, quantized_alike
-from tosac.compiler.methods.schedule import Call
+from tosac.compiler.methods.schedule import Schedule
 from tosac.compiler.methods.sharing import Shared, share, weight_bytes
 from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build
@@ -26,13 +26,12 @@ from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError, in_method
 from tosac_schemas.graph import Graph
 
-Calls = Callable[[], Iterable[Call]]
 _NEARLY_ONCE = 1.06  # Each method has scales and tables of its own.
 # By `optimize`, the percents of flash that a form must save for each percent more of the cycles, and of the SRAM.
 _WEIGHTS = {None: (0.5, 0.25), "flash": (0.25, 0.0), "sram": (0.5, 20.0), "cycles": (20.0, 0.0)}
 
 
-def compile_together(models: Mapping[str, Model], target: Target, calls: Calls | None, options: Options) -> Shared:
+def compile_together(models: Mapping[str, Model], target: Target, calls: Schedule | None, options: Options) -> Shared:
     """`calls` are those to calibrate on. The budgets are for all the methods at once."""
     budget, own = options.sram_budget, replace(options, flash_budget=None)
     shared = _cheapest(_builds(models, target, calls, own), target)
@@ -79,7 +78,7 @@ def _cost(shared: Shared) -> float:
     )
 
 
-def _builds(models: Mapping[str, Model], target: Target, calls: Calls | None, options: Options) -> dict[str, Build]:
+def _builds(models: Mapping[str, Model], target: Target, calls: Schedule | None, options: Options) -> dict[str, Build]:
     rejected: dict[str, Rejections] = {name: {} for name in models}
     for retries in itertools.count():
         analyses, builds = _analyses(models, target, calls, options, rejected), dict[str, Build]()
@@ -98,7 +97,7 @@ def _builds(models: Mapping[str, Model], target: Target, calls: Calls | None, op
 def _analyses(
     models: Mapping[str, Model],
     target: Target,
-    calls: Calls | None,
+    calls: Schedule | None,
     options: Options,
     on_host: Mapping[str, Rejections],
 ) -> dict[str, Analysis]:
@@ -107,7 +106,7 @@ def _analyses(
         for name, model in models.items():
             with in_method(name):
                 found[name] = replace(analyze(model, placers[name], None, options, on_host[name]), shares_states=True)
-        return calibrated(found, calls()) if calls else found
+        return calibrated(found, calls) if calls else found
 
     overrides = overrides_of_each(options.overrides, models)
     plain = {
