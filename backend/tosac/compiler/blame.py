@@ -24,12 +24,12 @@ def name_of_layer(origin: Origin) -> str:
 def first_to_fail(graph: Graph, fails: Callable[[Graph], bool]) -> Origin:
     """By trying ever shorter beginnings of the graph, since a layer may fail only beside its neighbours."""
     count = len(graph.ops)
-    length = bisect.bisect_left(range(count), True, min(1, count), key=lambda each: fails(_beginning(graph, each)))
+    length = bisect.bisect_left(range(count), True, min(1, count), key=lambda each: fails(beginning_of(graph, each)))
     nearest_first = (*reversed(graph.ops[:length]), *graph.ops[length:])
     return next((op.origin for op in nearest_first if op.origin.nodes), Origin())
 
 
-def _beginning(graph: Graph, length: int) -> Graph:
+def beginning_of(graph: Graph, length: int) -> Graph:
     """The first operators, with all that the rest would read from them as outputs."""
     head, tail = graph.ops[:length], graph.ops[length:]
     read, wanted = ({value for op in ops for value in op.inputs} for ops in (head, tail))

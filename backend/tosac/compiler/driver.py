@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tosac.compiler.analysis import Analysis, analyze
 from tosac.compiler.blame import LateRejection, name_of_layer
 from tosac.compiler.lowering import Part, lower
-from tosac.compiler.miscompiles import find_miscompile
+from tosac.compiler.miscompiles import find_crash, find_miscompile
 from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build, package
 from tosac.compiler.placement import Placer
@@ -22,9 +22,9 @@ from tosac.passes.channel_ports import without_conversions
 from tosac.passes.partition import Tags
 from tosac.quantize.scales import Quantized
 from tosac.runtime.report import Report
-from tosac.targets.base import Target
+from tosac.targets.base import CompilerCrash, Target
 from tosac_schemas.errors import TosacError, Unsupported
-from tosac_schemas.graph import Origin
+from tosac_schemas.graph import Op, Origin
 
 _FOR_THE_GOAL = Unsupported("the accuracy that was asked for needs it in float", "ask for less")
 _WORTH_MOVING = 0.95
@@ -104,9 +104,14 @@ def checked_build(analysis: Analysis, quantized: Quantized, target: Target, tags
     suspects, banned = dict[str, Origin](), set[str]()
     while True:
         wary = target.wary_of(frozenset(suspects), frozenset(banned))
-        build = package(analysis, quantized, lower(analysis, graph, wary, tags), wary)
-        parts = [step for step in build.steps if isinstance(step, Part)]
-        fault = find_miscompile(build.bundle, parts, wary, analysis.sample) if options.check else None
+        steps = lower(analysis, graph, wary, tags)
+        try:
+            build = package(analysis, quantized, steps, wary)
+        except CompilerCrash:
+            if not (fault := find_crash(_parts(steps), wary)):
+                raise
+        else:
+            fault = find_miscompile(build.bundle, _parts(build.steps), wary, analysis.sample) if options.check else None
         if fault is None:
             names = map(name_of_layer, suspects.values())
             notes = (f"Vela miscompiled {name}, so it is kept apart from its neighbours." for name in names)
@@ -117,5 +122,8 @@ def checked_build(analysis: Analysis, quantized: Quantized, target: Target, tags
             banned.add(fault.candidate)
         else:
             advice = "try another memory mode or NPU, or another version of ethos-u-vela"
-            reason = Unsupported(f"Vela miscompiles it, and the command stream {fault.symptom}", advice)
-            raise LateRejection({fault.origin: reason})
+            raise LateRejection({fault.origin: Unsupported(fault.reason, advice)})
+
+
+def _parts(steps: Sequence[Op | Part]) -> list[Part]:
+    return [step for step in steps if isinstance(step, Part)]

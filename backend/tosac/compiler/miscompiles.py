@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tosac.compiler.blame import first_to_fail
+from tosac.compiler.blame import beginning_of, first_to_fail
 from tosac.compiler.lowering import Part
 from tosac.ir.model import Sample
 from tosac.ir.randomness import random_state_kept
@@ -13,14 +13,14 @@ from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, Runner
 from tosac.runtime.simulator import simulate_once
 from tosac.runtime.streams import Probe, Streams, probes
-from tosac.targets.base import Target
+from tosac.targets.base import CompilerCrash, Target
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Origin
 
 
 class Miscompile(NamedTuple):
     origin: Origin
-    symptom: str  # a clause about the stream
+    reason: str
     candidate: str | None  # unless it is the usual one
 
 
@@ -34,8 +34,25 @@ def find_miscompile(bundle: Bundle, parts: Sequence[Part], target: Target, sampl
         for probe in probes([value.type for value in graph.inputs], simulate, real.get(index)):
             if symptom := streams.compare(probe).symptom:
                 chosen = next((each.name for each in partition.candidates[1:] if each.chosen), None)
-                return Miscompile(_first_wrong_layer(graph, target, partition.vela_flags, probe[0]), symptom, chosen)
+                layer = _first_wrong_layer(graph, target, partition.vela_flags, probe[0])
+                return Miscompile(layer, f"Vela miscompiles it, and the command stream {symptom}", chosen)
     return None
+
+
+def find_crash(parts: Sequence[Part], target: Target) -> Miscompile | None:
+    """None if no crash comes again, or if one operator is enough for it, as with a Vela that crashes on anything."""
+
+    def crashes(graph: Graph) -> bool:
+        try:
+            target.build(target.lower(graph).graph)
+        except TosacError as error:
+            return isinstance(error, CompilerCrash)
+        return False
+
+    graph = next(filter(crashes, (part.laid_out.graph for part in parts)), None)
+    if graph is None or crashes(beginning_of(graph, 1)):
+        return None
+    return Miscompile(first_to_fail(graph, crashes), "Vela crashes on it", None)
 
 
 def _real_probes(bundle: Bundle, parts: Sequence[Part], sample: Sample | None) -> dict[int, Probe]:

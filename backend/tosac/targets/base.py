@@ -21,6 +21,10 @@ from tosac_schemas.manifest import Estimate, Partition, Port
 RUNTIMES = ("default", "reference", "npu")
 
 
+class CompilerCrash(TosacError):
+    """The target's own compiler crashed, which some layer may have caused."""
+
+
 class Lowered(NamedTuple):
     graph: Graph
     values: Mapping[Value, Value]  # for each mid tensor, the one that holds it

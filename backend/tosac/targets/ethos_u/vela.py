@@ -13,6 +13,7 @@ import numpy as np
 
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.disk import in_temporary_files, temporary_folder
+from tosac.targets.base import CompilerCrash
 from tosac.targets.boards import Board
 from tosac.targets.ethos_u.vela_config import check_section, read_config
 from tosac.targets.settings import VelaOptions
@@ -33,6 +34,10 @@ _WITHOUT_VELA = "npu_compiler=False gives the file that Vela was handed"
 
 class VelaError(TosacError):
     """Vela refused a model, crashed or did not finish."""
+
+
+class VelaCrash(VelaError, CompilerCrash):
+    pass
 
 
 @dataclass(frozen=True)
@@ -189,7 +194,9 @@ def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
         if "[Errno " in str(failure) and not failure.crash:  # The only files that Vela touches are in `folder`.
             raise OSError(str(failure)) from None
         if failure.crash:
-            raise VelaError(
+            # A process is killed from outside, as for lack of memory, and no layer is to blame for that.
+            has_crashed_itself = failure.crash.startswith("crashed") and "Killed" not in failure.crash
+            raise (VelaCrash if has_crashed_itself else VelaError)(
                 f"Vela {failure.crash}. Try another NPU, memory mode or version of ethos-u-vela. "
                 f"To report it to Arm, {_WITHOUT_VELA}."
             ) from None
