@@ -8,6 +8,7 @@ from torch import nn
 import tosac
 from judging import LITERT, MICRO, assert_right_and_whole, on_targets
 from toolkit import FLOAT, U55, U85, Net, build, draw
+from tosac.targets.ethos_u.vela import Vela, VelaCrash
 
 
 def large(*shape, gain=60.0, shift=128.0):
@@ -41,6 +42,11 @@ CASES = {
         lambda x: (F.pad(x.relu(), (2, 0), value=1.0).clamp(0, 1e-4), x * x),
         lambda: torch.randint(-9, 9, (1, 31)) * 1.1,
     ),
+    "the_sign_of_a_far_negative_tail": (
+        [FLOAT],
+        lambda x: tuple(F.normalize(each(x), dim=0) for each in (F.softplus, F.mish)),
+        large(1, 64, gain=2, shift=-15),
+    ),
     "a_scalar_of_rank_five": ([U55], lambda x: x.masked_fill(torch.arange(3) % 2 == 0, -1.0), (1, 257, 1, 5, 3)),
 }
 
@@ -71,3 +77,18 @@ def test_another_write_to_an_expanded_tensor_is_refused():
     model = Net(lambda x: (x * 2).expand(3, 4).masked_fill_(torch.eye(3, 4) > 0, 0.0))
     with pytest.raises(tosac.TosacError, match="masked_fill_ writes to an expanded tensor"):
         build(model, draw((1, 4)), FLOAT)
+
+
+def test_a_layer_that_crashes_vela_is_kept_apart():
+    spread = nn.ConvTranspose3d(12, 3, (2, 1, 2), (3, 3, 4), (2, 0, 1), (2, 2, 2))
+    model = Net(lambda spread, x: F.max_pool3d(spread(x), (2, 5, 5), 4, (1, 2, 2), 2), spread)
+    assert_right_and_whole(U55, model, (1, 12, 5, 5, 5), activations="int16", floor=50)
+
+
+def test_a_vela_that_crashes_on_anything_is_no_fault_of_a_layer(monkeypatch):
+    def crash(*_):
+        raise VelaCrash("Vela crashed")
+
+    monkeypatch.setattr(Vela, "run", crash)
+    with pytest.raises(VelaCrash):
+        build(Net(lambda x: (x + x.flip(1)).tanh()), draw((2, 8)), U55, npu_compiler=True)

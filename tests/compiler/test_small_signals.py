@@ -78,6 +78,12 @@ def test_an_epsilon_reaches_the_host_operator_that_it_guards():
     assert build(model, samples, U55)(*samples[0]).isfinite().all()
 
 
+def test_a_divisor_of_one_survives_a_range_of_thousands():
+    model = settled(lambda x: x * 2 / ((x * 2).abs() + 1))
+    samples = draw(lambda: torch.randn(4, 64) * 1000)
+    assert build(model, samples, "neutron-imxrt700")(torch.zeros(4, 64)).eq(0).all()
+
+
 def test_an_override_keeps_a_module_in_float():
     model, samples = settled(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Tanh())), draw((4, 8))
     compiled = build(model, samples, U55, overrides={"0": "float"})

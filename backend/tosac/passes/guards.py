@@ -1,5 +1,6 @@
 """Small operators that must join a host operator, because it cannot bear their rounding."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 
@@ -21,7 +22,9 @@ def exact_for_the_host(graph: Graph) -> set[str]:
         for value in call.inputs:
             if _HAS_A_POLE.match(name):
                 path, _ = _path_back(value, makers, lambda op: only_copies(op) or scalar_function(op) is not None)
-                paths += [path[: index + 1] for index, op in enumerate(path) if _adds_an_epsilon(op)][:1]
+                # However large, what keeps a divisor from zero is less than a step of a grid that is wide enough.
+                largest = math.inf if value is call.inputs[-1] else _LARGEST_EPSILON
+                paths += [path[: index + 1] for index, op in enumerate(path) if _adds_an_epsilon(op, largest)][:1]
             if _COMPARES.match(name):
                 path, source = _path_back(value, makers, only_copies)
                 others = (_path_back(other, makers, only_copies)[1] for other in call.inputs if other is not value)
@@ -41,7 +44,7 @@ def _path_back(value: Value, makers: Mapping[Value, Op], passes: Callable[[Op], 
     return path, value
 
 
-def _adds_an_epsilon(op: Op) -> bool:
+def _adds_an_epsilon(op: Op, largest: float) -> bool:
     if op.kind in (Kind.ADD, Kind.MAXIMUM) and op.output.dtype.is_float:
-        return any(0 < value.data.item() <= _LARGEST_EPSILON for value in op.inputs if is_scalar(value))
-    return op.kind == Kind.CLAMP and bool(0 < op.attrs["low"] <= _LARGEST_EPSILON)
+        return any(0 < value.data.item() <= largest for value in op.inputs if is_scalar(value))
+    return op.kind == Kind.CLAMP and bool(0 < op.attrs["low"] <= largest)

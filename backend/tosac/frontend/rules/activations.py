@@ -5,7 +5,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.frontend.rules.arithmetic import expm1
+from tosac.frontend.rules.arithmetic import expm1, log1p
 from tosac.ir.compose import log_softmax
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
@@ -60,13 +60,16 @@ def _silu(x: Expr) -> Expr:
 @rule("softplus")
 def _softplus(x: Expr, beta: float = 1, threshold: float = 20) -> Expr:
     scaled = x * beta
-    smooth = (scaled.clamp(low=0) + ((-scaled.op(Kind.ABS)).op(Kind.EXP) + 1).op(Kind.LOG)) * (1 / beta)
+    smooth = (scaled.clamp(low=0) + log1p((-scaled.op(Kind.ABS)).op(Kind.EXP))) * (1 / beta)
     return smooth if threshold >= 15 else (scaled > threshold).where(x, smooth)  # past 15 the two agree in float32
 
 
 @rule("mish")
 def _mish(x: Expr) -> Expr:
-    return x * _softplus(x).op(Kind.TANH)
+    # This is tanh(softplus(x)). TOSA lets a TANH round the small values of the negative tail to nothing.
+    gate = x.op(Kind.SIGMOID)
+    rise = gate * (-gate + 2)
+    return x * rise / (-rise + 2)
 
 
 @rule("log_sigmoid")

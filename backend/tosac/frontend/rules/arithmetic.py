@@ -19,7 +19,7 @@ def _on_reals(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return lambda x: function(x.real())
 
 
-def _log1p(x: Expr) -> Expr:
+def log1p(x: Expr) -> Expr:
     # Near zero 1 + x loses the low bits, and the series does not.
     return (x.op(Kind.ABS) < 1e-2).where(x * ((x * (1 / 3) - 0.5) * x + 1), (x + 1).op(Kind.LOG))
 
@@ -31,13 +31,13 @@ def expm1(x: Expr) -> Expr:
 _REAL_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "log2": lambda x: x.op(Kind.LOG) * (1 / math.log(2)),
     "log10": lambda x: x.op(Kind.LOG) * (1 / math.log(10)),
-    "log1p": _log1p,
+    "log1p": log1p,
     "exp2": lambda x: (x * math.log(2)).op(Kind.EXP),
     "expm1": expm1,
     "tan": lambda x: x.op(Kind.SIN) / x.op(Kind.COS),
     "sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
     "cosh": lambda x: (x.op(Kind.EXP) + (-x).op(Kind.EXP)) * 0.5,
-    "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
+    "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
 }
 for _name, _function in _REAL_FUNCTIONS.items():
     rule(_name)(_on_reals(_function))
