@@ -103,35 +103,32 @@ def _compensated(steps: Tensor, rows: Tensor, greatest: int, is_sparse: bool) ->
     factor, failed = torch.linalg.cholesky_ex(covariance)
     if failed.any():
         return steps.round().clamp(-greatest, greatest)
-    feedback = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
     exact = steps.reshape(groups, -1, width).mT.take_along_dim(order[..., None], 1).contiguous()
-    errors, price = torch.zeros_like(exact), factor.diagonal(dim1=1, dim2=2)[..., None]
-    for end in range(width, 0, -_BLOCK):
-        start = max(end - _BLOCK, 0)
-        wanted = exact[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
-        for index in reversed(range(start, end)):
-            if index % run == run - 1:
-                together = slice(index + 1 - run, index + 1)
-                due = (
-                    wanted[:, together.start - start : index + 1 - start]
-                    + feedback[:, together, index + 1 : end] @ errors[:, index + 1 : end]
-                )
-                is_kept = _dearer_half(due * price[:, together]) if is_sparse else None
-            level = (
-                due[:, 0]
-                if is_kept is None
-                else (
-                    due[:, index % run]
-                    + (feedback[:, index, None, index + 1 : together.stop] @ errors[:, index + 1 : together.stop])[:, 0]
-                )
-                * is_kept[:, index % run]
-            )
-            errors[:, index] = exact[:, index] - level.round().clamp(-greatest, greatest)
-    result = exact - errors
+    result = exact - _errors_in_turn(exact, factor, greatest, run)
     if is_sparse:  # Zeros make each channel quieter, and that would add up from layer to layer.
         before, after = ((each * (covariance @ each)).sum(1, keepdim=True) for each in (exact, result))
         result = (result * (before / after.clamp(min=1e-12)).sqrt().clamp(1, 1.5)).clamp(-greatest, greatest)
     return result.round().take_along_dim(order.argsort(1)[..., None], 1).mT.reshape(steps.shape)
+
+
+def _errors_in_turn(exact: Tensor, factor: Tensor, greatest: int, run: int) -> Tensor:
+    """From the last input to the first, each making up for those before it. Half of a `run` above 1 become zero."""
+    price = factor.diagonal(dim1=1, dim2=2)[..., None]
+    feedback, errors = (factor / price.mT).mT.contiguous(), torch.zeros_like(exact)
+    for end in range(exact.shape[1], 0, -_BLOCK):
+        start = max(end - _BLOCK, 0)
+        wanted = exact[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
+        for first in reversed(range(start, end, run)):
+            stop = first + run
+            due = wanted[:, first - start : stop - start] + feedback[:, first:stop, stop:end] @ errors[:, stop:end]
+            is_kept = _dearer_half(due * price[:, first:stop]) if run > 1 else None
+            for index in reversed(range(first, stop)):
+                level = due[:, index - first]
+                if is_kept is not None:
+                    within_run = feedback[:, index, None, index + 1 : stop] @ errors[:, index + 1 : stop]
+                    level = (level + within_run[:, 0]) * is_kept[:, index - first]
+                errors[:, index] = exact[:, index] - level.round().clamp(-greatest, greatest)
+    return errors
 
 
 def _dearer_half(costs: Tensor) -> Tensor:
