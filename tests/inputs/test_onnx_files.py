@@ -148,6 +148,18 @@ def test_a_quantized_file_keeps_its_scales_and_integers(dtype, tmp_path):
     assert compiled.report.sqnr_db["output"] > 40
 
 
+@pytest.mark.parametrize("node", ["Max (xr, bound)", "Clip (xr, bound)", "Pad (xr, pads, bound)"])
+def test_a_constant_between_two_grids_is_rounded_once(node, tmp_path):
+    text = f"""g (float[1, 64] x) => (float[1, ?] y) {{
+        xq = QuantizeLinear (x, sx, z)  xr = DequantizeLinear (xq, sx, z)
+        m = {node}
+        mq = QuantizeLinear (m, sy, z)  y = DequantizeLinear (mq, sy, z)
+    }}"""
+    numbers = {"sx": np.float32(0.17), "sy": np.float32(0.0313), "bound": np.float32(-0.4), "z": np.int8(3)}
+    path, x = onnx_file(tmp_path, text, pads=np.array([0, 2, 0, 2]), **numbers), normal(1, 64)
+    assert_same(tosac.compile(path, x, target=U85).on("npu")(x), on_onnx_runtime(path, x), tolerance=1e-4)
+
+
 @pytest.mark.parametrize(
     ("text", "example", "message"),
     [

@@ -108,6 +108,8 @@ class Quantizer:
             sources = [value for value in _reals(op) if not value.is_constant]
             grids = {self.fixed.get(self.groups.find(value)) for value in sources}
             stays = len(grids) == 1 and (grid := grids.pop()) is not None and _stays_within(op, range_of(*grid[::-1]))
+            # A bound or a filler would be rounded twice, to its operand's grid and then to the model's own.
+            stays = stays and not (_has_values_of_its_own(op) and self._ends_on_a_grid(op.output))
             spans = [self._range(value, width).span for value in sources] if len(sources) > 1 else [0.0]
             if 0 < min(spans) < max(spans) / 16 and op.kind == Kind.CONCAT:
                 self.crowded.append((op, max(spans) / min(spans)))
@@ -116,6 +118,12 @@ class Quantizer:
                 coarsened = is_unlike or self._narrows(op, width)
                 if stays or (self.groups.find(value) not in self.fixed and not coarsened):
                     self.groups.join(op.output, value)
+
+    def _ends_on_a_grid(self, value: Value) -> bool:
+        return all(
+            op and (op.kind == Kind.REQUANTIZE or (only_copies(op) and self._ends_on_a_grid(op.output)))
+            for op in self.readers[value]
+        )
 
     def _narrows(self, op: Op, width: DType) -> bool:
         """Whether a clamp keeps so little of its operand's range that it needs a grid of its own."""
@@ -292,6 +300,12 @@ def _in_width(grid: Grid, width: DType, symmetric: bool = False) -> Grid:
     if dtype is width and not (symmetric and quant.zero_point):
         return grid
     return width, grid_for(range_of(quant, dtype), width, symmetric)
+
+
+def _has_values_of_its_own(op: Op) -> bool:
+    """Other than zero, which every grid holds."""
+    numbers = (op.attrs.get(name, 0.0) for name in ("value", "low", "high"))
+    return any(each and math.isfinite(each) for each in numbers) or any(v.is_constant for v in _reals(op))
 
 
 def _stays_within(op: Op, covered: Range) -> bool:
