@@ -69,7 +69,7 @@ def test_compiling_needs_no_runtime_but_running_does(net, monkeypatch, mode, pac
     monkeypatch.setitem(sys.modules, package, None)
     compiled = net.compile(mode, npu_compiler=True, check=True)
     assert partition_of(compiled).arena_bytes is None
-    with pytest.raises(TosacError, match=rf"pip install 'tosac\[{extra}\]'"):
+    with pytest.raises(TosacError, match=rf'pip install "tosac\[{extra}\]"'):
         compiled(*net.inputs)
 
 

@@ -27,7 +27,7 @@ def test_a_refusal_has_the_converters_words():
         vgf._convert(b"not a flatbuffer", "a.tosa")
 
 
-@pytest.mark.parametrize("target, reason", [(INTEGER, r"pip install 'tosac\[vgf\]'"), (U85, "has no vgf format")])
+@pytest.mark.parametrize("target, reason", [(INTEGER, r'pip install "tosac\[vgf\]"'), (U85, "has no vgf format")])
 def test_a_missing_extra_or_another_target_is_refused_before_any_work(monkeypatch, target, reason):
     monkeypatch.setitem(sys.modules, "model_converter", None)
     with pytest.raises(tosac.TosacError, match=reason):

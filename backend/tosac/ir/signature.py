@@ -46,6 +46,8 @@ class InputSignature:
             slots = range(len(signature.tensors))
             if signature.bind(*assemble(signature.structure, slots)) != list(slots):
                 raise ValueError("the slots do not match the tensors")
+            if not all(isinstance(tensor.name, str) for tensor in signature.tensors):
+                raise TypeError("a name is not text")
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise TosacError("The description of the model's inputs is damaged. Compile it again.") from error
         return signature
