@@ -8,7 +8,7 @@ from torch import nn
 import tosac
 from judging import LITERT, MICRO, assert_right_and_whole, on_targets
 from toolkit import FLOAT, U55, U85, Net, build, draw
-from tosac.targets.ethos_u.vela import Vela, VelaCrash
+from tosac.targets.ethos_u.vela import Vela, VelaFault
 
 
 def large(*shape, gain=60.0, shift=128.0):
@@ -85,10 +85,15 @@ def test_a_layer_that_crashes_vela_is_kept_apart():
     assert_right_and_whole(U55, model, (1, 12, 5, 5, 5), activations="int16", floor=50)
 
 
+def test_a_layer_that_vela_gives_up_on_is_kept_apart():
+    model = Net(lambda layer, x: (lambda y: y.mT @ y)(layer(x)), nn.Conv2d(6, 6, (3, 5), 3))
+    assert_right_and_whole(U85, model, (1, 6, 12, 13), activations="int16", floor=35)
+
+
 def test_a_vela_that_crashes_on_anything_is_no_fault_of_a_layer(monkeypatch):
     def crash(*_):
-        raise VelaCrash("Vela crashed")
+        raise VelaFault("Vela crashed")
 
     monkeypatch.setattr(Vela, "run", crash)
-    with pytest.raises(VelaCrash):
+    with pytest.raises(VelaFault):
         build(Net(lambda x: (x + x.flip(1)).tanh()), draw((2, 8)), U55, npu_compiler=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tosac.compiler.analysis import Analysis, analyze
 from tosac.compiler.blame import LateRejection, name_of_layer
 from tosac.compiler.lowering import Part, lower
-from tosac.compiler.miscompiles import find_crash, find_miscompile
+from tosac.compiler.miscompiles import find_failure, find_miscompile
 from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build, package
 from tosac.compiler.placement import Placer
@@ -22,7 +22,7 @@ from tosac.passes.channel_ports import without_conversions
 from tosac.passes.partition import Tags
 from tosac.quantize.scales import Quantized
 from tosac.runtime.report import Report
-from tosac.targets.base import CompilerCrash, Target
+from tosac.targets.base import CompilerFault, Target
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import Op, Origin
 
@@ -107,8 +107,8 @@ def checked_build(analysis: Analysis, quantized: Quantized, target: Target, tags
         steps = lower(analysis, graph, wary, tags)
         try:
             build = package(analysis, quantized, steps, wary)
-        except CompilerCrash:
-            if not (fault := find_crash(_parts(steps), wary)):
+        except CompilerFault:
+            if not (fault := find_failure(_parts(steps), wary)):
                 raise
         else:
             fault = find_miscompile(build.bundle, _parts(build.steps), wary, analysis.sample) if options.check else None

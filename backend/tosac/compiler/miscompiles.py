@@ -13,7 +13,7 @@ from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, Runner
 from tosac.runtime.simulator import simulate_once
 from tosac.runtime.streams import Probe, Streams, probes
-from tosac.targets.base import CompilerCrash, Target
+from tosac.targets.base import CompilerFault, Target
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Origin
 
@@ -39,20 +39,20 @@ def find_miscompile(bundle: Bundle, parts: Sequence[Part], target: Target, sampl
     return None
 
 
-def find_crash(parts: Sequence[Part], target: Target) -> Miscompile | None:
-    """None if no crash comes again, or if one operator is enough for it, as with a Vela that crashes on anything."""
+def find_failure(parts: Sequence[Part], target: Target) -> Miscompile | None:
+    """None if Vela does not fail again, or if it fails on the first operator alone, as a broken one would."""
 
-    def crashes(graph: Graph) -> bool:
+    def fails(graph: Graph) -> bool:
         try:
             target.build(target.lower(graph).graph)
         except TosacError as error:
-            return isinstance(error, CompilerCrash)
+            return isinstance(error, CompilerFault)
         return False
 
-    graph = next(filter(crashes, (part.laid_out.graph for part in parts)), None)
-    if graph is None or crashes(beginning_of(graph, 1)):
+    graph = next(filter(fails, (part.laid_out.graph for part in parts)), None)
+    if graph is None or fails(beginning_of(graph, 1)):
         return None
-    return Miscompile(first_to_fail(graph, crashes), "Vela crashes on it", None)
+    return Miscompile(first_to_fail(graph, fails), "Vela fails on it", None)
 
 
 def _real_probes(bundle: Bundle, parts: Sequence[Part], sample: Sample | None) -> dict[int, Probe]:

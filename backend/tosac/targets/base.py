@@ -21,8 +21,8 @@ from tosac_schemas.manifest import Estimate, Partition, Port
 RUNTIMES = ("default", "reference", "npu")
 
 
-class CompilerCrash(TosacError):
-    """The target's own compiler crashed, which some layer may have caused."""
+class CompilerFault(TosacError):
+    """The target's own compiler crashed or gave up, which some layer may have caused."""
 
 
 class Lowered(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.disk import in_temporary_files, temporary_folder
-from tosac.targets.base import CompilerCrash
+from tosac.targets.base import CompilerFault
 from tosac.targets.boards import Board
 from tosac.targets.ethos_u.vela_config import check_section, read_config
 from tosac.targets.settings import VelaOptions
@@ -36,8 +36,8 @@ class VelaError(TosacError):
     """Vela refused a model, crashed or did not finish."""
 
 
-class VelaCrash(VelaError, CompilerCrash):
-    pass
+class VelaFault(VelaError, CompilerFault):
+    """It crashed or gave up while compiling."""
 
 
 @dataclass(frozen=True)
@@ -196,12 +196,12 @@ def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
         if failure.crash:
             # A process is killed from outside, as for lack of memory, and no layer is to blame for that.
             has_crashed_itself = failure.crash.startswith("crashed") and "Killed" not in failure.crash
-            raise (VelaCrash if has_crashed_itself else VelaError)(
+            raise (VelaFault if has_crashed_itself else VelaError)(
                 f"Vela {failure.crash}. Try another NPU, memory mode or version of ethos-u-vela. "
                 f"To report it to Arm, {_WITHOUT_VELA}."
             ) from None
         log = failure.log
-    raise VelaError(
+    raise (VelaFault if "Compilation failed" in log else VelaError)(
         f"Vela refused the model: {_complaint(log)}. Check the Vela options or try another NPU; {_WITHOUT_VELA}."
     )
 
