@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tosac.ir.evaluate import Evaluator, Watcher
-from tosac.ir.primitives import Kind, only_copies, traits
+from tosac.ir.primitives import Kind, Role, only_copies, traits
 from tosac.passes.affine import MASK_BELOW
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks
 from tosac_schemas.errors import TosacError
@@ -114,16 +114,16 @@ def _role(value: Value, producers: Mapping[Value, Op], readers: Sequence[Op | No
     return op.origin.node, op.kind, value.type, *sources, *(each and each.kind for each in readers), *weights
 
 
-def fork_before_clamp(
+def wide_before_clamp(
     op: Op, producers: Mapping[Value, Op], readers: Mapping[Value, Sequence[Op | None]]
 ) -> Value | None:
-    """The tensor that a clamp reads, perhaps through copies, if it has other readers that would set their grid."""
+    """The tensor whose whole range a clamp's grid would have to cover: one with other readers, or a pool's operand."""
     source: Op | None = op if op.kind == Kind.CLAMP else None
     while source and only_copies(source):
         if len(readers[source.inputs[0]]) > 1:
             return source.inputs[0]
         source = producers.get(source.inputs[0])
-    return None
+    return source.inputs[0] if source and traits(source).role is Role.BLENDS else None
 
 
 class Observer:
@@ -131,7 +131,7 @@ class Observer:
         readers, maskable = graph.readers(), may_hold_masks(graph)
         joined = {value for op in graph.ops if only_copies(op) and len(op.inputs) > 1 for value in op.inputs}
         producers = graph.producers()
-        joined |= {fork for op in graph.ops if (fork := fork_before_clamp(op, producers, readers))}
+        joined |= {wide for op in graph.ops if (wide := wide_before_clamp(op, producers, readers))}
         masked = holding_masks(graph, maskable)
 
         def new_statistics(value: Value) -> Statistics:

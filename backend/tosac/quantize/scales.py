@@ -19,7 +19,7 @@ from tosac.ir.primitives import Kind, grid_of, only_copies, traits
 from tosac.passes.groups import Groups
 from tosac.quantize.markers import grid_with_marker, markers_of
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
-from tosac.quantize.observe import Statistics, fork_before_clamp
+from tosac.quantize.observe import Statistics, wide_before_clamp
 from tosac.quantize.ranges import METHODS, where_it_matters
 from tosac.quantize.rules import Precisions, QuantRules
 from tosac.quantize.weights import tame_bias
@@ -127,7 +127,7 @@ class Quantizer:
 
     def _narrows(self, op: Op, width: DType) -> bool:
         """Whether a clamp keeps so little of its operand's range that it needs a grid of its own."""
-        if (shared := fork_before_clamp(op, self.producers, self.readers)) is None:
+        if (shared := wide_before_clamp(op, self.producers, self.readers)) is None:
             return False
         whole = self._range(shared, width)
         return 0 < Range(*np.clip(whole, op.attrs["low"], op.attrs["high"])).span * _NARROWING < whole.span
