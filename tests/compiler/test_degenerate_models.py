@@ -65,6 +65,36 @@ def test_exponentials_of_a_coarse_int16_grid(function):
     assert_right_and_whole(MICRO, function, large(40, 9, gain=1e5, shift=0), activations="int16")
 
 
+WIDE_LAYERS = {
+    "linear": nn.Linear(12, 12),
+    "convolution": nn.Conv2d(12, 6, 3),
+    "depthwise": nn.Conv2d(12, 12, 3, groups=12),
+    "matmul": lambda x: x @ x.flip(1),
+    "sum": lambda x: x.sum(2),
+    "mean": lambda x: x.mean(1),
+    "add": lambda x: x + x.flip(1),
+    "add_a_little": lambda x: x + x.flip(1) * 1e-3,
+    "subtract_from_a_number": lambda x: 0.1 - x,
+    "multiply": lambda x: x * x.flip(1),
+    "pool": nn.AvgPool2d(2),
+    "resize": nn.Upsample(scale_factor=2, mode="bilinear"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::tosac.TosacWarning")
+@pytest.mark.parametrize("target", [LITERT, MICRO])
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+@pytest.mark.parametrize("name", WIDE_LAYERS)
+def test_results_far_beyond_a_clamp_saturate(name, activations, target):
+    pytest.importorskip("tflite_micro" if target == MICRO else "ai_edge_litert")
+    layer, bound, x = WIDE_LAYERS[name], 1e-8, torch.randn(1, 12, 12, 12) * 5
+    model = Net(lambda x: layer(x).clamp(0, bound))
+    compiled = tosac.compile(model, x, target=target, calibration=[x], activations=activations, check=False)
+    wide = layer(x).detach()
+    is_far = wide.abs() > 0.2 * wide.std()
+    torch.testing.assert_close(compiled(x)[is_far], wide.clamp(0, bound)[is_far], atol=bound / 50, rtol=0)
+
+
 @pytest.mark.parametrize("target", [U85, MICRO])
 def test_a_layer_without_weights_keeps_its_bias(target):
     layer, samples = nn.Linear(3, 2).requires_grad_(False), draw(large(5, 3))

@@ -11,6 +11,7 @@ from tosac.ir.lowering import check_sum_fits, first_of, lazy
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
+from tosac.tflite.quantized import convert, grid_for_sum
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, Quant, Shape, TensorType, Value
 from tosac_schemas.shapes import resized
@@ -67,9 +68,23 @@ def _parameters(op: Op, channels: slice = _ALL, depthwise: bool = False) -> tupl
     return weights, lazy(sums, lambda: integer_bias(x.type, weight.type, bias.data)[channels])
 
 
+def _type_of_products(op: Op, terms: int) -> TensorType:
+    """The result's own, unless its grid is too fine for a sum of that many products."""
+    x, y = op.inputs[:2]
+    if not (x.type.quant and y.type.quant and op.output.type.quant):
+        return op.output.type
+    step = scale_of(x.type) * float(np.max(y.type.quant.scale))
+    return grid_for_sum(op.output.type, step, terms * 2 ** (x.dtype.bits + y.dtype.bits - 1))
+
+
 @lowers(Kind.CONV)
 def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
-    groups, dilation, result = op.attrs["groups"], op.attrs["dilation"], op.output.type
+    result = _type_of_products(op, math.prod(weight.shape[1:]))
+    return convert(b, _convolve(b, op, x, weight, result), op.output.type)
+
+
+def _convolve(b: TfliteBuilder, op: Op, x: Value, weight: Value, result: TensorType) -> Value:
+    groups, dilation = op.attrs["groups"], op.attrs["dilation"]
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[1:3], dilation, strict=True))
     x, options = _window(b, op, x, spans, 0)
     options |= {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]}
@@ -92,7 +107,7 @@ def _conv(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
 @lowers(Kind.LINEAR)
 def _linear(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Value:
     (outputs, inputs), (weights, bias) = weight.shape, _parameters(op)
-    count, result = x.type.size // inputs, op.output.type
+    count, result = x.type.size // inputs, _type_of_products(op, inputs)
 
     def fully_connected() -> Value:
         rows = b.reshape(x, (count, inputs))
@@ -106,14 +121,14 @@ def _linear(b: TfliteBuilder, op: Op, x: Value, weight: Value, _: Value) -> Valu
         shape = (*image.shape[:3], outputs)
         return b.emit("CONV_2D", result.with_shape(shape), image, kernels, bias, padding=VALID, **options)
 
-    return b.reshape(first_of(fully_connected, pointwise), result.shape)
+    return b.reshape(convert(b, first_of(fully_connected, pointwise), op.output.type), result.shape)
 
 
 @lowers(Kind.MATMUL)
 def _matmul(b: TfliteBuilder, op: Op, x: Value, y: Value) -> Value:
     if x.dtype is DType.INT8 and x.shape[2] * 255 * 255 >= 2**31:
         raise Unsupported(f"a product over {x.shape[2]} int8 values could overflow 32 bits")
-    return b.emit("BATCH_MATMUL", op.output.type, x, y)
+    return convert(b, b.emit("BATCH_MATMUL", _type_of_products(op, x.shape[2]), x, y), op.output.type)
 
 
 @lowers(Kind.MAX_POOL, Kind.AVG_POOL)

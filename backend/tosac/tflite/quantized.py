@@ -23,6 +23,9 @@ from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
 
 _LARGEST_GAIN = 2.0**14  # of one change of grid
+_LARGEST_GAIN_OF_A_SUM = 127
+_LARGEST_SCALED_SUM = 2.0**29  # steps, which leaves room in 32 bits for a bias and for the multiplier's shift
+_LARGEST_LITERT_RESULT = 32000  # steps. Its fast int8 kernels narrow to 16 bits before they clamp.
 _FINEST_INPUT = 2.0**-24  # of the kernels that take an exponential
 _COARSEST_INT16_INPUT = 4.99  # beyond which they overflow 32 bits
 
@@ -33,6 +36,11 @@ def _with_scale(type: TensorType, scale: float) -> TensorType:
 
 def _no_finer(type: TensorType, finest: float) -> TensorType:
     return type if scale_of(type) >= finest else _with_scale(type, finest)
+
+
+def _peak(type: TensorType) -> float:
+    assert type.quant
+    return max(map(abs, range_of(type.quant, type.dtype)))
 
 
 def exactly(number: float, like: Value) -> Value:
@@ -61,13 +69,32 @@ def _relabel(b: TfliteBuilder, x: Value, type: TensorType) -> Value:
     return lazy(type, lambda: x.data) if x.is_constant else b.emit("CAST", type, x)
 
 
+def _capped(b: TfliteBuilder, term: Value, other: Value, total: TensorType) -> Value:
+    """Without the values that saturate the total whatever the other term is, for which its grid would be coarsened."""
+    cap = _peak(other.type) + _peak(total)
+    if _peak(term.type) < max(2 * cap, scale_of(total) * _LARGEST_LITERT_RESULT):
+        return term
+    return convert(b, term, replace(term.type, quant=Quant(float(np.float32(cap / 127)))))
+
+
 def arithmetic(b: TfliteBuilder, kind: str, result: TensorType, x: Value, y: Value) -> Value:
+    may_wrap = x.dtype is DType.INT8 and not b.micro
+    if may_wrap and kind != "MUL":
+        x, y = _capped(b, x, y, result), _capped(b, y, x, result)
     first, second, wide = scale_of(x.type), scale_of(y.type), x.dtype is DType.INT16
     if kind == "MUL":
         finest = first * second * (1 if wide else 2.0**-14)
     else:
         finest = max(first, second) * (2.0**-13 if wide else 2.0**-18)
+    if may_wrap:
+        peaks = _peak(x.type), _peak(y.type)
+        finest = max(finest, (math.prod(peaks) if kind == "MUL" else sum(peaks)) / _LARGEST_LITERT_RESULT)
     return convert(b, b.elementwise(kind, _no_finer(result, finest), x, y), result)
+
+
+def grid_for_sum(result: TensorType, step: float, most_steps: float) -> TensorType:
+    """The kernels scale a sum in 32 bits before they clamp it, so on a finer grid it would wrap around."""
+    return _no_finer(result, step * max(1 / _LARGEST_GAIN_OF_A_SUM, most_steps / _LARGEST_SCALED_SUM))
 
 
 def exponential(b: TfliteBuilder, kind: str, result: TensorType, x: Value, **options: Any) -> Value:

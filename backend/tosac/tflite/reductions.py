@@ -9,7 +9,7 @@ from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import as_int32
-from tosac.tflite.quantized import convert
+from tosac.tflite.quantized import convert, grid_for_sum
 from tosac_schemas.errors import require
 from tosac_schemas.graph import DType, Op, TensorType, Value
 from tosac_schemas.shapes import around
@@ -30,8 +30,9 @@ def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
     axes, result = op.attrs["axes"], op.output.type
     if result.dtype.is_integer and not result.quant:
         x, result = as_int32(b, x), TensorType(result.shape, DType.INT32)
-    if op.kind in (Kind.SUM, Kind.MEAN):
-        check_sum_fits(x.type.size // result.size, x.type)
+    terms, adds = x.type.size // result.size, op.kind in (Kind.SUM, Kind.MEAN)
+    if adds:
+        check_sum_fits(terms, x.type)
     if op.kind == Kind.MEAN and x.rank == 4 and axes == (1, 2) and _pools_well(x, result):
         window = {"filter_height": x.shape[1], "filter_width": x.shape[2], "stride_h": 1, "stride_w": 1}
         pooled = b.emit("AVERAGE_POOL_2D", x.type.with_shape(result.shape), x, padding=VALID, **window)
@@ -41,8 +42,12 @@ def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
         runs = [(gone, math.prod(x.shape[i] for i in run)) for gone, run in itertools.groupby(long, axes.__contains__)]
         x, axes = b.reshape(x, [size for _, size in runs]), [i for i, (gone, _) in enumerate(runs) if gone]
     result = result.with_shape(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    y = b.emit(_NAMES.get(op.kind, f"REDUCE_{op.kind.upper()}"), result, x, b.ints(axes), keep_dims=True)
-    return b.reshape(b.cast(y, op.output.dtype), op.output.shape)
+    reduced = result
+    if adds and result.quant:
+        step = scale_of(x.type) / (terms if op.kind == Kind.MEAN else 1)
+        reduced = grid_for_sum(result, step, terms * 2**x.dtype.bits)
+    y = b.emit(_NAMES.get(op.kind, f"REDUCE_{op.kind.upper()}"), reduced, x, b.ints(axes), keep_dims=True)
+    return b.reshape(b.cast(convert(b, y, result), op.output.dtype), op.output.shape)
 
 
 @lowers(Kind.ARGMAX)
