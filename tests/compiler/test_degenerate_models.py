@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import tosac
-from judging import LITERT, MICRO, assert_right_and_whole, on_targets
+from judging import LITERT, MICRO, assert_right_and_whole, on_targets, shipped, worst_decibels
 from toolkit import FLOAT, U55, U85, Net, build, draw
-from tosac.targets.ethos_u.vela import Vela, VelaFault
+from tosac.targets.ethos_u.vela import Vela, VelaFault, VelaTimeout
+from tosac_serializer.tosa import read_tosa
 
 
 def large(*shape, gain=60.0, shift=128.0):
@@ -127,3 +128,18 @@ def test_a_vela_that_crashes_on_anything_is_no_fault_of_a_layer(monkeypatch):
     monkeypatch.setattr(Vela, "run", crash)
     with pytest.raises(VelaFault):
         build(Net(lambda x: (x + x.flip(1)).tanh()), draw((2, 8)), U55, npu_compiler=True)
+
+
+def test_a_layer_that_is_too_long_for_vela_moves_to_the_host(monkeypatch):
+    run = Vela.run
+
+    def impatient(vela, tosa, *arguments):
+        if len(read_tosa(tosa).ops) > 1000:
+            raise VelaTimeout("Vela did not finish")
+        return run(vela, tosa, *arguments)
+
+    monkeypatch.setattr(Vela, "run", impatient)
+    model, samples = Net(lambda x: (x * 2).topk(30).values).eval(), draw((2, 257), count=2)
+    compiled = shipped(model, samples, U55)
+    assert ["Vela did not finish" in op.reason for op in compiled.report.host_ops] == [True]
+    assert worst_decibels(model, compiled, samples) > 30

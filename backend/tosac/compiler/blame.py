@@ -1,10 +1,13 @@
 """Finding the source nodes that are to blame when a partition fails after its trials have passed."""
 
 import bisect
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Origin
+
+_FEWEST_TO_STALL = 2000  # operators. Vela's time grows with up to the cube of their number.
 
 
 class LateRejection(Unsupported):
@@ -19,6 +22,17 @@ class LateRejection(Unsupported):
 def name_of_layer(origin: Origin) -> str:
     name = origin.module or origin.node or "A copy"
     return f"{name} ({origin.source})" if origin.source else name
+
+
+def too_long_to_compile(partitions: Iterable[Graph]) -> LateRejection | None:
+    """For the layer that was unrolled into most of the longest partition, if there is one."""
+    ops = max((graph.ops for graph in partitions), key=len)
+    node, count = Counter(op.origin.node for op in ops).most_common(1)[0]
+    if not node or count < max(_FEWEST_TO_STALL, len(ops) / 2):
+        return None
+    origin = next(op.origin for op in ops if op.origin.node == node)
+    reason = Unsupported(f"it takes {count:,} operators, and Vela did not finish on them", "raise Vela's timeout")
+    return LateRejection({origin: reason})
 
 
 def first_to_fail(graph: Graph, fails: Callable[[Graph], bool]) -> Origin:

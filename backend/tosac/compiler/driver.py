@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from tosac.compiler.analysis import Analysis, analyze
-from tosac.compiler.blame import LateRejection, name_of_layer
+from tosac.compiler.blame import LateRejection, name_of_layer, too_long_to_compile
 from tosac.compiler.lowering import Part, lower
 from tosac.compiler.miscompiles import find_failure, find_miscompile
 from tosac.compiler.options import Options
@@ -22,7 +22,7 @@ from tosac.passes.channel_ports import without_conversions
 from tosac.passes.partition import Tags
 from tosac.quantize.scales import Quantized
 from tosac.runtime.report import Report
-from tosac.targets.base import CompilerFault, Target
+from tosac.targets.base import CompilerFault, CompilerTimeout, Target
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import Op, Origin
 
@@ -107,6 +107,8 @@ def checked_build(analysis: Analysis, quantized: Quantized, target: Target, tags
         steps = lower(analysis, graph, wary, tags)
         try:
             build = package(analysis, quantized, steps, wary)
+        except CompilerTimeout as timeout:
+            raise too_long_to_compile(part.lowered.graph for part in _parts(steps)) or timeout from None
         except CompilerFault:
             if not (fault := find_failure(_parts(steps), wary)):
                 raise

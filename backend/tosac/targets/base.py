@@ -25,6 +25,10 @@ class CompilerFault(TosacError):
     """The target's own compiler crashed or gave up, which some layer may have caused."""
 
 
+class CompilerTimeout(TosacError):
+    """The target's own compiler was stopped before it finished."""
+
+
 class Lowered(NamedTuple):
     graph: Graph
     values: Mapping[Value, Value]  # for each mid tensor, the one that holds it

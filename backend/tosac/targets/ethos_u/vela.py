@@ -13,7 +13,7 @@ import numpy as np
 
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.disk import in_temporary_files, temporary_folder
-from tosac.targets.base import CompilerFault
+from tosac.targets.base import CompilerFault, CompilerTimeout
 from tosac.targets.boards import Board
 from tosac.targets.ethos_u.vela_config import check_section, read_config
 from tosac.targets.settings import VelaOptions
@@ -38,6 +38,10 @@ class VelaError(TosacError):
 
 class VelaFault(VelaError, CompilerFault):
     """It crashed or gave up while compiling."""
+
+
+class VelaTimeout(VelaError, CompilerTimeout):
+    """It did not finish in time."""
 
 
 @dataclass(frozen=True)
@@ -188,7 +192,7 @@ def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
             return log
     except ChildFailed as failure:
         if failure.timed_out:
-            raise VelaError(
+            raise VelaTimeout(
                 f"Vela did not finish in {timeout:g} s and was stopped. Raise its timeout, or compile a smaller model."
             ) from None
         if "[Errno " in str(failure) and not failure.crash:  # The only files that Vela touches are in `folder`.
