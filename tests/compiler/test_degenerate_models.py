@@ -7,7 +7,7 @@ from torch import nn
 
 import tosac
 from judging import LITERT, MICRO, assert_right_and_whole, on_targets, shipped, worst_decibels
-from toolkit import FLOAT, U55, U85, Net, build, draw
+from toolkit import FLOAT, U55, U85, Net, build, draw, settled
 from tosac.targets.ethos_u.vela import Vela, VelaFault, VelaTimeout
 from tosac_serializer.tosa import read_tosa
 
@@ -88,12 +88,29 @@ WIDE_LAYERS = {
 @pytest.mark.parametrize("name", WIDE_LAYERS)
 def test_results_far_beyond_a_clamp_saturate(name, activations, target):
     pytest.importorskip("tflite_micro" if target == MICRO else "ai_edge_litert")
-    layer, bound, x = WIDE_LAYERS[name], 1e-8, torch.randn(1, 12, 12, 12) * 5
-    model = Net(lambda x: layer(x).clamp(0, bound))
+    layer, bound = settled(WIDE_LAYERS[name]), 1e-8
+    ((x,),) = draw(large(1, 12, 12, 12, gain=5, shift=0), count=1)
+    model = Net(lambda layer, x: layer(x).clamp(0, bound), layer).eval()
     compiled = tosac.compile(model, x, target=target, calibration=[x], activations=activations, check=False)
     wide = layer(x).detach()
     is_far = wide.abs() > 0.2 * wide.std()
     torch.testing.assert_close(compiled(x)[is_far], wide.clamp(0, bound)[is_far], atol=bound / 50, rtol=0)
+
+
+def test_a_long_softmax_of_like_values_is_not_for_neutron():
+    pytest.importorskip("tflite_micro")
+    model, samples = Net(lambda x: (x.sigmoid() * 0.3).softmax(-1)).eval(), draw((2, 1030))
+    compiled = shipped(model, samples, "neutron-imxrt700")
+    assert len(compiled.report.host_ops) == 1
+    assert worst_decibels(model, compiled, samples) > 40
+
+
+def test_a_steep_channel_leaves_the_grid_of_the_others_alone():
+    layer = nn.Conv2d(2, 2, 1, groups=2, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.tensor([1e4, 1e-2]).view(2, 1, 1, 1))
+    model, gains = Net(lambda layer, x: layer(x).clamp(-1, 1), layer).eval(), torch.tensor([0.0, 30.0]).view(2, 1, 1)
+    samples = draw(lambda: torch.randn(1, 2, 8, 8) * gains)
+    assert worst_decibels(model, shipped(model, samples, MICRO, equalize=False), samples) > 30
 
 
 @pytest.mark.parametrize("target", [U85, MICRO])

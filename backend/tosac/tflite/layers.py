@@ -74,7 +74,7 @@ def _type_of_products(op: Op, terms: int) -> TensorType:
     if not (x.type.quant and y.type.quant and op.output.type.quant):
         return op.output.type
     step = scale_of(x.type) * float(np.max(y.type.quant.scale))
-    return grid_for_sum(op.output.type, step, terms * 2 ** (x.dtype.bits + y.dtype.bits - 1))
+    return grid_for_sum(op.output.type, step * terms * 2 ** (x.dtype.bits + y.dtype.bits - 1))
 
 
 @lowers(Kind.CONV)

@@ -23,7 +23,6 @@ from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, constant
 
 _LARGEST_GAIN = 2.0**14  # of one change of grid
-_LARGEST_GAIN_OF_A_SUM = 127
 _LARGEST_SCALED_SUM = 2.0**29  # steps, which leaves room in 32 bits for a bias and for the multiplier's shift
 _LARGEST_LITERT_RESULT = 32000  # steps. Its fast int8 kernels narrow to 16 bits before they clamp.
 _FINEST_INPUT = 2.0**-24  # of the kernels that take an exponential
@@ -71,7 +70,7 @@ def _relabel(b: TfliteBuilder, x: Value, type: TensorType) -> Value:
 
 def _capped(b: TfliteBuilder, term: Value, other: Value, total: TensorType) -> Value:
     """Without the values that saturate the total whatever the other term is, for which its grid would be coarsened."""
-    cap = _peak(other.type) + _peak(total)
+    cap = (_peak(other.type) + _peak(total)) * 1.1  # with room for rounding
     if _peak(term.type) < max(2 * cap, scale_of(total) * _LARGEST_LITERT_RESULT):
         return term
     return convert(b, term, replace(term.type, quant=Quant(float(np.float32(cap / 127)))))
@@ -92,9 +91,9 @@ def arithmetic(b: TfliteBuilder, kind: str, result: TensorType, x: Value, y: Val
     return convert(b, b.elementwise(kind, _no_finer(result, finest), x, y), result)
 
 
-def grid_for_sum(result: TensorType, step: float, most_steps: float) -> TensorType:
+def grid_for_sum(result: TensorType, reach: float) -> TensorType:
     """The kernels scale a sum in 32 bits before they clamp it, so on a finer grid it would wrap around."""
-    return _no_finer(result, step * max(1 / _LARGEST_GAIN_OF_A_SUM, most_steps / _LARGEST_SCALED_SUM))
+    return _no_finer(result, reach / _LARGEST_SCALED_SUM)
 
 
 def exponential(b: TfliteBuilder, kind: str, result: TensorType, x: Value, **options: Any) -> Value:

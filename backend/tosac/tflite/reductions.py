@@ -45,7 +45,7 @@ def _reduce(b: TfliteBuilder, op: Op, x: Value) -> Value:
     reduced = result
     if adds and result.quant:
         step = scale_of(x.type) / (terms if op.kind == Kind.MEAN else 1)
-        reduced = grid_for_sum(result, step, terms * 2**x.dtype.bits)
+        reduced = grid_for_sum(result, step * terms * 2**x.dtype.bits)
     y = b.emit(_NAMES.get(op.kind, f"REDUCE_{op.kind.upper()}"), reduced, x, b.ints(axes), keep_dims=True)
     return b.reshape(b.cast(convert(b, y, result), op.output.dtype), op.output.shape)
 

@@ -18,6 +18,7 @@ from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
 # The int8 kernel's sum has 12 whole bits. The int16 one gives no value less than exp(-10), which adds up.
 _LONGEST_SOFTMAX = {DType.INT8: 4095, DType.INT16: 256}
 _LONGEST_INT8_RESULT = 511  # a longer row that is nearly flat aborts the kernel
+_LEAST_PEAK = 1 / 16  # If no probability of a long row can reach this, every row is nearly flat.
 _LONGEST_INT16_NORM = 2048  # one square can be as large as this many times their mean
 _SPARSE_PEAK = 10  # in standard deviations, which only a row that is mostly flat can reach
 _COARSE_STEPS = 64
@@ -43,16 +44,23 @@ def _fine_softmax(b: TfliteBuilder, x: Value) -> Value:
     return exponential(b, "SOFTMAX", TensorType(x.shape, DType.INT16, FINE_SOFTMAX), x, beta=1.0)
 
 
+def _long_int8_softmax(b: TfliteBuilder, x: Value, result: TensorType) -> Value:
+    can_stand_out = scale_of(x.type) * 255 > math.log(x.shape[-1] * _LEAST_PEAK)
+    require(can_stand_out, f"its {x.shape[-1]} values are so alike that int8 cannot hold their softmax")
+    return exponential(b, "SOFTMAX", result, x, beta=1.0)
+
+
 @lowers(Kind.SOFTMAX)
 def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     rows, result = x if x.rank <= 4 else b.reshape(x, (-1, x.shape[-1])), op.output.type
     if not result.quant:
         return b.reshape(b.emit("SOFTMAX", rows.type, rows, beta=1.0), x.shape)
     _check_length(x, _LONGEST_SOFTMAX[x.dtype])
-    attempts = [lambda: exponential(b, "SOFTMAX", result, rows, beta=1.0)]
-    if x.shape[-1] > _LONGEST_INT8_RESULT:
-        attempts.insert(0, lambda: _fine_softmax(b, rows))
-    return b.reshape(convert(b, first_of(*attempts), result), x.shape)
+    if x.shape[-1] <= _LONGEST_INT8_RESULT:
+        y = exponential(b, "SOFTMAX", result, rows, beta=1.0)
+    else:
+        y = first_of(lambda: _fine_softmax(b, rows), lambda: _long_int8_softmax(b, rows, result))
+    return b.reshape(convert(b, y, result), x.shape)
 
 
 @lowers(Kind.ATTEND, quantized=True)
