@@ -18,6 +18,7 @@ from tosac_serializer.mlir import write_mlir
 from tosac_serializer.tosa import read_tosa, write_tosa
 
 _MOST_WEIGHTS_KEPT = 1 << 27  # The simulator holds each in up to eight bytes.
+_MOST_KEPT_FOR_A_FEW_RUNS = 1 << 20
 
 
 class TosaTarget(Target):
@@ -44,7 +45,7 @@ class TosaTarget(Target):
 
     def simulator(self, graph: Graph, many_runs: bool) -> Runner:
         weights = sum(value.type.size for value in graph.constants())
-        keeps_weights = many_runs and weights <= _MOST_WEIGHTS_KEPT
+        keeps_weights = weights <= (_MOST_WEIGHTS_KEPT if many_runs else _MOST_KEPT_FOR_A_FEW_RUNS)
         return Simulator(graph) if keeps_weights else functools.partial(simulate_once, graph)
 
     @classmethod
