@@ -6,7 +6,7 @@ from torch import nn
 
 import tosac
 from toolkit import Net, settled
-from tosac.runtime.simulator import Simulator, Unpredictable
+from tosac.runtime.simulator import Unpredictable, interpreter
 
 INT, INT16 = "tosa-1.0+int", "tosa-1.0+int+int16"
 
@@ -48,12 +48,14 @@ def test_unlike_ranges_in_one_scale(rows):
     assert not build(Detector().eval(), rows, INT16, activations="int16").report.warnings
 
 
-@pytest.mark.parametrize("error", [Unpredictable("ADD has an unpredictable result"), MemoryError("no room")])
-def test_a_check_that_cannot_finish_is_a_warning(net, images, monkeypatch, error):
+@pytest.mark.parametrize("weights_kept", [0, 1 << 20])
+@pytest.mark.parametrize("error", [Unpredictable("the sum overflows"), MemoryError("no room")])
+def test_a_check_that_cannot_finish_is_a_warning(net, images, monkeypatch, error, weights_kept):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(Simulator, "trace", fail)
+    monkeypatch.setattr("tosac.targets.tosa._MOST_KEPT_FOR_A_FEW_RUNS", weights_kept)
+    monkeypatch.setattr(interpreter, "find_kernel", lambda *_: lambda op: fail)
     with pytest.warns(tosac.TosacWarning, match=str(error)):
         assert build(net, images).report.partitions
 
