@@ -66,11 +66,17 @@ def test_exponentials_of_a_coarse_int16_grid(function):
     assert_right_and_whole(MICRO, function, large(40, 9, gain=1e5, shift=0), activations="int16")
 
 
+def attention_with_little_focus(rows):
+    return nn.functional.scaled_dot_product_attention(rows / 20, rows / 20, rows)
+
+
 WIDE_LAYERS = {
     "linear": nn.Linear(12, 12),
     "convolution": nn.Conv2d(12, 6, 3),
     "depthwise": nn.Conv2d(12, 12, 3, groups=12),
     "matmul": lambda x: x @ x.flip(1),
+    "attention": lambda x: attention_with_little_focus(x.reshape(1, 1, 144, 12)),
+    "group_norm": nn.GroupNorm(3, 12),
     "sum": lambda x: x.sum(2),
     "mean": lambda x: x.mean(1),
     "add": lambda x: x + x.flip(1),
@@ -95,6 +101,17 @@ def test_results_far_beyond_a_clamp_saturate(name, activations, target):
     wide = layer(x).detach()
     is_far = wide.abs() > 0.2 * wide.std()
     torch.testing.assert_close(compiled(x)[is_far], wide.clamp(0, bound)[is_far], atol=bound / 50, rtol=0)
+
+
+@pytest.mark.parametrize("target", [LITERT, MICRO])
+@pytest.mark.parametrize("width", [5, 64, 200, 768])
+def test_an_int16_norm_serves_a_quiet_row_beside_a_loud_one(width, target):
+    pytest.importorskip("tflite_micro" if target == MICRO else "ai_edge_litert")
+    torch.manual_seed(0)
+    model, x = nn.LayerNorm(width, eps=1e-12).eval(), torch.randn(8, width) / 1000
+    x[0] = torch.linspace(-1, 1, width)
+    compiled = tosac.compile(model, x, target=target, calibration=[x], activations="int16", calibration_method="minmax")
+    assert worst_decibels(model, compiled, [(x,)]) > 20
 
 
 def test_a_long_softmax_of_like_values_is_not_for_neutron():

@@ -89,6 +89,11 @@ def most_steps(type: TensorType) -> int:
     return max(abs(limit - zero_of(type)) for limit in type.dtype.limits)
 
 
+def peak_of(type: TensorType) -> float:
+    """The greatest magnitude that its grid holds."""
+    return scale_of(type) * most_steps(type)
+
+
 def whole_part(reals: Array) -> Array:
     """Of a grid's levels, among which a whole number may have come out just too small."""
     return np.asarray(np.trunc(reals * (1 + 1e-6)))

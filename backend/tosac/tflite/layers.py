@@ -69,7 +69,7 @@ def _parameters(op: Op, channels: slice = _ALL, depthwise: bool = False) -> tupl
 
 
 def _type_of_products(op: Op, terms: int) -> TensorType:
-    """The result's own, unless its grid is too fine for a sum of that many products."""
+    """The result's own, unless its grid is too fine for a sum of that many products, with room for a bias."""
     x, y = op.inputs[:2]
     if not (x.type.quant and y.type.quant and op.output.type.quant):
         return op.output.type

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.grids import range_of, scale_of, to_integers, to_reals, whole_part, zero_of
+from tosac.ir.grids import peak_of, range_of, scale_of, to_integers, to_reals, whole_part, zero_of
 from tosac.ir.lowering import TABLE, first_of, lazy
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
@@ -35,11 +35,6 @@ def _with_scale(type: TensorType, scale: float) -> TensorType:
 
 def _no_finer(type: TensorType, finest: float) -> TensorType:
     return type if scale_of(type) >= finest else _with_scale(type, finest)
-
-
-def _peak(type: TensorType) -> float:
-    assert type.quant
-    return max(map(abs, range_of(type.quant, type.dtype)))
 
 
 def exactly(number: float, like: Value) -> Value:
@@ -70,8 +65,8 @@ def _relabel(b: TfliteBuilder, x: Value, type: TensorType) -> Value:
 
 def _capped(b: TfliteBuilder, term: Value, other: Value, total: TensorType) -> Value:
     """Without the values that saturate the total whatever the other term is, for which its grid would be coarsened."""
-    cap = (_peak(other.type) + _peak(total)) * 1.1  # with room for rounding
-    if _peak(term.type) < max(2 * cap, scale_of(total) * _LARGEST_LITERT_RESULT):
+    cap = (peak_of(other.type) + peak_of(total)) * 1.1  # with room for rounding
+    if peak_of(term.type) < max(2 * cap, scale_of(total) * _LARGEST_LITERT_RESULT):
         return term
     return convert(b, term, replace(term.type, quant=Quant(float(np.float32(cap / 127)))))
 
@@ -86,7 +81,7 @@ def arithmetic(b: TfliteBuilder, kind: str, result: TensorType, x: Value, y: Val
     else:
         finest = max(first, second) * (2.0**-13 if wide else 2.0**-18)
     if may_wrap:
-        peaks = _peak(x.type), _peak(y.type)
+        peaks = peak_of(x.type), peak_of(y.type)
         finest = max(finest, (math.prod(peaks) if kind == "MUL" else sum(peaks)) / _LARGEST_LITERT_RESULT)
     return convert(b, b.elementwise(kind, _no_finer(result, finest), x, y), result)
 
@@ -211,7 +206,7 @@ def _cast(b: TfliteBuilder, op: Op, x: Value) -> Value:
         return b.cast(_truncated(b, x), result.dtype)
     assert result.quant
     if source.dtype is DType.INT32:  # by way of int16, in steps large enough to span the result's range
-        step = math.ceil(max(map(abs, range_of(result.quant, result.dtype))) / 32767)
+        step = math.ceil(peak_of(result) / 32767)
         x = binary(b, "DIV", x, step) if step > 1 else x
         x = binary(b, "MAXIMUM", binary(b, "MINIMUM", x, 32767), -32768)
         return convert(b, b.emit("CAST", TensorType(x.shape, DType.INT16, Quant(float(step))), x), result)

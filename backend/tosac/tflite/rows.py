@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from tosac.ir.grids import most_steps, range_of, scale_of
+from tosac.ir.grids import peak_of, range_of, scale_of
 from tosac.ir.lowering import check_sum_fits, first_of, lazy
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.kernels import FINE_SOFTMAX
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import as_int32, binary
-from tosac.tflite.quantized import arithmetic, convert, exactly, exponential
+from tosac.tflite.quantized import arithmetic, convert, exactly, exponential, grid_for_sum
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
 
@@ -70,7 +70,8 @@ def _attend(b: TfliteBuilder, op: Op, scores: Value, values: Value) -> Value:
     # The product takes no zero point, and LiteRT does not requantize one away within int16.
     halves = binary(b, "DIV", as_int32(b, _fine_softmax(b, scores), 32768), 2)
     weights = b.emit("CAST", _int16(scores.type, 1 / 32768), halves)
-    product = b.emit("BATCH_MATMUL", _finer(op.output.type), weights, convert(b, values, _finer(values.type)))
+    sums = grid_for_sum(_finer(op.output.type), peak_of(values.type))  # The weights add up to one.
+    product = b.emit("BATCH_MATMUL", sums, weights, convert(b, values, _finer(values.type)))
     return convert(b, product, op.output.type)
 
 
@@ -99,9 +100,18 @@ def _inverse_root(b: TfliteBuilder, squares: Value, eps: Value | None, least: in
     result = _spanning(squares, 1 / math.sqrt(floor))
     if b.micro:
         return b.emit("RSQRT", result, binary(b, "MAXIMUM", squares, floor))
-    # LiteRT's kernel interpolates, far too coarsely near zero. Scales cancel out, so all norms share this table.
+    # LiteRT's kernel interpolates, far too coarsely near zero. Scales cancel out, so norms share this table.
     table = lazy(result.with_shape([32768]), lambda: np.rint(32767 * np.sqrt(least / np.arange(32768).clip(least))))
     return b.emit("GATHER", result, table, as_int32(b, squares))
+
+
+def _least_trusted_steps(count: int) -> int:
+    """Of the mean square of a row that was brought near 1. Fewer would let quieter rows reach their full size.
+
+    But under a quarter of `count` most squares have rounded to zero, and under 16 every row's gain is coarse.
+    Each of the three costs LiteRT a table.
+    """
+    return 16 if count <= 64 else 64 if count <= 256 else 256
 
 
 def _normalize_sparse(b: TfliteBuilder, d: Value, reach: float, top: float, eps: float, result: TensorType) -> Value:
@@ -143,7 +153,7 @@ def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
     step = reach**2 / 32767  # of the squares
     if x.dtype is DType.INT8 and gains.max() == 1:  # which then add less error than the operand's own rounding
         top = reach**2 / (4 if centered else 1) + eps
-        is_sparse = result.dtype is DType.INT8 and scale_of(result) * most_steps(result) > _SPARSE_PEAK
+        is_sparse = result.dtype is DType.INT8 and peak_of(result) > _SPARSE_PEAK
         if is_sparse and eps < top * _COARSE_STEPS / 32767:
             return b.reshape(convert(b, _normalize_sparse(b, d, reach, top, eps, result), result), x.shape)
         inverse = _inverse_rms(b, d, reach, top, exactly(eps, d) if eps > step / 8 else None, 1)
@@ -155,6 +165,6 @@ def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
         if eps > step / 32767:
             once = arithmetic(b, "MUL", _int16(rough.type, scale_of(rough.type) * eps), rough, exactly(eps, rough))
             scaled_eps = arithmetic(b, "MUL", _spanning(rough, _SLACK), once, rough)
-        inverse = _inverse_rms(b, d, reach, _SLACK, scaled_eps, 256)
+        inverse = _inverse_rms(b, d, reach, _SLACK, scaled_eps, _least_trusted_steps(count))
     product = arithmetic(b, "MUL", _finer(result) if result.dtype is DType.INT8 else result, d, inverse)
     return b.reshape(convert(b, product, result), x.shape)

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from tosac.ir.grids import most_steps, scale_of, zero_of
+from tosac.ir.grids import most_steps, peak_of, scale_of, zero_of
 from tosac.ir.lowering import check_sum_fits, first_of
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
@@ -150,7 +150,7 @@ def _softmax(b: TosaBuilder, op: Op, x: Value) -> Value:
 def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
     source, factor = op.inputs[0].type, scale_of(op.inputs[1].type)
     greatest = scores.shape[-1] * _GREATEST_EXPONENTIAL
-    _check_reach(factor * most_steps(op.inputs[1].type), op.output.type)
+    _check_reach(peak_of(op.inputs[1].type), op.output.type)
 
     def weighted(weights: Value, zero: int) -> Value:
         zeros = b.scalar(zero, weights.dtype), b.scalar(zero_of(op.inputs[1].type), values.dtype)
@@ -222,7 +222,7 @@ def _root(b: TosaBuilder, op: Op, squares: Value, unit: float) -> Value:
 @lowers(Kind.MAGNITUDE, quantized=True)
 def _magnitude(b: TosaBuilder, op: Op, *parts: Value) -> Value:
     types = [value.type for value in op.inputs]
-    step = math.hypot(*(scale_of(type) * most_steps(type) for type in types)) / 2**14.9
+    step = math.hypot(*map(peak_of, types)) / 2**14.9
     wide = [to_int32(b, x, type, scale_of(type) / step) for x, type in zip(parts, types, strict=True)]
     squares = functools.reduce(functools.partial(b.emit, "ADD"), (b.binary("MUL", x, x) for x in wide))
     return _root(b, op, squares, step**2)
