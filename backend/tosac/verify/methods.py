@@ -15,7 +15,7 @@ from tosac.runtime.executor import Executor, States
 from tosac.targets.base import runners
 from tosac.verify.compare import Comparison, poor_db
 from tosac.verify.ranked import aligned
-from tosac.verify.selfcheck import Findings, describe_loss, with_findings, worst_failing
+from tosac.verify.selfcheck import Findings, describe_loss, describe_lost_zeros, with_findings, worst_failing
 from tosac.verify.verification import Verification
 from tosac_schemas.errors import in_method
 
@@ -77,7 +77,9 @@ def self_check_methods(
         names = list(output_names(manifest.program.output_structure))
         index = worst_failing(judged, poor_db(manifest))
         figures = {output: round(each.plain.db, 1) for output, each in zip(names, judged, strict=True)}
-        return figures, None if index is None else f"{describe_loss(names[index], judged[index])} {_REMEDY}"
+        if index is None:
+            return figures, describe_lost_zeros(names, judged)
+        return figures, f"{describe_loss(names[index], judged[index])} {_REMEDY}"
 
     called = dict.fromkeys(call.method for call in calls)
     return {**bundles, **{name: with_findings(bundles[name], functools.partial(compared, name)) for name in called}}

@@ -25,6 +25,7 @@ Findings = tuple[dict[str, float], str | None]  # each output's signal to noise,
 _LEAST_CALLS = 3
 _LEAST_AGREEMENT = 0.93
 _CLEAR_DB = 25.0
+_ROUNDING_AROUND_ZERO = 1e-4
 _UNEXPLAINED = "Quantization does not explain that. Run compiled.verify(data), or tosac verify, to find the fault."
 _REMEDY = (
     "State what must hold with metric= and min_metric= (--metric, --min-metric), or min_sqnr_db=, and tosac finds "
@@ -70,7 +71,7 @@ def _compared(build: Build, blueprint: Blueprint) -> Findings:
     figures = {name: round(each.plain.db, 1) for name, each in zip(names, judged, strict=True)}
     poor = min(poor_db(build.bundle.manifest), math.inf if options.min_sqnr_db is None else options.min_sqnr_db)
     if (index := worst_failing(judged, poor)) is None:
-        return figures, None
+        return figures, None if options.metric else describe_lost_zeros(names, judged)
     worst, finding = judged[index], describe_loss(names[index], judged[index])
     if worst.plain.db < poor and index not in ranked and not _is_explained(blueprint, calls, index, worst, poor):
         return figures, f"{finding} {_UNEXPLAINED}"
@@ -97,6 +98,18 @@ def describe_loss(name: str, output: Fidelity) -> str:
     same, count = output.decisions
     changes = f", and {count - same} of {count} decisions change" * _changes_decisions(output)
     return f"{name} is only {output.db:.1f} dB above its noise{output.where}{changes}."
+
+
+def describe_lost_zeros(names: Sequence[str], judged: Sequence[Fidelity]) -> str | None:
+    """Of the first output that should be all zeros and is not, which no ratio can judge."""
+    for name, output in zip(names, judged, strict=True):
+        error = math.sqrt(output.plain.noise / max(output.plain.count, 1))
+        if not output.plain.signal and error > _ROUNDING_AROUND_ZERO:
+            return (
+                f"The model's {name} is all zeros on the samples checked, but the compiled one is off by {error:.2g} "
+                "(root mean square). Check it with compiled.verify(data), on data for which it is not zero."
+            )
+    return None
 
 
 def _loses_its_job(output: Fidelity, poor: float) -> bool:
