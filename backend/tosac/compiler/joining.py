@@ -19,7 +19,7 @@ from tosac.ir.held import Complex, Held, Rows
 from tosac.ir.integer_bounds import greatest
 from tosac.ir.primitives import Kind
 from tosac.ir.shuffle import inverse_of
-from tosac.ir.structure import output_names, unique
+from tosac.ir.structure import unique
 from tosac.passes.integers import Carried, Grid, keep_integers
 from tosac.passes.peepholes import share_duplicates
 from tosac.runtime.ports import encode
@@ -137,9 +137,7 @@ class _Joiner:
         states = [] if self.analysis.shares_states else states
         whole, input_grids, output_grids = keep_integers(share_duplicates(self.builder.graph(inputs, outputs)), states)
 
-        buffers = [state.name for state in model.states]
-        entering = [*(tensor.name for tensor in model.signature.tensors), *buffers]
-        leaving = [*output_names(model.output_structure), *(f"{name}_next" for name in buffers)]
+        entering, leaving = model.port_names()
         names = unique([*entering, *leaving, *(f"{leaving[index]}_rows" for index in counts)])
         marks = {tie.input: tie.name for tie in ties} | {len(inputs) + tie.output: tie.name for tie in ties}
         sources = [self.first_ports.get(value) for value in (*graph.inputs, *graph.outputs)] + [None] * len(counts)

@@ -17,7 +17,7 @@ from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
 from tosac.compiler.tied_tables import notes_on_tied_tables
 from tosac.ir.grids import scale_of, zero_of
-from tosac.ir.structure import output_names, unique
+from tosac.ir.structure import unique
 from tosac.passes.channel_ports import Channels, without_conversions
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
@@ -186,9 +186,7 @@ def _ports(
     analysis: Analysis, graph: Graph, units: Mapping[Value, Channels], part: Part, is_whole: bool
 ) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     """A port that is also one of the model's own takes its name."""
-    model, buffers = analysis.model, [state.name for state in analysis.model.states]
-    inputs = [*(tensor.name for tensor in analysis.model.signature.tensors), *buffers]
-    outputs = [*output_names(model.output_structure), *(f"{name}_next" for name in buffers)]
+    inputs, outputs = analysis.model.port_names()
     entering = list(zip(inputs, map({t.input: t.name for t in analysis.ties}.get, range(len(inputs))), strict=True))
     leaving = list(zip(outputs, map({t.output: t.name for t in analysis.ties}.get, range(len(outputs))), strict=True))
     as_input, as_output = dict(zip(graph.inputs, entering, strict=True)), dict(zip(graph.outputs, leaving, strict=True))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tosac.ir.held import CpuImporter
 from tosac.ir.signature import InputSignature
-from tosac.ir.structure import Structure
+from tosac.ir.structure import Structure, output_names
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, Graph, Origin, Value
 
@@ -66,6 +66,12 @@ class Model:
     import_for_cpu: CpuImporter
     narrows_floats: bool = False  # it computes in float64 or complex128, which the mid operators lack
     converts_at_ports: bool = True  # A delegate of ExecuTorch does not: its ports must have the program's own types.
+
+    def port_names(self) -> tuple[list[str], list[str]]:
+        """Of its inputs and of its outputs, each followed by its buffers."""
+        buffers = [state.name for state in self.states]
+        inputs = [*(tensor.name for tensor in self.signature.tensors), *buffers]
+        return inputs, [*output_names(self.output_structure), *(f"{name}_next" for name in buffers)]
 
 
 def in_order(

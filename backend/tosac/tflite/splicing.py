@@ -101,8 +101,9 @@ class _Splicer:
         alone = _alone(op)
         if op.kind == Kind.HOST:
             body = alone
-        elif self.trial(op):
-            body = schedule(for_the_cpu(alone)) if in_c else alone
         else:
-            body = self._in_builtins(op)
+            try:
+                body = self._in_builtins(op)
+            except Unsupported:
+                body = schedule(for_the_cpu(alone)) if in_c else alone
         return self.inline(body, replace(op, inputs=alone.inputs), values)
