@@ -12,7 +12,7 @@ from tosac.ir.evaluate import is_scalar
 from tosac.ir.model import Model, Node, Rejections
 from tosac.ir.primitives import Kind, traits
 from tosac.passes.channel_ports import ChannelPorts, with_unit_ports
-from tosac.passes.constants import share_weights
+from tosac.passes.constants import bind_host_constants, share_weights
 from tosac.passes.floats import in_float32
 from tosac.passes.guards import exact_for_the_host
 from tosac.passes.inline import inline_nodes
@@ -98,7 +98,7 @@ class Placer:
                 hosted = {op.origin.node for op in graph.ops if op.kind == Kind.HOST}  # No output needs the others.
                 causes = ((node, rejections.get(name)) for name, node in model.nodes.items() if name in hosted)
                 host_ops = tuple(host_op(node, why) for node, why in causes if why)
-                return Placement(run_passes(graph, share_weights), rejections, host_ops)
+                return Placement(run_passes(graph, share_weights, bind_host_constants), rejections, host_ops)
             assert not found.keys() <= rejections.keys(), f"{list(found)} are on the host already"
             rejections = {**found, **rejections}
 

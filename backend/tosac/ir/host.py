@@ -58,6 +58,9 @@ class Operand:
     index: int
     dtype: torch.dtype | None
 
+    def typed(self, value: Any) -> Any:
+        return value if self.dtype is None else as_pairs(value).to(self.dtype)
+
 
 @dataclass(frozen=True)
 class HostCall:
@@ -77,11 +80,21 @@ class HostCall:
 
         return fill(self.args), {key: fill(value) for key, value in self.kwargs.items()}
 
+    def with_constants(self, constants: Mapping[int, torch.Tensor]) -> "HostCall":
+        """The operands at those indices become arguments, and the others move up."""
+
+        def bound(operand: Operand) -> Any:
+            if operand.index in constants:
+                return operand.typed(constants[operand.index])
+            return Operand(operand.index - sum(index < operand.index for index in constants), operand.dtype)
+
+        return HostCall(self.name, *self.arguments(bound))
+
     def __call__(self, operands: Sequence[Any], settles_ties: bool = True) -> list[Any]:
         def tensor(operand: Operand) -> Any:
             value = operands[operand.index]
             value = value.clone(memory_format=torch.contiguous_format) if "as_strided" in self.name else value
-            return value if operand.dtype is None else as_pairs(value).to(operand.dtype)
+            return operand.typed(value)
 
         args, kwargs = self.arguments(tensor)
         settled = WITH_TIES_SETTLED.get(self.name) if settles_ties else None

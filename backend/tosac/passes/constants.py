@@ -1,10 +1,11 @@
-"""Giving equal weights one identity again, after the passes that worked on each layer's own copy."""
+"""Tidying the constants that other passes leave: copies of one weight, and constants where a tensor was."""
 
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from tosac.ir.primitives import Kind, traits
 from tosac_schemas.graph import Graph, Op, Value
@@ -25,3 +26,16 @@ def share_weights(graph: Graph) -> Graph:
         return op
 
     return replace(graph, ops=tuple(map(sharing, graph.ops)))
+
+
+def bind_host_constants(graph: Graph) -> Graph:
+    """A host operator reads only what is computed at run time, so its call takes an operand that was folded."""
+
+    def bound(op: Op) -> Op:
+        if op.kind != Kind.HOST or not any(value.is_constant for value in op.inputs):
+            return op
+        constants = {index: torch.tensor(value.data) for index, value in enumerate(op.inputs) if value.is_constant}
+        computed = tuple(value for value in op.inputs if not value.is_constant)
+        return replace(op, inputs=computed, attrs={**op.attrs, "call": op.attrs["call"].with_constants(constants)})
+
+    return replace(graph, ops=tuple(map(bound, graph.ops)))
