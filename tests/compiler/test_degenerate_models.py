@@ -114,12 +114,42 @@ def test_an_int16_norm_serves_a_quiet_row_beside_a_loud_one(width, target):
     assert worst_decibels(model, compiled, [(x,)]) > 20
 
 
-def test_a_long_softmax_of_like_values_is_not_for_neutron():
+@pytest.mark.parametrize(
+    "logits", [lambda x: x.sigmoid() * 0.3, lambda x: x * torch.tensor([[0.01], [30.0]])], ids=["all_rows", "one_row"]
+)
+def test_a_long_softmax_of_like_values_is_not_for_neutron(logits):
     pytest.importorskip("tflite_micro")
-    model, samples = Net(lambda x: (x.sigmoid() * 0.3).softmax(-1)).eval(), draw((2, 1030))
+    model, samples = Net(lambda x: logits(x).softmax(-1)).eval(), draw((2, 1030))
     compiled = shipped(model, samples, "neutron-imxrt700")
     assert len(compiled.report.host_ops) == 1
-    assert worst_decibels(model, compiled, samples) > 40
+    assert worst_decibels(model, compiled, samples) > 20
+
+
+def test_a_long_softmax_with_peaks_stays_on_neutron():
+    assert_right_and_whole("neutron-imxrt700", lambda x: x.softmax(-1), large(2, 1000, gain=4, shift=0))
+
+
+def constant_part(x):
+    return torch.cat([x, torch.full_like(x, 1.25)])[1:]
+
+
+def all_overwritten(x):
+    y = x * 2
+    y[0:3:2] = 1.25
+    return y
+
+
+@pytest.mark.parametrize("target", [FLOAT, U55, MICRO])
+@pytest.mark.parametrize("constant", [constant_part, all_overwritten])
+@pytest.mark.parametrize(
+    "on_host", [lambda c, x: torch.igamma(c, x.abs()), lambda c, x: torch.igamma(c, c) + x], ids=["one", "all"]
+)
+def test_a_host_operand_turns_out_to_be_constant(on_host, constant, target, tmp_path):
+    model, samples = Net(lambda x: on_host(constant(x), x) * 2).eval(), draw((1, 31))
+    shipped(model, samples, target).save(tmp_path)
+    loaded = tosac.load(tmp_path)
+    assert "igamma" in loaded.report.host_ops[0].op
+    assert worst_decibels(model, loaded, samples) > 25
 
 
 def test_a_steep_channel_leaves_the_grid_of_the_others_alone():

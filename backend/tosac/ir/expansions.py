@@ -25,7 +25,7 @@ _LONG = 1 << 15  # an axis beyond this can overflow an accumulator or a register
 
 
 @EXPANSIONS.entry(Kind.SOFTMAX)
-def _softmax(x: Expr) -> Expr:
+def _softmax(x: Expr, **_: object) -> Expr:
     weights = (x - x.reduce(Kind.AMAX, [-1])).op(Kind.EXP)
     return weights / weights.reduce(Kind.SUM, [-1])
 

@@ -15,6 +15,7 @@ from tosac_schemas.graph import Array, Graph, Op, Value
 
 _KEPT_VALUES = 1 << 19
 _MASK_GAP = 10
+_INT8_STEPS = 256  # of a probability
 
 
 class Statistics:
@@ -24,6 +25,7 @@ class Statistics:
         self.may_hold_mask, self.mask_below, self.is_masked = may_hold_mask, mask_below, False
         self.is_whole = True  # whole numbers held as floats, such as pixels, labels or a mask of zeros and ones
         self.tail = 0.0  # of attention scores: the probability that lies in terms too small for eight bits
+        self.has_flat_rows = False  # of logits: in some row, no probability reaches one step of int8
         self.samples = self.count = 0  # the second counts rows
         self.peaks: Array = np.full((), -np.inf)
         self._peak_sums: Array = np.zeros(())
@@ -53,6 +55,10 @@ class Statistics:
         rows = scores.reshape(-1, scores.shape[-1])
         shares = rows[:: max(len(rows) // 32, 1)].softmax(-1).nan_to_num(0)
         self.tail = max(self.tail, float(shares[shares < shares.amax(-1, True) / 510].sum()) / len(shares))
+
+    def add_logits(self, logits: Tensor) -> None:
+        if logits.shape[-1] > _INT8_STEPS:
+            self.has_flat_rows |= bool((logits.softmax(-1).amax(-1) < 1 / _INT8_STEPS).any())
 
     def _without_masks(self, rows: Tensor) -> Tensor:
         """Neither an infinity nor a mask's stand-in for one may set a range. A mask lies far below all else."""
@@ -146,6 +152,7 @@ class Observer:
         }
         self._averaged = {op.inputs[0] for op in graph.ops if traits(op).has_weights}
         self._scores = {op.inputs[0] for op in graph.ops if op.kind == Kind.ATTEND} & self.statistics.keys()
+        self._logits = {op.inputs[0] for op in graph.ops if op.kind == Kind.SOFTMAX} & self.statistics.keys()
         self._evaluate, self._also, self._count = Evaluator(graph), also, 0
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -164,6 +171,8 @@ class Observer:
             self.statistics[value].add(tensor, value in self._averaged)
         if value in self._scores:
             self.statistics[value].add_tail(tensor)
+        if value in self._logits:
+            self.statistics[value].add_logits(tensor)
 
 
 def observe(

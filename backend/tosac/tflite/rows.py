@@ -44,10 +44,11 @@ def _fine_softmax(b: TfliteBuilder, x: Value) -> Value:
     return exponential(b, "SOFTMAX", TensorType(x.shape, DType.INT16, FINE_SOFTMAX), x, beta=1.0)
 
 
-def _long_int8_softmax(b: TfliteBuilder, x: Value, result: TensorType) -> Value:
+def _long_int8_softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     can_stand_out = scale_of(x.type) * 255 > math.log(x.shape[-1] * _LEAST_PEAK)
-    require(can_stand_out, f"its {x.shape[-1]} values are so alike that int8 cannot hold their softmax")
-    return exponential(b, "SOFTMAX", result, x, beta=1.0)
+    reason = f"the {x.shape[-1]} values of a row are so alike that int8 cannot hold their softmax"
+    require(can_stand_out and not op.attrs.get("has_flat_rows"), reason)
+    return exponential(b, "SOFTMAX", op.output.type, x, beta=1.0)
 
 
 @lowers(Kind.SOFTMAX)
@@ -59,7 +60,7 @@ def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     if x.shape[-1] <= _LONGEST_INT8_RESULT:
         y = exponential(b, "SOFTMAX", result, rows, beta=1.0)
     else:
-        y = first_of(lambda: _fine_softmax(b, rows), lambda: _long_int8_softmax(b, rows, result))
+        y = first_of(lambda: _fine_softmax(b, rows), lambda: _long_int8_softmax(b, op, rows))
     return b.reshape(convert(b, y, result), x.shape)
 
 
