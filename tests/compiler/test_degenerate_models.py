@@ -152,12 +152,24 @@ def test_a_host_operand_turns_out_to_be_constant(on_host, constant, target, tmp_
     assert worst_decibels(model, loaded, samples) > 25
 
 
-def test_a_steep_channel_leaves_the_grid_of_the_others_alone():
-    layer = nn.Conv2d(2, 2, 1, groups=2, bias=False).requires_grad_(False)
-    layer.weight.copy_(torch.tensor([1e4, 1e-2]).view(2, 1, 1, 1))
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+@pytest.mark.parametrize("steepness", [1e4, 1e6, 1e10])
+@pytest.mark.parametrize("kernel", [1, 25])
+def test_a_steep_channel_leaves_the_grid_of_the_others_alone(kernel, steepness, activations):
+    layer = settled(nn.Conv2d(2, 2, kernel, groups=2, bias=False)).requires_grad_(False)
+    layer.weight.sign_().mul_(torch.tensor([steepness, 1e-2]).view(2, 1, 1, 1) / kernel)
     model, gains = Net(lambda layer, x: layer(x).clamp(-1, 1), layer).eval(), torch.tensor([0.0, 30.0]).view(2, 1, 1)
-    samples = draw(lambda: torch.randn(1, 2, 8, 8) * gains)
-    assert worst_decibels(model, shipped(model, samples, MICRO, equalize=False), samples) > 30
+    samples = draw(lambda: torch.randn(1, 2, 32, 32) * gains)
+    compiled = shipped(model, samples, MICRO, equalize=False, activations=activations)
+    assert worst_decibels(model, compiled, samples) > 28
+    if (kernel, activations) == (1, "int8"):
+        assert not compiled.report.host_ops
+
+
+def test_an_output_channel_that_barely_varies():
+    layer = settled(nn.Conv2d(3, 4, 3)).requires_grad_(False)
+    layer.weight[0] *= 1e-7
+    assert_right_and_whole(MICRO, Net(lambda layer, x: layer(x).square(), layer), (1, 3, 24, 24))
 
 
 @pytest.mark.parametrize("target", [U85, MICRO])

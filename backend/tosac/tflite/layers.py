@@ -13,11 +13,13 @@ from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac.tflite.quantized import convert, grid_for_sum
 from tosac_schemas.errors import Unsupported, require
-from tosac_schemas.graph import DType, Op, Quant, Shape, TensorType, Value
+from tosac_schemas.graph import Array, DType, Op, Quant, Shape, TensorType, Value
 from tosac_schemas.shapes import resized
 from tosac_serializer.tflite_format import SAME, VALID
 
 _ALL = slice(None)
+_HARMLESS_COARSENING = {DType.INT8: 2, DType.INT16: 64}
+_NOISE_OF_A_SUM = 32  # in its own steps: about what rounding one operand adds, through the largest weight
 _WIDEST_IMAGE = 32767
 _LARGEST_DRIFT = 1 / 128  # of a pixel
 
@@ -51,13 +53,23 @@ def _on_images(b: TfliteBuilder, kind: str, result: TensorType, x: Value, *param
     )
 
 
+def _capped_scales(op: Op) -> Array:
+    """Of the second operand. Once a step of a channel's sum saturates the result, a steeper one does the same."""
+    x, y, result = op.inputs[0].type, op.inputs[1].type, op.output.type
+    assert y.quant
+    scales = np.asarray(y.quant.scale)
+    if not (scales.ndim and result.quant):
+        return scales
+    return np.asarray(np.minimum(scales, float(np.float32(scale_of(result) * 2**result.dtype.bits / scale_of(x)))))
+
+
 def _parameters(op: Op, channels: slice = _ALL, depthwise: bool = False) -> tuple[Value, Value]:
     """The weights and the bias of some output channels. Depthwise weights have the channels last."""
     x, weight, bias = op.inputs
     count, quant = len(range(weight.shape[0])[channels]), weight.type.quant
     shape = (1, *weight.shape[1:3], count) if depthwise else (count, *weight.shape[1:])
     if quant and isinstance(quant.scale, tuple):
-        quant = Quant(quant.scale[channels], 0, 3 if depthwise else 0)
+        quant = Quant(tuple(_capped_scales(op)[channels].tolist()), 0, 3 if depthwise else 0)
     type = TensorType(shape, weight.dtype, quant)
     weights = lazy(type, lambda: weight.data.swapaxes(0, 3) if depthwise else weight.data[channels])
     if quant is None:
@@ -73,8 +85,14 @@ def _type_of_products(op: Op, terms: int) -> TensorType:
     x, y = op.inputs[:2]
     if not (x.type.quant and y.type.quant and op.output.type.quant):
         return op.output.type
-    step = scale_of(x.type) * float(np.max(y.type.quant.scale))
-    return grid_for_sum(op.output.type, step * terms * 2 ** (x.dtype.bits + y.dtype.bits - 1))
+    steps = scale_of(x.type) * _capped_scales(op)
+    sums = grid_for_sum(op.output.type, float(steps.max()) * terms * 2 ** (x.dtype.bits + y.dtype.bits - 1))
+    harmless = max(scale_of(op.output.type) * _HARMLESS_COARSENING[x.dtype], float(steps.min()) * _NOISE_OF_A_SUM)
+    if steps.ndim and scale_of(sums) > harmless:
+        raise Unsupported(
+            "one channel is so much steeper than another that no grid serves both", "even out its weights"
+        )
+    return sums
 
 
 @lowers(Kind.CONV)
