@@ -129,6 +129,13 @@ def test_a_long_softmax_with_peaks_stays_on_neutron():
     assert_right_and_whole("neutron-imxrt700", lambda x: x.softmax(-1), large(2, 1000, gain=4, shift=0))
 
 
+@pytest.mark.parametrize("layer", [nn.Softmax(-1), nn.LayerNorm(128)], ids=["softmax", "norm"])
+def test_a_tile_that_holds_only_a_constant(layer):
+    prompt = torch.randn(1, 48, 128, generator=torch.Generator().manual_seed(0))
+    model = Net(lambda layer, x: layer(torch.cat([prompt, x, x.sigmoid()], 1)).amax(-1), layer)
+    assert_right_and_whole(U55, model, (1, 16, 128), optimize="sram", layout="pytorch")
+
+
 def constant_part(x):
     return torch.cat([x, torch.full_like(x, 1.25)])[1:]
 

@@ -3,15 +3,18 @@
 import functools
 import random
 
+import numpy as np
 import pytest
 
 from graphs import after, conv, graph_of, numbers
+from tosac.ir.builder import Builder
 from tosac.ir.dilation import undilated
-from tosac.ir.expr import concat
+from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
 from tosac.passes.peepholes import drop_idle_taps
 from tosac.passes.tiles import Stage, with_tiles
+from tosac_schemas.graph import DType, Quant, constant
 
 
 def tiled(graph, axis, tiles, start=0, stop=None):
@@ -38,6 +41,13 @@ def test_attention_is_cut_by_heads_or_by_queries(axis, slices):
         lambda q, k, v: q.op(Kind.MATMUL, k).op(Kind.SOFTMAX).op(Kind.MATMUL, v), (2, 6, 4), (2, 4, 5), (2, 5, 3)
     )
     assert tiled(graph, axis, 2).count("slice") == 2 * slices
+
+
+def test_a_quantized_constant_is_moved_but_never_computed_with():
+    x = Expr(Builder(), constant(np.arange(6).reshape(2, 3), DType.INT8, Quant(0.5, 3)))
+    assert x.slice((1, 0), (1, 3)).data.tolist() == [[3, 4, 5]]
+    assert not x.op(Kind.MUL, x, like=x.type).is_constant
+    assert not x.op(Kind.PAD, pads=((0, 0), (1, 1)), value=0.0).is_constant
 
 
 def test_a_stage_that_cannot_be_cut_stays():

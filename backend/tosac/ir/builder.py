@@ -36,7 +36,7 @@ class Builder:
         values = tuple(x.value for x in inputs)
         result = PRIMITIVES[kind].infer([value.type for value in values], attrs)
         op = Op(kind, values, (Value(like.with_shape(result.shape) if like else result),), attrs, self.origin)
-        if all(value.is_constant for value in values):
+        if _can_fold(op, values):
             (folded,) = apply(op, [torch.from_numpy(value.data) for value in values])
             return Expr(self, Value(op.output.type, data=folded.numpy()))
         self.append(op)
@@ -120,9 +120,11 @@ class Rebuilder(Builder):
 
 
 def _can_fold(op: Op, inputs: Sequence[Value]) -> bool:
-    """Whether a rule has made all its operands constants. The integers of a quantized one are not its values."""
-    is_plain = op.kind != Kind.HOST and not any(value.type.quant for value in (*inputs, op.output))
-    return is_plain and all(value.is_constant for value in inputs)
+    """Whether all its operands are constants. The integers of a quantized one are not its values, so they only move."""
+    if op.kind == Kind.HOST or not all(value.is_constant for value in inputs):
+        return False
+    only_moves = PRIMITIVES[op.kind].moves_data and op.kind != Kind.PAD
+    return only_moves or not any(value.type.quant for value in (*inputs, op.output))
 
 
 def as_pass(rule: Callable[Concatenate[Rebuilder, Op, P], Expr | None]) -> Callable[Concatenate[Graph, P], Graph]:
