@@ -136,6 +136,13 @@ def test_a_tile_that_holds_only_a_constant(layer):
     assert_right_and_whole(U55, model, (1, 16, 128), optimize="sram", layout="pytorch")
 
 
+@pytest.mark.parametrize("target", [U55, MICRO])
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+def test_a_small_input_keeps_its_grid_when_a_part_of_it_joins_its_norm(activations, target):
+    model = Net(lambda norm, x: torch.cat([norm(x), x[:2]]), nn.RMSNorm(384))
+    assert_right_and_whole(target, model, large(6, 384, gain=1e-3, shift=0), activations=activations)
+
+
 def constant_part(x):
     return torch.cat([x, torch.full_like(x, 1.25)])[1:]
 

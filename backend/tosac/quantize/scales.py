@@ -114,10 +114,18 @@ class Quantizer:
             if 0 < min(spans) < max(spans) / 16 and op.kind == Kind.CONCAT:
                 self.crowded.append((op, max(spans) / min(spans)))
             for value, span in zip(sources, spans, strict=False):
-                is_unlike = len(self.readers[value]) > 1 and span * _UNLIKE < max(spans)
-                coarsened = is_unlike or self._narrows(op, width)
+                coarsened = self._is_too_fine_to_share(value, span, max(spans)) or self._narrows(op, width)
                 if stays or (self.groups.find(value) not in self.fixed and not coarsened):
                     self.groups.join(op.output, value)
+
+    def _is_too_fine_to_share(self, value: Value, span: float, widest: float) -> bool:
+        """Whether other readers would lose by it: its own, or those of the tensor that it is a copy or a part of."""
+        if len(self.readers[value]) > 1:
+            return span * _UNLIKE < widest
+        copy = self.producers.get(value)
+        if copy and traits(copy).moves_data and len(copy.inputs) == 1 and span * _NARROWING < widest:
+            return self._is_too_fine_to_share(copy.inputs[0], span, widest)
+        return False
 
     def _ends_on_a_grid(self, value: Value) -> bool:
         return all(
