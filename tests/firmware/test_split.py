@@ -14,7 +14,7 @@ from firmware_rig import assert_c_agrees, running
 from random_models import RandomNet
 from toolkit import KEEP_ON_THE_HOST, U55, U85, Net, OnTheHost, build, draw, settled
 from tosac.cpu import formulas
-from tosac.frontend.registry import CPU_RULES
+from tosac.frontend.cpu.rules import CPU_RULES  # from the module that fills it
 
 BAD_VALUE, OTHER_ARENA = -100, -101
 
@@ -163,14 +163,32 @@ def test_a_tensor_that_c_has_no_type_for_leaves_the_partitions_and_a_warning(tmp
     assert [file.name for file in tmp_path.glob("*_invoke.c")] == ["model_partition0_invoke.c"]
 
 
-def test_a_wrong_rule_is_caught_when_compiling(monkeypatch):
+@pytest.fixture
+def backward_sort(monkeypatch):
     right = CPU_RULES["aten.sort.default"]
     monkeypatch.setitem(
         vars(CPU_RULES)["_entries"],
         "aten.sort.default",
         lambda x, dim, down, *, like: right(x, dim, not down, like=like),
     )
+
+
+def test_a_wrong_rule_is_caught_when_compiling(backward_sort):
     assert "the CPU's operators give another" in sorter()[0].report.warnings[0]
+
+
+def test_a_result_that_is_only_rounding_noise_is_no_fault():
+    model = settled(OnTheHost(lambda norm, x: norm(x.repeat(1, 1, 4)), nn.InstanceNorm1d(9)))
+    samples = draw((1, 9, 1))
+    compiled = in_c(settled(Net(lambda inner, x: inner(x.tanh()), model)), samples, overrides=KEEP_ON_THE_HOST)
+    assert 0 < compiled(*samples[0]).abs().max() < 1e-3
+    assert not any("the CPU's operators give another" in warning for warning in compiled.report.warnings)
+
+
+def test_a_wrong_rule_is_caught_in_a_tiny_result(backward_sort):
+    model = Net(lambda inner, x: inner(x.tanh()), OnTheHost(lambda x: x.sort().values * 1e-9))
+    compiled = in_c(settled(model), draw((2, 6)), overrides=KEEP_ON_THE_HOST)
+    assert any("the CPU's operators give another" in warning for warning in compiled.report.warnings)
 
 
 def test_the_self_test_notices_a_wrong_kernel(monkeypatch, tmp_path):

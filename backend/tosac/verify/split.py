@@ -3,8 +3,9 @@
 Each partition is given the results that it had on the host, so that a last bit in a float cannot grow on the way.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -25,6 +26,9 @@ from tosac_serializer.tflite import write_tflite
 
 _FLOAT_ERROR = 1e-3  # of the largest value
 _MOST_OUTLIERS = 0.02  # A value on a threshold may fall either way.
+_MOST_LAST_BITS = 8  # between two right computations
+
+Place = tuple[int | None, int]  # a partition and one of its inputs, or None and one of the model's outputs
 
 
 def check_cpu_operators(bundle: Bundle, joined: Joined, sample: Sample, with_builtins: bool) -> Iterator[str]:
@@ -47,21 +51,41 @@ def check_cpu_operators(bundle: Bundle, joined: Joined, sample: Sample, with_bui
         forms["TFLite Micro's builtins"] = splice(
             joined.graph, (*joined.inputs, *joined.outputs), None, micro=True, in_c=False
         )
+    last_bit_effects = functools.cache(lambda: _last_bit_effects(joined.graph, inputs, probes))
     for form, graph in forms.items():
-        values = _run(graph, inputs, probes)
-        pairs = list(zip(joined.outputs, graph.outputs, expected, strict=True))
-        for op in (op for op in graph.ops if "partition" in op.attrs):
-            index = op.attrs["partition"]
-            pairs += zip(bundle.manifest.partitions[index].inputs, op.inputs, probes[index][0], strict=True)
-        for port, value, wanted in pairs:
-            if _differ(values[value], wanted, port.is_quantized):
+        for (partition, index), actual in _run(graph, inputs, probes).items():
+            if partition is None:
+                port, wanted = joined.outputs[index], expected[index]
+            else:
+                port, wanted = bundle.manifest.partitions[partition].inputs[index], probes[partition][0][index]
+            differ = functools.partial(_differ, actual, wanted, port.is_quantized)
+            if differ(noise=0) and differ(noise=_MOST_LAST_BITS * last_bit_effects()[partition, index]):
                 yield (
                     f"In {form}, the CPU's operators give another {port.name} than PyTorch does, on the self-check's "
                     "sample. Do not ship it, unless that is a near tie. One cause is an int64 value beyond 32 bits."
                 )
 
 
-def _run(graph: Graph, inputs: Sequence[Array], probes: dict[int, Probe]) -> dict[Value, Array]:
+def _last_bit_effects(graph: Graph, inputs: Sequence[Array], probes: dict[int, Probe]) -> dict[Place, float]:
+    """How far other roundings move a typical value. Where terms cancel, as in a norm of equal values, that is all."""
+    random = np.random.default_rng(0)
+
+    def rounded_otherwise(y: Array) -> Array:
+        if y.dtype.kind != "f":
+            return y
+        stays = (y == np.round(y)) | (random.random(y.shape) < 0.5)  # Whole numbers are taken to be exact.
+        return np.where(stays, y, np.nextafter(y, np.zeros_like(y)))
+
+    def typical_distance(a: Array, b: Array) -> float:
+        return float(np.median(np.abs(np.nan_to_num(a).astype(float) - np.nan_to_num(b))))
+
+    disturbed = _run(graph, inputs, probes, rounded_otherwise)
+    return {place: typical_distance(y, disturbed[place]) for place, y in _run(graph, inputs, probes).items()}
+
+
+def _run(
+    graph: Graph, inputs: Sequence[Array], probes: dict[int, Probe], rounded: Callable[[Array], Array] = lambda y: y
+) -> dict[Place, Array]:
     values = {value: value.data for value in graph.constants()} | dict(zip(graph.inputs, inputs, strict=True))
     for are_builtins, group in itertools.groupby(graph.ops, lambda op: op.kind.isupper()):
         ops = tuple(group)
@@ -72,9 +96,11 @@ def _run(graph: Graph, inputs: Sequence[Array], probes: dict[int, Probe]) -> dic
             if "partition" in op.attrs:
                 results = probes[op.attrs["partition"]][1]
             else:
-                results = [y.numpy() for y in apply(op, [torch.tensor(values[value]) for value in op.inputs])]
+                operands = [torch.tensor(values[value]) for value in op.inputs]
+                results = [rounded(y.numpy()) for y in apply(op, operands)]
             values |= {value: y.reshape(value.shape) for value, y in zip(op.outputs, results, strict=True)}
-    return values
+    sides = {None: graph.outputs} | {op.attrs["partition"]: op.inputs for op in graph.ops if "partition" in op.attrs}
+    return {(partition, index): values[value] for partition, side in sides.items() for index, value in enumerate(side)}
 
 
 def _on_micro(ops: tuple[Op, ...], values: dict[Value, Array]) -> dict[Value, Array]:
@@ -84,8 +110,9 @@ def _on_micro(ops: tuple[Op, ...], values: dict[Value, Array]) -> dict[Value, Ar
     return {value: result.reshape(value.shape) for value, result in zip(made, results, strict=True)}
 
 
-def _differ(actual: Array, expected: Array, is_quantized: bool) -> bool:
+def _differ(actual: Array, expected: Array, is_quantized: bool, noise: float) -> bool:
     is_float = expected.dtype.kind == "f"
     allowed = _FLOAT_ERROR * np.abs(expected[np.isfinite(expected)]).max(initial=0) if is_float else is_quantized
+    allowed += noise if is_float or is_quantized else 0
     close = np.isclose(actual.astype(float).ravel(), expected.astype(float).ravel(), 0, float(allowed), equal_nan=True)
     return bool(1 - close.mean() > _MOST_OUTLIERS)
