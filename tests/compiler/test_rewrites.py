@@ -60,6 +60,8 @@ CASES = {
     ),
     "dilated_image": (Conv(32, 32, 3, padding=(12, 5), dilation=(12, 7)), (1, 32, 30, 23), U55, 0.2),
     "dilated_depthwise": (Conv(32, 32, 3, padding=6, dilation=6, groups=32), (1, 32, 25, 32), U85, 0.3),
+    "dilated_far": (Conv(32, 32, 3, padding=18, dilation=18, groups=32), (1, 32, 24, 23), U55, 0.04),
+    "dilated_strided": (Conv(16, 16, 3, 2, padding=17, dilation=17), (1, 16, 36, 36), U85, 0.08),
     "border": (lambda x: F.pad(x, (9, 9, 0, 3), value=0.5).tanh(), (1, 32, 16, 16), U55, 0.5),
     "shallow_sum": (lambda x: x[..., :2] * 2 + torch.linspace(-1, 1, 1200).reshape(600, 1, 2), (600, 17, 3), U55, 0.5),
     "wide_pool": (nn.MaxPool2d(5, 1, 2), (1, 32, 16, 16), U55, 0.5),

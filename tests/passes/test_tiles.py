@@ -12,6 +12,7 @@ from tosac.ir.dilation import undilated
 from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
+from tosac.ir.regions import by_regions
 from tosac.passes.peepholes import drop_idle_taps
 from tosac.passes.tiles import Stage, with_tiles
 from tosac_schemas.graph import DType, Quant, constant
@@ -82,6 +83,16 @@ def test_a_dilated_layer_computes_the_same_without_its_dilation(seed):
     geometry = tuple(rng.choices((1, 1, 2), k=2)), tuple(rng.choices(range(10), k=4)), gaps, groups
     layer, shape = Layer(numbers(4, *kernel, 4 // groups), numbers(4), *geometry), (rng.choice((1, 2)), 15, 17, 4)
     after(lambda _: graph_of(lambda x: undilated(Layer.apply, layer, x), shape), graph_of(layer.apply, shape))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_layer_computes_the_same_by_regions(seed):
+    rng = random.Random(seed)
+    groups, kernel, gaps = rng.choice((1, 4)), rng.choices((2, 3), k=2), tuple(rng.choices(range(1, 8), k=2))
+    pad = tuple(rng.randint(0, gap) for gap in gaps for _ in range(2))
+    geometry = tuple(rng.choices((1, 2, 3), k=2)), pad, gaps, groups
+    layer, shape = Layer(numbers(4, *kernel, 4 // groups), numbers(4), *geometry), (rng.choice((1, 2)), 15, 17, 4)
+    after(lambda _: graph_of(lambda x: by_regions(Layer.apply, layer, x), shape), graph_of(layer.apply, shape))
 
 
 @pytest.mark.parametrize(("pad", "taps"), [((6, 6, 6, 6), (1, 1)), ((6, 6, 12, 0), (1, 1)), ((7, 4, 9, 9), (1, 3))])

@@ -3,24 +3,35 @@
 An image that is reshaped to rows `gap` times as long has the taps of a column one above the other, and that is free.
 """
 
-from collections.abc import Callable
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
-from tosac.ir.primitives import Kind
+from tosac.ir.regions import Apply, by_regions, copies_by_regions, subsampled
 from tosac_schemas.shapes import window_counts
 
-Apply = Callable[[Layer, Expr], Expr]
+# A depthwise layer on long rows pads its image, convolves it and crops it, each about as dear as a copy.
+_PASSES = 3
 
 
 def undilated(apply: Apply, layer: Layer, x: Expr) -> Expr:
     """A plain or a depthwise layer, as one with no dilation."""
+    if _has_cheaper_regions(layer, x):
+        return by_regions(apply, layer, x)
     form = _with_gathered_taps if layer.groups == 1 else _with_phases_as_channels
-    y = form(apply, replace(layer, stride=(1, 1)), x)
-    return y if layer.stride == (1, 1) else y.op(Kind.MAX_POOL, kernel=(1, 1), stride=layer.stride, pad=(0, 0, 0, 0))
+    return subsampled(form(apply, replace(layer, stride=(1, 1)), x), layer.stride)
+
+
+def _has_cheaper_regions(layer: Layer, x: Expr) -> bool:
+    """Long rows also compute their margins, and the results that a stride skips."""
+    if (copies := copies_by_regions(layer, x)) is None:
+        return False
+    if layer.groups == 1:
+        return layer.stride != (1, 1)
+    return copies < _PASSES * (x.shape[1] + sum(_row_padding(layer, x))) * _row_length(layer, x)
 
 
 def _with_gathered_taps(apply: Apply, layer: Layer, x: Expr) -> Expr:
@@ -35,14 +46,19 @@ def _with_gathered_taps(apply: Apply, layer: Layer, x: Expr) -> Expr:
 
 def _with_phases_as_channels(apply: Apply, layer: Layer, x: Expr) -> Expr:
     """A depthwise layer has few weights, so they are repeated for each phase of a row."""
-    gap, (left, right), channels = layer.dilation[1], layer.pad[2:], x.shape[3]
+    gap, left, (batch, _, columns, channels) = layer.dilation[1], layer.pad[2], x.shape
     height, width = window_counts(x.shape, layer.kernel, layer.stride, layer.pad, layer.dilation)
-    padded = x.pad({1: _row_padding(layer, x), 2: (left, right + -(left + x.shape[2] + right) % gap)})
+    padded = x.pad({1: _row_padding(layer, x), 2: (left, _row_length(layer, x) - left - columns)})
     repeated = replace(layer.with_outputs(np.tile(np.arange(channels), gap)), groups=gap * channels, dilation=(1, 1))
-    phases = padded.reshape(*padded.shape[:2], -1, gap * channels)
-    # The last windows of a row run on into the next, and their results are dropped.
-    y = _on_long_rows(apply, layer, replace(repeated, pad=(0, 0, 0, layer.kernel[1] - 1)), phases, height)
-    return y.reshape(*y.shape[:2], -1, channels).slice((0, 0, 0, 0), (x.shape[0], height, width, channels))
+    y = _on_long_rows(apply, layer, replace(repeated, pad=(0, 0, 0, layer.kernel[1] - 1)), padded, height, gap)
+    return y.slice((0, 0, 0, 0), (batch, height, width, channels))
+
+
+def _row_length(layer: Layer, x: Expr) -> int:
+    """A row's last windows run on into the next, so one margin serves both. A long row must hold whole phases."""
+    width = window_counts(x.shape, layer.kernel, (1, 1), layer.pad, layer.dilation)[1]
+    length, multiple = max(x.shape[2] + max(layer.pad[2:]), width), layer.dilation[1] // math.gcd(*layer.dilation)
+    return length + -length % multiple
 
 
 def _row_padding(layer: Layer, x: Expr) -> tuple[int, int]:
@@ -51,9 +67,10 @@ def _row_padding(layer: Layer, x: Expr) -> tuple[int, int]:
     return top % gap, -(top % gap + x.shape[1]) % gap
 
 
-def _on_long_rows(apply: Apply, written: Layer, layer: Layer, x: Expr, height: int) -> Expr:
+def _on_long_rows(apply: Apply, written: Layer, layer: Layer, x: Expr, height: int, phases: int = 1) -> Expr:
     gap, (batch, rows, width, channels) = written.dilation[0], x.shape
     top = written.pad[0] // gap
     bottom = max(-(-height // gap) + layer.kernel[0] - 1 - top - rows // gap, 0)
-    y = apply(replace(layer, pad=(top, bottom, *layer.pad[2:])), x.reshape(batch, -1, gap * width, channels))
-    return y.reshape(batch, -1, width, len(layer.weight))
+    long_rows = x.reshape(batch, -1, gap * width // phases, phases * channels)
+    y = apply(replace(layer, pad=(top, bottom, *layer.pad[2:])), long_rows)
+    return y.reshape(batch, -1, width, len(layer.weight) // phases)
