@@ -194,9 +194,20 @@ def test_a_layer_without_weights_keeps_its_bias(target):
 
 
 @pytest.mark.filterwarnings("ignore:.*expanded tensors is deprecated")
+@pytest.mark.parametrize("target", [FLOAT, U85, MICRO])
+@pytest.mark.parametrize("mask", [torch.eye(3, 6) > 0, torch.arange(6) % 2 == 0, torch.tensor(False)])
+def test_a_masked_fill_of_an_expanded_tensor_reaches_every_copy(mask, target):
+    def function(x):
+        row = x * 2
+        return row.expand(3, 6).masked_fill_(mask, -1.0) + x, row
+
+    assert_right_and_whole(target, Net(function), (1, 6))
+
+
+@pytest.mark.filterwarnings("ignore:.*expanded tensors is deprecated")
 def test_another_write_to_an_expanded_tensor_is_refused():
-    model = Net(lambda x: (x * 2).expand(3, 4).masked_fill_(torch.eye(3, 4) > 0, 0.0))
-    with pytest.raises(tosac.TosacError, match="masked_fill_ writes to an expanded tensor"):
+    model = Net(lambda x: (x * 2).expand(3, 4).index_fill_(0, torch.tensor([1]), 0.0))
+    with pytest.raises(tosac.TosacError, match="index_fill_ writes to an expanded tensor"):
         build(model, draw((1, 4)), FLOAT)
 
 

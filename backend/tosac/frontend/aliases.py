@@ -64,13 +64,21 @@ def repeated_axes_written(node: Node) -> list[int]:
 
 def _write_once(node: Node, axes: list[int]) -> None:
     name = getattr(node.target, "_opname", "")
-    if name not in ("zero_", "fill_"):
+    if name not in ("zero_", "fill_", "masked_fill_"):
         raise TosacError(f"{name} writes to an expanded tensor, whose elements share memory. Clone it first.")
     target = one = node.all_input_nodes[0]
+
+    def call(op: OpOverload, *args: Any) -> Node:
+        made = node.graph.call_function(op, args)
+        made.meta = dict(node.meta)
+        return made
+
     with node.graph.inserting_before(node):
         for axis in axes:
-            one = node.graph.call_function(torch.ops.aten.slice.Tensor, (one, axis, 0, 1))
-            one.meta = dict(node.meta)
+            one = call(torch.ops.aten.slice.Tensor, one, axis, 0, 1)
+        if name == "masked_fill_":  # An element is filled if any of its copies is.
+            mask = call(torch.ops.aten.expand_as.default, node.args[1], target)
+            node.update_arg(1, call(torch.ops.aten.any.dims, mask, axes, True))
         node.graph.node_copy(node).update_arg(0, one)
     node.target, node.args, node.kwargs = torch.ops.aten.alias.default, (target,), {}
 
