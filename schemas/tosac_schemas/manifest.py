@@ -34,6 +34,8 @@ class Port(_Entry):
     scales: tuple[_Scale, ...] | None = None
     zero_points: tuple[Annotated[int, Field(gt=-(1 << 31), lt=1 << 31)], ...] | None = None
     axis: NonNegativeInt | None = None
+    # The least and the greatest value that an integer input may hold. The partition must not run on any other.
+    valid_range: tuple[int, int] | None = None
 
     @property
     def is_quantized(self) -> bool:
