@@ -89,6 +89,12 @@ class Estimate(_Entry):
     layers: tuple[LayerEstimate, ...]
     accelerator: str = ""
     axi_ports: tuple[int, int, int] | None = None  # that reach the constants, the arena and the fast memory
+    weights_in_flash: bool = False  # in any memory mode, because the board's SRAM port reaches its flash too
+
+    @property
+    def needs_weights_in_sram(self) -> bool:
+        """And the command stream too."""
+        return self.axi_ports == (0, 0, 0) and not self.weights_in_flash
 
 
 class Candidate(_Entry):
@@ -121,6 +127,7 @@ class Memory(_Entry):
     external_bytes: NonNegativeInt  # of RAM, where the SRAM is only the NPU's cache
     flash_bytes: NonNegativeInt
     peak_layer: str
+    stand_in: str = ""  # what the figures were taken from, if the device's own compiler gave none
 
 
 class HostOp(_Entry):
