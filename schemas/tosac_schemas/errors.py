@@ -27,6 +27,10 @@ class TosaValueError(Unsupported, ValueError):
         self.op = op
 
 
+class WrongResult(TosacError):
+    """A check found that what was built does not compute the model."""
+
+
 class OutOfMemory(TosacError, MemoryError):
     def __str__(self) -> str:
         return "Out of memory. Use a smaller model, or smaller inputs."
@@ -62,8 +66,10 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 @contextlib.contextmanager
 def in_method(name: str) -> Iterator[None]:
-    """Says which of several methods an error is about."""
+    """Says which of several methods an error is about. A model's only entry point has no name."""
     try:
         yield
     except TosacError as error:
+        if not name:
+            raise
         raise TosacError(f"In the method {name}: {error}") from error

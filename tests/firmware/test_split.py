@@ -174,7 +174,8 @@ def backward_sort(monkeypatch):
 
 
 def test_a_wrong_rule_is_caught_when_compiling(backward_sort):
-    assert "the CPU's operators give another" in sorter()[0].report.warnings[0]
+    with pytest.raises(tosac.TosacError, match="the CPU's operators give another"):
+        sorter()
 
 
 def test_a_result_that_is_only_rounding_noise_is_no_fault():
@@ -182,13 +183,12 @@ def test_a_result_that_is_only_rounding_noise_is_no_fault():
     samples = draw((1, 9, 1))
     compiled = in_c(settled(Net(lambda inner, x: inner(x.tanh()), model)), samples, overrides=KEEP_ON_THE_HOST)
     assert 0 < compiled(*samples[0]).abs().max() < 1e-3
-    assert not any("the CPU's operators give another" in warning for warning in compiled.report.warnings)
 
 
 def test_a_wrong_rule_is_caught_in_a_tiny_result(backward_sort):
     model = Net(lambda inner, x: inner(x.tanh()), OnTheHost(lambda x: x.sort().values * 1e-9))
-    compiled = in_c(settled(model), draw((2, 6)), overrides=KEEP_ON_THE_HOST)
-    assert any("the CPU's operators give another" in warning for warning in compiled.report.warnings)
+    with pytest.raises(tosac.TosacError, match="the CPU's operators give another"):
+        in_c(settled(model), draw((2, 6)), overrides=KEEP_ON_THE_HOST)
 
 
 def test_the_self_test_notices_a_wrong_kernel(monkeypatch, tmp_path):

@@ -49,15 +49,17 @@ def test_unlike_ranges_in_one_scale(rows):
 
 
 @pytest.mark.parametrize("weights_kept", [0, 1 << 20])
-@pytest.mark.parametrize("error", [Unpredictable("the sum overflows"), MemoryError("no room")])
-def test_a_check_that_cannot_finish_is_a_warning(net, images, monkeypatch, error, weights_kept):
+@pytest.mark.parametrize(
+    ("error", "message"), [(Unpredictable("the sum overflows"), "the sum overflows"), (MemoryError(), "Out of memory")]
+)
+def test_a_model_that_cannot_finish_its_check_is_refused(net, images, monkeypatch, error, message, weights_kept):
     def fail(*_):
         raise error
 
     monkeypatch.setattr("tosac.targets.tosa._MOST_KEPT_FOR_A_FEW_RUNS", weights_kept)
     monkeypatch.setattr(interpreter, "find_kernel", lambda *_: lambda op: fail)
-    with pytest.warns(tosac.TosacWarning, match=str(error)):
-        assert build(net, images).report.partitions
+    with pytest.raises(tosac.TosacError, match=message):
+        build(net, images)
 
 
 @pytest.mark.parametrize(

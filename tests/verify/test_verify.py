@@ -81,7 +81,7 @@ def test_a_planted_fault_names_its_layer_and_no_other(net, images, monkeypatch, 
     writer = type(get_target(target))
     write = writer.build
     monkeypatch.setattr(writer, "build", lambda s, graph: write(s, edited(graph, kind, module, change)))
-    verification = build(net, images, target).verify(images[:2], min_sqnr_db=-100)
+    verification = build(net, images, target, check=False).verify(images[:2], min_sqnr_db=-100)
     assert [fault.layer for fault in verification.faults] == [layer]
     assert not verification.passed and f"Compiler fault: {layer} (" in str(verification)
 
@@ -89,9 +89,9 @@ def test_a_planted_fault_names_its_layer_and_no_other(net, images, monkeypatch, 
 def test_a_fault_in_a_float_pass_shows_against_the_program(net, images, monkeypatch):
     simplify = placement.simplify
     monkeypatch.setattr(placement, "simplify", lambda *a: edited(simplify(*a), "linear", "head", scaled_operand(1, -1)))
-    with pytest.warns(tosac.TosacWarning, match="Quantization does not explain"):
-        compiled = build(net, images)
-    (fault,) = compiled.verify(images[:2]).faults
+    with pytest.raises(tosac.TosacError, match="Quantization does not explain"):
+        build(net, images)
+    (fault,) = build(net, images, check=False).verify(images[:2]).faults
     assert "once imported" in fault.message
 
 

@@ -172,7 +172,7 @@ def _for_the_device(build: Build) -> Bundle:
         if is_asked_for:
             concerns += Externs(prefix(options.name), device.joined.graph).warnings()
         if options.check and sample is not None and (is_asked_for or device.file):
-            concerns += check_cpu_operators(bundle, device.joined, sample, with_builtins=bool(device.file))
+            check_cpu_operators(bundle, device.joined, sample, with_builtins=bool(device.file))
     return bundle.with_fields(warnings=(*bundle.manifest.warnings, *concerns))
 
 

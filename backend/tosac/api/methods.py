@@ -25,8 +25,7 @@ from tosac.ir.model import Sample
 from tosac.runtime.bundle import Bundle
 from tosac.targets import get_target
 from tosac.verify.blueprint import Blueprint
-from tosac.verify.methods import self_check_methods
-from tosac.verify.selfcheck import crowded_joins
+from tosac.verify.selfcheck import self_check_methods
 from tosac_schemas.errors import TosacError, in_method
 
 _USAGE = 'compile_methods takes a dict such as {"decode": (model, example_inputs, calibration)}.'
@@ -106,13 +105,11 @@ def _finished(
     for name, build in shared.builds.items():
         named = replace(build.analysis, options=replace(options, name=c_name(options.name, name)))
         with in_method(name):
-            bundle = readings[name].noted_in(with_formats(build._replace(analysis=named), leaves_out_c=True))
-        crowded = crowded_joins(blueprints[name]) if options.check else ()
-        bundles[name] = bundle.with_fields(warnings=(*bundle.manifest.warnings, *crowded))
+            bundles[name] = readings[name].noted_in(with_formats(build._replace(analysis=named), leaves_out_c=True))
     if options.check:
         count = sum(samples_to_keep(build.analysis.graph, for_a_search=False) for build in shared.builds.values())
-        ranked = {name: original.ranked_outputs for name, original in originals.each.items()}
-        bundles = self_check_methods(bundles, originals.start, ranked, list(itertools.islice(calls, count)))
+        builds = {name: build._replace(bundle=bundles[name]) for name, build in shared.builds.items()}
+        bundles = self_check_methods(builds, blueprints, originals.start, list(itertools.islice(calls, count)))
     bundle = merged(bundles, shared)
     bundle = with_methods_in_c(bundle, options.name, shared) if "c" in options.formats else bundle
     for concern in bundle.manifest.warnings:

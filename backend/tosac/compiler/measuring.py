@@ -1,19 +1,26 @@
-"""What a bundle makes of some samples."""
+"""What a build makes of some samples."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from tosac.compiler.lowering import Part
 from tosac.compiler.packaging import Build
-from tosac.ir.model import Sample
-from tosac.runtime.executor import Executor
+from tosac.runtime.executor import Executor, Runner, States
 from tosac.targets.base import runners
 
 
-def results_of_build(build: Build, samples: Iterable[Sample], are_many: bool = False) -> Iterator[list[Tensor]]:
-    """The model's own outputs for each sample of a sequence."""
-    bundle, graphs = build.bundle, [step.lowered.graph for step in build.steps if isinstance(step, Part)]
-    program, from_file = bundle.manifest.program, runners(bundle, "default")
-    executor = Executor(bundle, lambda index: build.target.simulator(graphs[index], are_many) or from_file(index))
-    return (executor.run(sample)[: len(program.outputs) - len(program.states)] for sample in samples)
+def runner_of_build(
+    build: Build, states: States | None = None, for_many_runs: bool = False
+) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """A function from each sample of a sequence to the model's own outputs."""
+    bundle = build.bundle
+    graphs = [step.lowered.graph for step in build.steps if isinstance(step, Part)]
+    from_file = runners(bundle, "default")
+
+    def runner(index: int) -> Runner:
+        return build.target.simulator(graphs[index], for_many_runs) or from_file(index)
+
+    executor = Executor(bundle, runner, states)
+    count = len(bundle.manifest.program.outputs) - len(bundle.manifest.program.states)
+    return lambda sample: executor.run(sample)[:count]

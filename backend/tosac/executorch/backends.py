@@ -6,7 +6,7 @@ their own, which a lowered module translates when it is asked for its backend's 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import executorch.kernels.quantized  # noqa: F401 (to_executorch needs the out variants of quantize and dequantize)
@@ -22,10 +22,15 @@ from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
 from tosac.executorch import payloads
 from tosac.executorch.tagging import import_disguised
+from tosac.frontend.original import Original
+from tosac.ir.model import Sample
+from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import describe_host_op
 from tosac.targets import target_class
 from tosac.targets.base import Target
+from tosac.verify.blueprint import Blueprint
+from tosac.verify.selfcheck import self_check
 from tosac_schemas.errors import TosacError
 
 _INTEGERS = frozenset({torch.bool, torch.int8, torch.int16, torch.int32})
@@ -82,6 +87,21 @@ def _with_ports_as_stored(program: ExportedProgram, inputs: list[Node]) -> None:
                 output.replace_input_with(node, permute(node, order, node.meta["val"].permute(order)))
 
 
+def _made_up_inputs(signature: InputSignature) -> Sample:
+    """ExecuTorch gives a backend no data. A wide integer may be an index, and zero is a legal one."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = []
+    for tensor in signature.tensors:
+        noise = torch.rand(tensor.shape, generator=generator)
+        if tensor.dtype in (torch.int8, torch.uint8, torch.int16):
+            limits = torch.iinfo(tensor.dtype)
+            noise = limits.min + noise * (limits.max - limits.min)
+        elif tensor.dtype is torch.bool:
+            noise = noise.round()
+        inputs.append(noise.to(tensor.dtype))
+    return tuple(inputs)
+
+
 def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Delegate:
     if (job := Job.of(specs)) is None:
         raise TosacError("This backend lowers only what tosac.executorch.Partitioner has tagged.")
@@ -90,12 +110,15 @@ def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Del
     results = [node.meta["val"] for node in program.graph.output_node().args[0]]
     _with_ports_as_stored(program, inputs)
     model = import_disguised(program, (), nested=True)
+    model = replace(model, example=_made_up_inputs(model.signature))
     (build,) = compile_model(model, [job.target], None, job.options, is_whole_program=False)
     job.bundle = build.bundle
     manifest = job.bundle.manifest
     if len(manifest.program.steps) != 1 or not manifest.partitions:
         causes = "\n".join(map(describe_host_op, manifest.host_ops))
         raise TosacError(f"ExecuTorch hides the weights while it partitions, and with them these fail:\n{causes}")
+    if job.options.check:  # Only its errors count, as a loss on made-up inputs says nothing of real ones.
+        self_check(build, Blueprint.of(build, Original(program, None)))
     return payloads.Delegate(job.bundle, manifest.partitions[0], arguments, results, manifest.program.steps[0].inputs)
 
 

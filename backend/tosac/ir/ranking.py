@@ -26,8 +26,21 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Ranked:
     return values, torch.where(values.isnan(), indices, settled)
 
 
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Ranked:
+    values, indices = x.sort(dim=dim, descending=descending, stable=True)
+    return values, indices
+
+
+def _argsort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Tensor:
+    return _sort(x, dim, descending)[1]
+
+
 # PyTorch leaves open which of equal values these pick, and quantized tensors are full of equal values.
-WITH_TIES_SETTLED: dict[str, Callable[..., Ranked]] = {
+WITH_TIES_SETTLED: dict[str, Callable[..., Ranked | Tensor]] = {
+    "aten.sort.default": _sort,
+    "aten.sort.stable": _sort,
+    "aten.argsort.default": _argsort,
+    "aten.argsort.stable": _argsort,
     "aten.topk.default": first,
     "aten.kthvalue.default": _kth,
     "aten.median.dim": _median,

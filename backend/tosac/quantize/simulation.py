@@ -20,6 +20,7 @@ from tosac_schemas.graph import Array, DType, Graph, Op, TensorType, Value
 
 Tensors = Mapping[Value, Tensor]
 _RERUNS = 24
+_FLOAT_ERRORS = {DType.FP32: 1e-5, DType.FP16: 2.0**-10, DType.BF16: 2.0**-7}
 
 
 def reals(array: Array, type: TensorType) -> Tensor:
@@ -38,11 +39,17 @@ def clipped(tensor: Tensor, type: TensorType) -> Tensor:
 def rounded(tensor: Tensor, type: TensorType, chance: torch.Generator | None = None) -> Tensor:
     """To the nearest level, or by `chance` to either neighbour."""
     if not type.quant:
-        return tensor
+        return _jittered(tensor, type, chance) if chance and type.dtype.is_float else tensor
     steps = clipped(tensor, type) / scale_of(type)
     if chance:
         steps += 0.98 * (torch.rand(steps.shape, generator=chance) - 0.5)  # What is on a level stays there.
     return steps.round_().mul_(scale_of(type))
+
+
+def _jittered(tensor: Tensor, type: TensorType, chance: torch.Generator) -> Tensor:
+    """As another order of a sum, or another library's function, might give it. Whole numbers are taken to be exact."""
+    error = _FLOAT_ERRORS.get(type.dtype, 0.0) * (2 * torch.rand(tensor.shape, generator=chance) - 1)
+    return torch.where(tensor == tensor.round(), tensor, tensor * (1 + error))
 
 
 def meaning(op: Op, tensors: Tensors) -> list[Tensor]:
@@ -75,11 +82,19 @@ def simulate(
     return [reals(value.data, value.type) if value.is_constant else tensors[value] for value in graph.outputs]
 
 
+def chances() -> Iterator[torch.Generator | None]:
+    """For `simulate`, the nearest rounding first. One run says little, where a small error can tip a result."""
+    yield None
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(_RERUNS):
+        yield generator
+
+
 def possible_noises(
     graph: Graph, states: Sequence[Buffer], samples: Sequence[Sample], output: int, expected: Sequence[Tensor]
 ) -> Iterator[Noise]:
-    """What correct roundings give, the nearest first. One run says little, where a small error can tip a result."""
-    for chance in (None, *[torch.Generator().manual_seed(0)] * _RERUNS):
+    """What correct roundings give."""
+    for chance in chances():
         noise, results = Noise(), in_order(functools.partial(simulate, graph, chance=chance), states, samples)
         for wanted, got in zip(expected, results, strict=True):
             noise.add(wanted, got[output])

@@ -1,120 +1,229 @@
-"""The check that every compile makes of itself: calls from across the data, against the user's own module."""
+"""The check that every compile makes of itself: calls from across the data, against the user's own module.
 
+A loss that rounding explains is a warning. Any other ends the compile.
+"""
+
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tosac.compiler.measuring import results_of_build
+from torch import Tensor
+
+from tosac.compiler.measuring import runner_of_build
+from tosac.compiler.methods.schedule import Call
 from tosac.compiler.packaging import Build
-from tosac.ir.evaluate import Evaluator
-from tosac.ir.model import Sample, in_order
+from tosac.compiler.search.goals import scored_outputs
 from tosac.ir.randomness import random_state_kept
 from tosac.ir.structure import output_names
 from tosac.quantize.fidelity import Fidelity, fidelities
-from tosac.quantize.simulation import possible_noises
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.litert import RuntimeMissing, RuntimeRefusal
+from tosac.runtime.executor import States
+from tosac.runtime.litert import RuntimeMissing
 from tosac.runtime.simulator import Unpredictable
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import POOR_IN_INTEGERS_DB, poor_db
+from tosac.verify.explanation import Explanation, Results, Run, Start, in_turns, results_of
 from tosac.verify.ranked import aligned
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, WrongResult, in_method, is_out_of_memory
 from tosac_schemas.graph import DType
 
-Findings = tuple[dict[str, float], str | None]  # each output's signal to noise, and a warning about the worst
 _LEAST_CALLS = 3
 _LEAST_AGREEMENT = 0.93
 _CLEAR_DB = 25.0
 _ROUNDING_AROUND_ZERO = 1e-4
-_UNEXPLAINED = "Quantization does not explain that. Run compiled.verify(data), or tosac verify, to find the fault."
+_FIND_THE_FAULT = (
+    "To find the layer, compile with check=False (--no-check) and run compiled.verify(data), or tosac verify. "
+    'Then keep it on the CPU with overrides={name: "float"}, and please report it.'
+)
+_NARROWED = "The model computes in float64, which no target has. Make float32 enough for it."
 _REMEDY = (
     "State what must hold with metric= and min_metric= (--metric, --min-metric), or min_sqnr_db=, and tosac finds "
     "the precision. compiled.verify(data) shows every layer."
 )
+_REMEDY_IN_FLOAT = "The last bits of its floats decide that much of the result, in the model itself too."
 
 
 def self_check(build: Build, blueprint: Blueprint) -> Bundle:
-    """The bundle, with the figures and any warnings in its manifest. Raises `TosacError` if a runtime refuses it."""
-    has_a_sample = blueprint.sample is not None and build.bundle.manifest.partitions
-    crowded = () if build.analysis.options.metric else crowded_joins(blueprint)
-    bundle = build.bundle.with_fields(warnings=(*build.bundle.manifest.warnings, *crowded))
-    return with_findings(bundle, lambda: _compared(build, blueprint)) if has_a_sample else bundle
+    """Of a model with one entry point."""
+    samples = list(build.analysis.samples)
+    if not samples and blueprint.sample is not None:
+        samples = [blueprint.sample]
+    repeated = itertools.islice(itertools.cycle(samples), max(len(samples), _LEAST_CALLS))
+    calls = [Call("", sample, starts_anew=False) for sample in repeated]
+    return self_check_methods({"": build}, {"": blueprint}, lambda: {"": blueprint.original.start()}, calls)[""]
 
 
-def with_findings(bundle: Bundle, compare: Callable[[], Findings]) -> Bundle:
-    figures, concerns, notes = dict[str, float](), list[str](), list[str]()
+def self_check_methods(
+    builds: Mapping[str, Build], blueprints: Mapping[str, Blueprint], start: Start, calls: Sequence[Call]
+) -> dict[str, Bundle]:
+    """The bundles, with the figures and any warnings in their manifests. Raises `WrongResult`."""
+    bundles = {name: build.bundle for name, build in builds.items()}
+    if not any(bundle.manifest.partitions for bundle in bundles.values()):
+        return bundles
+    with random_state_kept():  # a host operator may draw numbers
+        try:
+            expected, calls, failure = _expected(start, calls)
+            actual = _actual(builds, calls)
+        except RuntimeMissing as error:
+            return {name: bundle.with_notes(f"The self-check was skipped: {error}") for name, bundle in bundles.items()}
+        explanation = Explanation(blueprints, start, calls, expected)
+        for name, build in builds.items():
+            judgement = _Judgement(name, build, blueprints[name], calls, expected[name], actual[name])
+            with in_method(name):
+                judgement.refuse_faults(explanation)
+            concerns = [*build.bundle.manifest.warnings, *judgement.concerns()]
+            if failure and not expected[name]:
+                concerns.append(f"The result is unchecked, because the model fails on its sample ({failure}).")
+            bundles[name] = build.bundle.with_fields(sqnr_db=judgement.figures(), warnings=tuple(concerns))
+    return bundles
+
+
+def _expected(start: Start, calls: Sequence[Call]) -> tuple[Results, Sequence[Call], str | None]:
+    """The model's results, the calls that it took, and why it took no more, as when its cache is full."""
+    expected = results_of(start, ())
+    done = 0
     try:
-        with random_state_kept():  # a host operator may draw numbers
-            figures, concern = compare()
-        concerns += filter(None, [concern])
+        for method, outputs in in_turns(start, calls):
+            expected[method].append(outputs)
+            done += 1
+    except Exception as error:
+        if isinstance(error, RuntimeMissing) or is_out_of_memory(error):
+            raise
+        first_line = str(error).strip().partition("\n")[0].rstrip(".")
+        return expected, calls[:done], f"{type(error).__name__}: {first_line}"
+    return expected, calls, None
+
+
+def _actual(builds: Mapping[str, Build], calls: Sequence[Call]) -> Results:
+    states = States()
+    steps: dict[str, Run] = {name: runner_of_build(build, states) for name, build in builds.items()}
+
+    def start() -> Mapping[str, Run]:
+        states.clear()
+        return steps
+
+    try:
+        return results_of(start, calls)
     except Unpredictable as error:
-        concerns.append(f"On the self-check's sample, {error}.")
-    except RuntimeMissing as error:
-        notes.append(f"The self-check was skipped: {error}")
-    except RuntimeRefusal as error:
-        raise TosacError(
+        raise WrongResult(f"On the self-check's sample, {error}. {_FIND_THE_FAULT}") from None
+    except RuntimeMissing:
+        raise
+    except TosacError as error:
+        raise WrongResult(
             f"The self-check failed. {error} To get the files anyway, pass check=False (--no-check)."
         ) from None
-    except Exception as error:  # the files may well be right, so the user still gets them
-        concerns.append(f"The self-check failed to run ({type(error).__name__}: {error}). Try compiled.verify(data).")
-    return bundle.with_fields(sqnr_db=figures, warnings=(*bundle.manifest.warnings, *concerns)).with_notes(*notes)
 
 
-def _compared(build: Build, blueprint: Blueprint) -> Findings:
-    assert blueprint.sample is not None
-    samples = build.analysis.samples or [blueprint.sample]
-    options, program = build.analysis.options, build.bundle.manifest.program
-    calls = list(itertools.islice(itertools.cycle(samples), max(len(samples), _LEAST_CALLS)))
-    expected, ranked = list(map(blueprint.original.start(), calls)), blueprint.original.ranked_outputs
-    actual = (aligned(*pair, ranked) for pair in zip(expected, results_of_build(build, calls), strict=True))
-    names, judged = list(output_names(program.output_structure)), fidelities(expected, actual)
-    figures = {name: round(each.plain.db, 1) for name, each in zip(names, judged, strict=True)}
-    poor = min(poor_db(build.bundle.manifest), math.inf if options.min_sqnr_db is None else options.min_sqnr_db)
-    if (index := worst_failing(judged, poor)) is None:
-        return figures, None if options.metric else describe_lost_zeros(names, judged)
-    worst, finding = judged[index], describe_loss(names[index], judged[index])
-    if worst.plain.db < poor and index not in ranked and not _is_explained(blueprint, calls, index, worst, poor):
-        return figures, f"{finding} {_UNEXPLAINED}"
-    if options.metric:  # which has the last word on noise
-        return figures, None
-    loss = blueprint.loss()
-    for sample in calls[:: max(len(calls) // _LEAST_CALLS, 1)] if not blueprint.model.states else calls:
-        loss.add(sample, [index])
-    shares = loss.shares()
-    if not any(shares.values()):
-        return figures, f"{finding} {_REMEDY}"
-    node = max(shares, key=shares.__getitem__)
-    blame = f"The worst layer is {blueprint.layers()[node]}, with {shares[node]:.0%} of the noise."
-    return figures, f"{finding} {blame} {_REMEDY}"
+class _Judgement:
+    """Of one method's outputs."""
+
+    def __init__(
+        self,
+        method: str,
+        build: Build,
+        blueprint: Blueprint,
+        calls: Sequence[Call],
+        expected: Sequence[Sequence[Tensor]],
+        actual: Sequence[Sequence[Tensor]],
+    ) -> None:
+        manifest = build.bundle.manifest
+        ranked = blueprint.original.ranked_outputs
+        self._method = method
+        self._blueprint = blueprint
+        self._options = build.analysis.options
+        self._samples = [call.sample for call in calls if call.method == method]
+        self._expected = expected
+        self._actual = [aligned(wanted, got, ranked) for wanted, got in zip(expected, actual, strict=True)]
+        self._names = list(output_names(manifest.program.output_structure))
+        self._judged = fidelities(expected, self._actual)
+        self._poor_db = poor_db(manifest)
+        self._is_quantized = self._poor_db <= POOR_IN_INTEGERS_DB
+        if self._options.min_sqnr_db is not None:
+            self._poor_db = min(self._poor_db, self._options.min_sqnr_db)
+
+    def figures(self) -> dict[str, float]:
+        return {name: round(each.plain.db, 1) for name, each in zip(self._names, self._judged, strict=False)}
+
+    def refuse_faults(self, explanation: Explanation) -> None:
+        for index, output in enumerate(self._judged):
+            if _has_lost_zeros(output):
+                finding = _describe_lost_zeros(self._names[index], output)
+            elif output.plain.signal and output.plain.db < self._poor_db:
+                finding = _describe_loss(self._names[index], output)
+            else:
+                continue
+            if explanation.covers(self._method, index, [outputs[index] for outputs in self._actual], self._poor_db):
+                continue
+            advice = _FIND_THE_FAULT
+            if self._blueprint.model.narrows_floats and not self._is_quantized:
+                advice = _NARROWED
+            raise WrongResult(f"{finding} Quantization does not explain that. {advice}")
+
+    def concerns(self) -> Iterator[str]:
+        """A metric has the last word on the outputs that it scores, and on no other."""
+        unscored = [index for index in range(len(self._judged)) if index not in self._scored]
+        if unscored or self._options.metric is None:
+            yield from _crowded_joins(self._blueprint)
+        failing = [index for index in unscored if self._loses_its_job(self._judged[index])]
+        if failing:
+            yield self._describe_failure(min(failing, key=lambda index: self._judged[index].db))
+        for index in unscored:
+            if _has_lost_zeros(self._judged[index]):
+                finding = _describe_lost_zeros(self._names[index], self._judged[index])
+                yield f"{finding} Check it with compiled.verify(data), on data for which it is not zero."
+
+    @functools.cached_property
+    def _scored(self) -> Collection[int]:
+        return scored_outputs(self._options, self._blueprint.model.output_structure, self._expected)
+
+    def _loses_its_job(self, output: Fidelity) -> bool:
+        if not output.plain.signal:  # It has no ratio to speak of.
+            return False
+        if not self._is_quantized:
+            return output.plain.db < self._poor_db
+        return output.db < self._poor_db or _changes_decisions(output)
+
+    def _describe_failure(self, index: int) -> str:
+        blueprint = self._blueprint
+        finding = _describe_loss(self._names[index], self._judged[index])
+        if not self._is_quantized:
+            return f"{finding} {_REMEDY_IN_FLOAT}"
+        if self._method and blueprint.model.states:  # Its layers cannot be judged without the other methods' calls.
+            return f"{finding} {_REMEDY}"
+        stride = 1 if blueprint.model.states else max(len(self._samples) // _LEAST_CALLS, 1)
+        loss = blueprint.loss()
+        for sample in self._samples[::stride]:
+            loss.add(sample, [index])
+        shares = loss.shares()
+        if not any(shares.values()):
+            return f"{finding} {_REMEDY}"
+        node = max(shares, key=shares.__getitem__)
+        blame = f"The worst layer is {blueprint.layers()[node]}, with {shares[node]:.0%} of the noise."
+        return f"{finding} {blame} {_REMEDY}"
 
 
-def worst_failing(judged: Sequence[Fidelity], poor: float) -> int | None:
-    """An output that happens to be all zeros has no ratio to speak of."""
-    failing = [index for index, each in enumerate(judged) if each.plain.signal and _loses_its_job(each, poor)]
-    return min(failing, key=lambda index: judged[index].db, default=None)
+def _describe_loss(name: str, output: Fidelity) -> str:
+    finding = f"{name} is only {output.db:.1f} dB above its noise{output.where}"
+    if _changes_decisions(output):
+        same, count = output.decisions
+        finding += f", and {count - same} of {count} decisions change"
+    return f"{finding}."
 
 
-def describe_loss(name: str, output: Fidelity) -> str:
-    same, count = output.decisions
-    changes = f", and {count - same} of {count} decisions change" * _changes_decisions(output)
-    return f"{name} is only {output.db:.1f} dB above its noise{output.where}{changes}."
+def _error_of(output: Fidelity) -> float:
+    return math.sqrt(output.plain.noise / max(output.plain.count, 1))
 
 
-def describe_lost_zeros(names: Sequence[str], judged: Sequence[Fidelity]) -> str | None:
-    """Of the first output that should be all zeros and is not, which no ratio can judge."""
-    for name, output in zip(names, judged, strict=True):
-        error = math.sqrt(output.plain.noise / max(output.plain.count, 1))
-        if not output.plain.signal and error > _ROUNDING_AROUND_ZERO:
-            return (
-                f"The model's {name} is all zeros on the samples checked, but the compiled one is off by {error:.2g} "
-                "(root mean square). Check it with compiled.verify(data), on data for which it is not zero."
-            )
-    return None
+def _has_lost_zeros(output: Fidelity) -> bool:
+    return not output.plain.signal and _error_of(output) > _ROUNDING_AROUND_ZERO
 
 
-def _loses_its_job(output: Fidelity, poor: float) -> bool:
-    is_quantized = poor <= POOR_IN_INTEGERS_DB
-    return output.plain.db < poor or (is_quantized and (output.db < poor or _changes_decisions(output)))
+def _describe_lost_zeros(name: str, output: Fidelity) -> str:
+    return (
+        f"The model's {name} is all zeros on the samples checked, but the compiled one is off by "
+        f"{_error_of(output):.2g} (root mean square)."
+    )
 
 
 def _changes_decisions(output: Fidelity) -> bool:
@@ -123,23 +232,15 @@ def _changes_decisions(output: Fidelity) -> bool:
     return count - same > 1 and same < _LEAST_AGREEMENT * count and output.db < _CLEAR_DB
 
 
-def _is_explained(blueprint: Blueprint, calls: Sequence[Sample], index: int, output: Fidelity, poor: float) -> bool:
-    graph, states = blueprint.quantized.graph, blueprint.model.states
-    floats = [results[index] for results in in_order(Evaluator(blueprint.graph), states, calls)]
-    if not floats[0].is_floating_point():
-        return True
-    noises = possible_noises(graph, states, calls, index, floats)
-    return any(noise.db <= max(output.plain.db + 10, poor) for noise in noises)
-
-
-def crowded_joins(blueprint: Blueprint) -> Iterator[str]:
+def _crowded_joins(blueprint: Blueprint) -> Iterator[str]:
     quantized = blueprint.quantized
     joins = [join for join in quantized.crowded if quantized.values[join[0].output].dtype is DType.INT8]
-    if joins:
-        op, factor = max(joins, key=lambda join: join[1])
-        others = f", as do {len(joins) - 1} more" * (len(joins) > 1)
-        yield (
-            f"{blueprint.layers()[op.origin.node]} joins tensors of very unlike range{others}. They share one "
-            f"scale, and the smallest is {factor:.0f} times narrower than the largest, so it loses most of its "
-            "precision. Bring them to like ranges first, or state what must hold with metric= and min_metric=."
-        )
+    if not joins:
+        return
+    op, factor = max(joins, key=lambda join: join[1])
+    others = f", as do {len(joins) - 1} more" if len(joins) > 1 else ""
+    yield (
+        f"{blueprint.layers()[op.origin.node]} joins tensors of very unlike range{others}. They share one "
+        f"scale, and the smallest is {factor:.0f} times narrower than the largest, so it loses most of its "
+        "precision. Bring them to like ranges first, or state what must hold with metric= and min_metric=."
+    )

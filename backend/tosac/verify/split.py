@@ -5,7 +5,7 @@ Each partition is given the results that it had on the host, so that a last bit 
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -20,19 +20,21 @@ from tosac.runtime.ports import encode
 from tosac.runtime.streams import Probe
 from tosac.targets.base import runners
 from tosac.tflite.splicing import splice
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, WrongResult
 from tosac_schemas.graph import Array, Graph, Op, Value
 from tosac_serializer.tflite import write_tflite
 
 _FLOAT_ERROR = 1e-3  # of the largest value
 _MOST_OUTLIERS = 0.02  # A value on a threshold may fall either way.
-_MOST_LAST_BITS = 8  # between two right computations
+_LAST_BITS = 2.0**-22  # of a float32, that two right computations may differ in
+_RERUNS = 12
+_MOST_EXCESS = 2  # over the spread that those runs show
 
 Place = tuple[int | None, int]  # a partition and one of its inputs, or None and one of the model's outputs
 
 
-def check_cpu_operators(bundle: Bundle, joined: Joined, sample: Sample, with_builtins: bool) -> Iterator[str]:
-    """Yields warnings."""
+def check_cpu_operators(bundle: Bundle, joined: Joined, sample: Sample, with_builtins: bool) -> None:
+    """Raises `WrongResult`."""
     if any("extern" in op.attrs for op in joined.graph.ops):
         return
     probes, runner_for = dict[int, Probe](), runners(bundle, "default")
@@ -51,7 +53,7 @@ def check_cpu_operators(bundle: Bundle, joined: Joined, sample: Sample, with_bui
         forms["TFLite Micro's builtins"] = splice(
             joined.graph, (*joined.inputs, *joined.outputs), None, micro=True, in_c=False
         )
-    last_bit_effects = functools.cache(lambda: _last_bit_effects(joined.graph, inputs, probes))
+    spreads = functools.cache(lambda: _spreads(joined.graph, inputs, probes))
     for form, graph in forms.items():
         for (partition, index), actual in _run(graph, inputs, probes).items():
             if partition is None:
@@ -59,28 +61,31 @@ def check_cpu_operators(bundle: Bundle, joined: Joined, sample: Sample, with_bui
             else:
                 port, wanted = bundle.manifest.partitions[partition].inputs[index], probes[partition][0][index]
             differ = functools.partial(_differ, actual, wanted, port.is_quantized)
-            if differ(noise=0) and differ(noise=_MOST_LAST_BITS * last_bit_effects()[partition, index]):
-                yield (
-                    f"In {form}, the CPU's operators give another {port.name} than PyTorch does, on the self-check's "
-                    "sample. Do not ship it, unless that is a near tie. One cause is an int64 value beyond 32 bits."
+            if differ(spread=np.zeros(1)) and differ(spread=spreads()[partition, index]):
+                raise WrongResult(
+                    f"In {form}, the CPU's operators give another {port.name} than PyTorch does on the self-check's "
+                    "sample, and rounding does not explain that. Move those operators out of the model, and please "
+                    "report it."
                 )
 
 
-def _last_bit_effects(graph: Graph, inputs: Sequence[Array], probes: dict[int, Probe]) -> dict[Place, float]:
-    """How far other roundings move a typical value. Where terms cancel, as in a norm of equal values, that is all."""
+def _spreads(graph: Graph, inputs: Sequence[Array], probes: dict[int, Probe]) -> dict[Place, Array]:
+    """How far other roundings move each value. Where terms cancel, or at a near tie, that is all of it."""
     random = np.random.default_rng(0)
 
     def rounded_otherwise(y: Array) -> Array:
         if y.dtype.kind != "f":
             return y
-        stays = (y == np.round(y)) | (random.random(y.shape) < 0.5)  # Whole numbers are taken to be exact.
-        return np.where(stays, y, np.nextafter(y, np.zeros_like(y)))
+        moved = y * (1 + _LAST_BITS * random.uniform(-1, 1, y.shape))
+        return np.where(y == np.round(y), y, moved).astype(y.dtype)  # Whole numbers are taken to be exact.
 
-    def typical_distance(a: Array, b: Array) -> float:
-        return float(np.median(np.abs(np.nan_to_num(a).astype(float) - np.nan_to_num(b))))
-
-    disturbed = _run(graph, inputs, probes, rounded_otherwise)
-    return {place: typical_distance(y, disturbed[place]) for place, y in _run(graph, inputs, probes).items()}
+    undisturbed = _run(graph, inputs, probes)
+    spreads = {place: np.zeros(y.size) for place, y in undisturbed.items()}
+    for _ in range(_RERUNS):
+        for place, y in _run(graph, inputs, probes, rounded_otherwise).items():
+            distances = np.abs(np.nan_to_num(y).astype(float) - np.nan_to_num(undisturbed[place]))
+            spreads[place] = np.maximum(spreads[place], distances.ravel())
+    return spreads
 
 
 def _run(
@@ -110,9 +115,12 @@ def _on_micro(ops: tuple[Op, ...], values: dict[Value, Array]) -> dict[Value, Ar
     return {value: result.reshape(value.shape) for value, result in zip(made, results, strict=True)}
 
 
-def _differ(actual: Array, expected: Array, is_quantized: bool, noise: float) -> bool:
-    is_float = expected.dtype.kind == "f"
-    allowed = _FLOAT_ERROR * np.abs(expected[np.isfinite(expected)]).max(initial=0) if is_float else is_quantized
-    allowed += noise if is_float or is_quantized else 0
-    close = np.isclose(actual.astype(float).ravel(), expected.astype(float).ravel(), 0, float(allowed), equal_nan=True)
+def _differ(actual: Array, expected: Array, is_quantized: bool, spread: Array) -> bool:
+    wanted = expected.astype(float).ravel()
+    allowed = _MOST_EXCESS * spread
+    if expected.dtype.kind == "f":
+        allowed += _FLOAT_ERROR * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    elif is_quantized:
+        allowed += 1
+    close = np.isclose(actual.astype(float).ravel(), wanted, 0, allowed, equal_nan=True)
     return bool(1 - close.mean() > _MOST_OUTLIERS)

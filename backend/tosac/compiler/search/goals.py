@@ -124,3 +124,30 @@ def goals_of(options: Options, structure: Structure, expected: Results) -> list[
             "A higher score must be better, so negate an error or a loss."
         )
     return [goal, *goals]
+
+
+def scored_outputs(options: Options, structure: Structure, expected: Results) -> set[int]:
+    """Those that the metric looks at. A function does not say, so each output is spoilt in turn."""
+    if options.metric is None or not expected:
+        return set()
+    if isinstance(options.metric, str):
+        return {0}
+    goal = _ByMetric("min_metric", -math.inf, options.metric, structure)
+
+    def score(actual: Results) -> float | None:
+        with contextlib.suppress(TosacError):  # It may divide by an error of zero, or refuse a spoilt output.
+            return goal.score(expected, actual)
+        return None
+
+    unspoilt = score(expected)
+    scored = set()
+    for index in range(len(expected[0])):
+        spoilt = [[*outputs[:index], _spoilt(outputs[index]), *outputs[index + 1 :]] for outputs in expected]
+        if score(spoilt) != unspoilt:
+            scored.add(index)
+    return scored
+
+
+def _spoilt(tensor: Tensor) -> Tensor:
+    """Every value changes, and so do their order and their sides of a half."""
+    return ~tensor if tensor.dtype is torch.bool else 1 - tensor

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import lower
-from tosac.compiler.measuring import results_of_build
+from tosac.compiler.measuring import runner_of_build
 from tosac.compiler.packaging import Build, package
 from tosac.compiler.search.goals import Goal, Results, goals_of
 from tosac.ir.randomness import random_state_kept
@@ -116,7 +116,7 @@ class Judge:
     def _results(self, build: Build) -> Results:
         results = []
         with random_state_kept():  # a host operator may draw numbers
-            for outputs in results_of_build(build, self.samples, are_many=True):
+            for outputs in map(runner_of_build(build, for_many_runs=True), self.samples):
                 results.append(outputs)
                 if self._progress:
                     self._progress(len(results), len(self.samples))
