@@ -8,6 +8,7 @@ from tosac.ir import indexed  # noqa: F401 (its expansions register)
 from tosac.ir.builder import Builder, Rebuilder
 from tosac.ir.expansions import EXPANSIONS
 from tosac.ir.expr import Expr
+from tosac.ir.forms import FloatBuilder, IntegerBuilder
 from tosac.ir.primitives import Kind, traits
 from tosac.passes.running import after_pass
 from tosac_schemas.errors import Unsupported, require
@@ -23,7 +24,7 @@ class Legalized(NamedTuple):
     rejections: dict[str, Unsupported]  # by source node
 
 
-def legalize(graph: Graph, trial: Trial) -> Legalized:
+def legalize(graph: Graph, trial: Trial, in_floats: bool = True) -> Legalized:
     """Expands each rejected operator into simpler ones. If those fail too, its own reason is the one to report."""
     new = Rebuilder(graph)
     rejections: dict[str, Unsupported] = {}
@@ -33,7 +34,9 @@ def legalize(graph: Graph, trial: Trial) -> Legalized:
         reason = None if op.kind == Kind.HOST else trial(op)
         if reason is None:
             return None
-        result = _expand(new, op, new.operands(op), trial, _DEEPEST_EXPANSION) if reason.expandable else None
+        result = None
+        if reason.expandable:
+            result = _expand(new, op, new.operands(op), trial, in_floats, _DEEPEST_EXPANSION)
         if result is None:
             # A transpose that was made for a port or a host operator has that node's origin, and its operand's layout.
             blamed = new.producers.get(new[op.inputs[0]].value, op) if op.origin.node in hosted else op
@@ -43,12 +46,12 @@ def legalize(graph: Graph, trial: Trial) -> Legalized:
     return Legalized(after_pass("legalize", new.run(rule)), bool(new.replaced), rejections)
 
 
-def _expand(new: Builder, op: Op, operands: list[Expr], trial: Trial, depth: int) -> Expr | None:
+def _expand(new: Builder, op: Op, operands: list[Expr], trial: Trial, in_floats: bool, depth: int) -> Expr | None:
     has_bytes = op.kind != Kind.CAST and any(value.dtype is DType.UINT8 for value in op.inputs)
     expansion = functools.partial(_without_bytes, op) if has_bytes else EXPANSIONS.get(op.kind)
     if expansion is None or not depth:
         return None
-    scratch = Builder()
+    scratch = FloatBuilder() if in_floats else IntegerBuilder()
     scratch.origin = op.origin
     try:
         result = expansion(*(Expr(scratch, x.value) for x in operands), **op.attrs).value
@@ -59,7 +62,7 @@ def _expand(new: Builder, op: Op, operands: list[Expr], trial: Trial, depth: int
     for step in inner.source.ops:
         if trial(step) is None:
             inner.keep(step)
-        elif expanded := _expand(inner, step, inner.operands(step), trial, depth - 1):
+        elif expanded := _expand(inner, step, inner.operands(step), trial, in_floats, depth - 1):
             inner.replace(step, expanded)
         else:
             return None
