@@ -62,7 +62,7 @@ class Compiled:
 
     def save(self, path: str | Path) -> None:
         """Writes the bundle to a folder, completely or not at all."""
-        self._bundle.save(path)
+        self._bundle.save(path, self._blueprint.original.files if self._blueprint else ())
 
     @guarded()
     def verify(self, data: Any, *, min_sqnr_db: float | None = None, model: Any = None) -> Verification:

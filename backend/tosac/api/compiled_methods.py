@@ -81,7 +81,7 @@ class CompiledMethods(Mapping[str, Compiled]):
 
     def save(self, path: str | Path) -> None:
         """Writes one bundle for all the methods, completely or not at all."""
-        self._bundle.save(path)
+        self._bundle.save(path, [file for each in self._blueprints.values() for file in each.original.files])
 
     def on(self, runtime: str) -> CompiledMethods:
         """The same methods, with fresh state, on another runtime."""

@@ -12,7 +12,7 @@ from tosac.cli.building import MODEL_HELP, build
 from tosac.cli.flags import Flags, numbers, with_flags
 from tosac.cli.terminal import AsJson, UsageError, print_json, stdout_reserved
 from tosac.runtime.bundle import Bundle, pack_tensors
-from tosac.runtime.disk import write_file
+from tosac.runtime.disk import as_path, refuse_to_overwrite, write_file
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST, Manifest, Program
 
@@ -56,6 +56,9 @@ def run(
     if reference and npu:
         raise UsageError("Choose --reference or --npu, not both.")
     loaded, runtime = Bundle.load(bundle), "npu" if npu else "reference" if reference else "default"
+    if output:
+        folder = as_path(bundle).parent if bundle.name == MANIFEST else as_path(bundle)
+        refuse_to_overwrite(as_path(output), [as_path(data), *(folder / name for name in loaded.manifest.files)])
     with stdout_reserved():
         if loaded.manifest.methods or method:
             results = list(_run_methods(loaded, runtime, {method: data} if method else data, mean or std))

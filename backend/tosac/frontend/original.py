@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tosac.frontend.interface import user_inputs
 from tosac.frontend.isolation import quiet_tracing
 from tosac.frontend.pixels import as_normalized_image, with_pixel_input
 from tosac.frontend.program import stored_tensors, writes_are_private
+from tosac.runtime.disk import as_path
 
 _RANKS = re.compile(r"\.(topk|sort|argsort|(batched_)?nms)\.")
 
@@ -93,7 +95,10 @@ def _as_taken(given: Tensor, example: Tensor, mean: PerChannel, std: PerChannel)
 class Original:
     """The user's module, or else their `flattened` program. `program.module()` is slow, and writes to the buffers."""
 
-    def __init__(self, program: ExportedProgram, module: UserModule | OwnRuntime | None) -> None:
+    def __init__(
+        self, program: ExportedProgram, module: UserModule | OwnRuntime | None, files: Sequence[Path] = ()
+    ) -> None:
+        self.files = files
         self.program, self.module, self._stored = program, module, stored_tensors(program)
         specs = program.graph_signature.output_specs
         self._placeholders = {spec.target: spec.arg.name for spec in program.graph_signature.input_specs}
@@ -111,7 +116,8 @@ class Original:
             exported.graph_module.meta.get(REFERENCE),
         )
         module = OwnRuntime(begin, tensors, mean, std) if begin else UserModule.of(model, exported, mean, std)
-        return cls(flattened(with_pixel_input(exported, mean, std) if pixels else exported), module)
+        files = [as_path(model).absolute()] if isinstance(model, str | Path) else []
+        return cls(flattened(with_pixel_input(exported, mean, std) if pixels else exported), module, files)
 
     @property
     def has_changed(self) -> bool:

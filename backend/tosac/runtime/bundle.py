@@ -3,7 +3,7 @@
 import contextlib
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from tosac.runtime.disk import as_path
 from tosac.runtime.folder import locked, read_member, write_folder
-from tosac.runtime.seal import check_files, checksum_of, tool_versions
+from tosac.runtime.seal import check_files, checksum_of, manifest_bytes, tool_versions
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST, Manifest
 
@@ -49,8 +49,9 @@ class Bundle:
         checksums = {name: checksum_of(data) for name, data in self.files.items()}
         return self.with_fields(versions=tool_versions(self.manifest), checksums=checksums)
 
-    def save(self, path: str | Path) -> None:
-        write_folder(path, {**self.files, MANIFEST: self.manifest.to_bytes()})
+    def save(self, path: str | Path, inputs: Collection[Path] = ()) -> None:
+        """`inputs` are the files that it was made from, which it must not replace."""
+        write_folder(path, {**self.files, MANIFEST: manifest_bytes(self.manifest)}, inputs)
 
     @classmethod
     def load(cls, path: str | Path) -> "Bundle":

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 from tosac_schemas.errors import TosacError
@@ -27,6 +27,16 @@ def as_path(given: object) -> Path:
     except (OSError, ValueError) as error:
         raise TosacError(f"Cannot use the path {str(path)!r}: {getattr(error, 'strerror', error)}.") from error
     return path
+
+
+def refuse_to_overwrite(output: Path, inputs: Iterable[Path]) -> None:
+    """An input may be a folder, and then all its files count. A link is the file that it leads to."""
+    if not output.exists():
+        return
+    for given in inputs:
+        files = given.rglob("*") if given.is_dir() else [given]
+        if any(file.is_file() and file.samefile(output) for file in files):
+            raise TosacError(f"{output} is an input, and would be overwritten. Choose another path for the output.")
 
 
 def write_file(path: str | Path, data: bytes, what: str) -> None:

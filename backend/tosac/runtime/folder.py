@@ -12,11 +12,12 @@ An open write is rolled back at once, or after a kill by the next write. Until t
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tosac.runtime.disk import as_path, check_name, move, reason, write_through
+from tosac.runtime.disk import as_path, check_name, move, reason, refuse_to_overwrite, write_through
+from tosac.runtime.seal import is_edited
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST
 
@@ -26,8 +27,8 @@ _NEW, _OLD = Path(_JOURNAL, "new"), Path(_JOURNAL, "old")
 _MAX_BYTES = 2 << 30  # no flatbuffer can be larger
 
 
-def write_folder(path: str | Path, files: Mapping[str, bytes]) -> None:
-    """`files` includes the manifest, whose "files" list names all the others."""
+def write_folder(path: str | Path, files: Mapping[str, bytes], inputs: Collection[Path] = ()) -> None:
+    """`files` includes the manifest, whose "files" list names all the others. `inputs` must survive."""
     names = json.loads(files[MANIFEST])["files"]
     if sorted(files) != sorted([*names, MANIFEST]):
         raise ValueError(f"the manifest lists {names}, but the files are {list(files)}")
@@ -43,7 +44,7 @@ def write_folder(path: str | Path, files: Mapping[str, bytes]) -> None:
         with locked(folder):
             _close_journal(folder)
             try:
-                _replace_bundle(folder, {name: files[name] for name in [*names, MANIFEST]})
+                _replace_bundle(folder, {name: files[name] for name in [*names, MANIFEST]}, inputs)
             finally:
                 _close_journal(folder)
     except OSError as error:
@@ -74,7 +75,7 @@ def read_member(folder: str | Path, name: str) -> bytes:
         raise TosacError(f"Cannot read {name} in {folder}: {error.strerror}.") from error
 
 
-def _replace_bundle(folder: Path, files: Mapping[str, bytes]) -> None:
+def _replace_bundle(folder: Path, files: Mapping[str, bytes], inputs: Collection[Path]) -> None:
     earlier = [MANIFEST, *_listed(folder)] if os.path.lexists(folder / MANIFEST) else []
     # We write only regular files, so anything else under one of our names was put there by someone else.
     ours = [name for name in earlier if (folder / name).is_file() and not (folder / name).is_symlink()]
@@ -82,6 +83,9 @@ def _replace_bundle(folder: Path, files: Mapping[str, bytes]) -> None:
         if name not in ours and os.path.lexists(folder / name):
             raise _not_ours(folder / name)
         _inside(folder, name)
+    for name in ours:
+        refuse_to_overwrite(folder / name, inputs)
+    _refuse_edited(folder, ours, files)
     draft = folder / _JOURNAL / "draft"
     draft.parent.mkdir()
     for name, data in files.items():
@@ -91,6 +95,23 @@ def _replace_bundle(folder: Path, files: Mapping[str, bytes]) -> None:
         move(folder / name, folder / _OLD / name)
     for name in files:
         move(folder / _NEW / name, folder / name)
+
+
+def _refuse_edited(folder: Path, ours: Sequence[str], files: Mapping[str, bytes]) -> None:
+    """A file that no longer matches the earlier manifest's checksum holds its owner's work."""
+    if not ours:
+        return
+    manifest = json.loads(read_member(folder, MANIFEST))
+    edited = []
+    for name in ours:
+        data = read_member(folder, name)
+        if data != files.get(name) and is_edited(name, data, manifest):
+            edited.append(name)
+    if edited:
+        raise TosacError(
+            f"{', '.join(edited)} in {folder} may have been edited since tosac wrote it, and the save would destroy "
+            "that. Move or delete it, or use another folder."
+        )
 
 
 def _close_journal(folder: Path) -> None:

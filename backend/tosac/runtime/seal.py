@@ -2,10 +2,15 @@
 
 import hashlib
 import importlib.metadata
+import json
 from collections.abc import Mapping
+from typing import Any
 
 from tosac_schemas.errors import TosacError
-from tosac_schemas.manifest import Checksum, Manifest
+from tosac_schemas.manifest import MANIFEST, Checksum, Manifest
+
+_DIGEST = "manifest_sha256"
+_TEXTS = (".c", ".h", ".txt", ".mlir")
 
 
 def tool_versions(manifest: Manifest) -> dict[str, str]:
@@ -17,6 +22,28 @@ def tool_versions(manifest: Manifest) -> dict[str, str]:
 
 def checksum_of(data: bytes) -> Checksum:
     return Checksum(size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+
+def manifest_bytes(manifest: Manifest) -> bytes:
+    """With a digest of its own content, by which a later save knows whether it was edited."""
+    digest = _digest_of(json.loads(manifest.to_bytes()))
+    return manifest.model_copy(update={_DIGEST: digest}).to_bytes()
+
+
+def _digest_of(fields: Mapping[str, Any]) -> str:
+    content = {key: value for key, value in fields.items() if key != _DIGEST}
+    return checksum_of(json.dumps(content, sort_keys=True).encode()).sha256
+
+
+def is_edited(name: str, data: bytes, manifest: Mapping[str, Any]) -> bool:
+    """Whether a file may differ from what was saved. `manifest` is the JSON of any release."""
+    if name == MANIFEST:
+        return _DIGEST in manifest and manifest[_DIGEST] != _digest_of(manifest)
+    match manifest.get("checksums"):
+        case dict(checksums) if isinstance(checksums.get(name), dict):
+            as_written = (data, data.replace(b"\r\n", b"\n"))  # Git may have changed the line ends.
+            return all(checksum_of(each).sha256 != checksums[name].get("sha256") for each in as_written)
+    return name.endswith(_TEXTS)  # The first bundles have no checksums, so any text of theirs may have been edited.
 
 
 def check_files(manifest: Manifest, files: Mapping[str, bytes]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -24,6 +25,8 @@ class Emitted(NamedTuple):
 
 class Reference(Protocol):
     """The model as the user passed it."""
+
+    files: Sequence[Path]  # that it was read from
 
     @property
     def has_changed(self) -> bool: ...

@@ -10,7 +10,7 @@ from tosac.compiler.layers import SourceLayer
 from tosac.ir.structure import output_names
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.costs import dearest, layer_costs
-from tosac.runtime.disk import write_file
+from tosac.runtime.disk import as_path, write_file
 from tosac.runtime.report import Report, describe_port, kib
 from tosac.targets import target_class
 from tosac.verify.blueprint import Blueprint
@@ -18,6 +18,7 @@ from tosac.verify.chart import chart
 from tosac.verify.compare import layer_results
 from tosac.verify.drawing import ROW_HEIGHT, draw
 from tosac.verify.verification import LayerResult, Verification
+from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import LayerEstimate, Manifest
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -70,6 +71,10 @@ def save_methods_page(
 
 
 def _save(path: str | Path, manifest: Manifest, body: _Markup) -> None:
+    file = as_path(path)
+    # A model, its data and a bundle's files are never HTML.
+    if file.suffix.lower() not in (".html", ".htm") and file.is_file() and file.stat().st_size:
+        raise TosacError(f"{path} is not an HTML file, and would be overwritten. Give the report a name in .html.")
     style = f":root {{ --row: {ROW_HEIGHT}px; }}\n" + Path(__file__).with_suffix(".css").read_text("utf-8")
     head = (
         f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
