@@ -127,6 +127,7 @@ class Memory(_Entry):
     external_bytes: NonNegativeInt  # of RAM, where the SRAM is only the NPU's cache
     flash_bytes: NonNegativeInt
     peak_layer: str
+    resident_bytes: NonNegativeInt = 0  # that share of `arena_bytes` which is a copy of the model itself
     stand_in: str = ""  # what the figures were taken from, if the device's own compiler gave none
 
 

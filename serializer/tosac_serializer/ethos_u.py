@@ -5,13 +5,14 @@ import struct
 from dataclasses import dataclass, field, replace
 
 from tosac_schemas.errors import TosacError
-from tosac_serializer.tflite import planned_offsets, read_tflite
+from tosac_serializer.tflite import planned_offsets, planned_offsets_by_operator, read_tflite
 
 _HEADER = struct.Struct("<16sI12x")  # name, length, and zeros, the first of which means that the data follows
 _PORT = struct.Struct("<9i")  # six dimensions, element size, offset, region
 _WORD = struct.Struct("<I")
 _ALIGNMENT = 16
 _RANK = 6
+_ARENA = 1  # its region
 _BLOCKS = ("vela_bin_stream", "cmd_data", "weight_data", "scratch_size", "inputs", "outputs", "vela_end_stream")
 
 
@@ -79,6 +80,23 @@ def read_vela_tflite(data: bytes, twin: VelaRaw) -> VelaRaw:
     placed = [replace(port, offset=offset) for port, offset in zip(ports, planned_offsets(data), strict=True)]
     inputs, outputs = tuple(placed[: len(twin.inputs)]), tuple(placed[len(twin.inputs) :])
     return VelaRaw(commands, weights, operands[2].type.nbytes, operands[3].type.nbytes, inputs, outputs)
+
+
+def read_npu_operators(data: bytes) -> list[VelaRaw]:
+    """What each ethos-u operator of a .tflite file holds. Its ports' offsets are from the start of its scratch."""
+    found = []
+    for op, offsets in zip(read_tflite(data).ops, planned_offsets_by_operator(data), strict=True):
+        if op.kind != "ethos-u":
+            continue
+        commands, weights, scratch, fast, *inputs = op.inputs
+        scratch_start = offsets[2]
+        ports = tuple(
+            VelaPort(value.shape, value.dtype.numpy.itemsize, offset - scratch_start, _ARENA)
+            for value, offset in zip((*inputs, *op.outputs), offsets[4:], strict=True)
+        )
+        blobs = (commands.data.tobytes(), weights.data.tobytes())
+        found.append(VelaRaw(*blobs, scratch.type.nbytes, fast.type.nbytes, ports[: len(inputs)], ports[len(inputs) :]))
+    return found
 
 
 def _pack_ports(ports: tuple[VelaPort, ...]) -> bytes:

@@ -173,11 +173,20 @@ def read_tflite(data: bytes) -> Graph:
 def planned_offsets(data: bytes) -> list[int]:
     """Where in TFLite Micro's arena the file places its inputs, and then its outputs."""
     model, subgraph = _open(data)
+    return _planned(model, (*subgraph.ints(_SUBGRAPH_INPUTS), *subgraph.ints(_SUBGRAPH_OUTPUTS)))
+
+
+def planned_offsets_by_operator(data: bytes) -> list[list[int]]:
+    """The same for each operator's inputs, and then its outputs."""
+    model, subgraph = _open(data)
+    return [_planned(model, (*operator.ints(1), *operator.ints(2))) for operator in subgraph.tables(3)]
+
+
+def _planned(model: Table, tensors: Sequence[int]) -> list[int]:
     plans = [entry.scalar(1) for entry in model.tables(6) if entry.string(0) == _PLAN]
-    ports = (*subgraph.ints(_SUBGRAPH_INPUTS), *subgraph.ints(_SUBGRAPH_OUTPUTS))
     try:
         plan = model.tables(4)[plans[0]].data(0)
-        return [struct.unpack_from("<i", plan, 4 * (_PLAN_HEADER_WORDS + index))[0] for index in ports]
+        return [struct.unpack_from("<i", plan, 4 * (_PLAN_HEADER_WORDS + index))[0] for index in tensors]
     except (IndexError, struct.error):
         raise _damaged("it has no plan of its memory") from None
 

@@ -62,9 +62,11 @@ def memory_of(device: OnDevice, builts: Sequence[Built], formats: Sequence[str])
     known = [each for each in footprints if each]
     if len(known) < len(footprints):
         return []
-    if device.file and device.file.arena_bytes:
-        found.append(memory.planned(known, device.file.arena_bytes + state, state, len(device.file.data) + state))
+    resident = sum(each.resident_bytes for each in known)
+    if device.file and (arena := device.file.arena_bytes or device.file.stand_in_bytes):
+        file_bytes = len(device.file.data)
+        found.append(memory.planned(known, arena + state, state, file_bytes + state, file_bytes if resident else 0))
     if device.arena and ("c" in formats or not found):
         flash = sum(each.flash_bytes for each in known) + constant_bytes(device.arena.graph) + state
-        found.append(memory.planned(known, device.arena.nbytes, state, flash))
+        found.append(memory.planned(known, device.arena.nbytes, state, flash, resident))
     return found

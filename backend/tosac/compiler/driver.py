@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from tosac.compiler.analysis import Analysis, analyze
 from tosac.compiler.blame import LateRejection, name_of_layer, too_long_to_compile
 from tosac.compiler.lowering import Part, lower
+from tosac.compiler.memory import unchecked_board_budgets
 from tosac.compiler.miscompiles import find_failure, find_miscompile
+from tosac.compiler.moved_streams import check_moved_streams
 from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build, package
 from tosac.compiler.placement import Placer
@@ -80,11 +82,10 @@ def with_late_rejections(rejected: Rejections, late: LateRejection, retries: int
 
 
 def _best_build(analysis: Analysis, quantized: Quantized, target: Target, tags: Tags) -> Build:
-    """With the weights in SRAM, if the user allows that and there is room."""
+    """With the weights in SRAM, if the user asks for the fewest cycles and there is room."""
     options, build = analysis.options, checked_build(analysis, quantized, target, tags)
-    may_move = options.optimize == "cycles" or (options.board and not options.optimize)
     before, other = Report(build.bundle.manifest), target.with_weights_in_sram()
-    if not (may_move and other and options.sram_budget and before.cycles):
+    if not (options.optimize == "cycles" and other and options.sram_budget and before.cycles):
         return build
     weights = sum(each.estimate.flash_bytes for each in before.partitions if each.estimate)
     with contextlib.suppress(TosacError):  # Then they do not fit.
@@ -92,7 +93,8 @@ def _best_build(analysis: Analysis, quantized: Quantized, target: Target, tags: 
         if (cycles := Report(moved.bundle.manifest).cycles) and cycles < before.cycles * _WORTH_MOVING:
             note = (
                 f"The weights are in spare SRAM, which takes the cycles from {before.cycles:,} to {cycles:,}. "
-                "The memory mode is now Sram_Only, and the firmware must match it. Naming a memory mode prevents this."
+                "The memory mode is now Sram_Only, so the firmware must put the model in RAM and set the driver to "
+                "match. Naming a memory mode prevents this."
             )
             return moved._replace(bundle=moved.bundle.with_notes(note))
     return build
@@ -115,8 +117,11 @@ def checked_build(analysis: Analysis, quantized: Quantized, target: Target, tags
         else:
             fault = find_miscompile(build.bundle, _parts(build.steps), wary, analysis.sample) if options.check else None
         if fault is None:
+            if options.check:
+                check_moved_streams(build)
             names = map(name_of_layer, suspects.values())
-            notes = (f"Vela miscompiled {name}, so it is kept apart from its neighbours." for name in names)
+            notes = [f"Vela miscompiled {name}, so it is kept apart from its neighbours." for name in names]
+            notes += unchecked_board_budgets(build.bundle.manifest, target, options)
             return build._replace(bundle=build.bundle.with_notes(*notes), target=target)
         if fault.origin.node not in suspects and len(suspects) < _MOST_RETRIES:
             suspects[fault.origin.node] = fault.origin

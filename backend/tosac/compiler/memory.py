@@ -12,7 +12,7 @@ from tosac.runtime.report import describe_sram, kib
 from tosac.targets.base import Footprint, Target
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, Op, Value
-from tosac_schemas.manifest import Memory
+from tosac_schemas.manifest import Manifest, Memory
 
 
 def _nbytes(value: Value) -> int:
@@ -54,21 +54,24 @@ def total(footprints: Sequence[Footprint | None], state: int, host: int, host_co
     known = [each for each in footprints if each]
     if not known or len(known) < len(footprints):
         return None
-    largest = max(known, key=lambda each: each.arena_bytes)
+    largest = max(known, key=lambda each: each.arena_bytes - each.resident_bytes)
+    resident = sum(each.resident_bytes for each in known)
+    arena = largest.arena_bytes - largest.resident_bytes + resident
     return Memory(
-        sram_bytes=largest.arena_bytes + state + host,
-        arena_bytes=largest.arena_bytes,
+        sram_bytes=arena + state + host,
+        arena_bytes=arena,
         state_bytes=state,
         host_bytes=host,
         external_bytes=max(each.external_bytes for each in known),
         flash_bytes=sum(each.flash_bytes for each in known) + host_constants + state,
         peak_layer=largest.peak_layer,
+        resident_bytes=resident,
+        stand_in=largest.stand_in,
     )
 
 
-def planned(footprints: Sequence[Footprint], arena: int, state: int, flash: int) -> Memory:
-    """Of a split model, whose `arena` bytes hold every tensor and the state."""
-    resident = sum(each.resident_bytes for each in footprints)
+def planned(footprints: Sequence[Footprint], arena: int, state: int, flash: int, resident: int) -> Memory:
+    """Of a split model, whose `arena` bytes hold every tensor and the state. `resident` bytes of it lie in SRAM too."""
     largest = max(footprints, key=lambda each: each.arena_bytes - each.resident_bytes, default=Footprint(0, 0, ""))
     own = min(largest.arena_bytes - largest.resident_bytes, arena - state)
     shares = {"arena_bytes": own + resident, "state_bytes": state, "host_bytes": arena - state - own}
@@ -80,6 +83,8 @@ def planned(footprints: Sequence[Footprint], arena: int, state: int, flash: int)
         external_bytes=arena if sram_is_a_cache else 0,
         flash_bytes=flash,
         peak_layer=largest.peak_layer,
+        resident_bytes=resident,
+        stand_in=largest.stand_in,
         **shares,
     )
 
@@ -90,33 +95,49 @@ def covering(forms: Sequence[Memory]) -> Memory:
     return max(forms, key=lambda form: form.sram_bytes).model_copy(update=most)
 
 
+def _cannot_be_checked(target: Target) -> TosacError:
+    return TosacError(
+        f"A budget cannot be checked, because nothing tells how much memory {target.name} needs here. "
+        "That takes a delegated model, and an Ethos-U or Neutron target, or tflite-micro with tosac[micro] installed. "
+        "Otherwise leave out the budgets, and a board's sram and flash."
+    )
+
+
+def unchecked_board_budgets(manifest: Manifest, target: Target, options: Options) -> list[str]:
+    """A note if there are any. That is allowed only where the bundle holds nothing that the board could run."""
+    board = options.board
+    if manifest.memory or not board or not (board.sram or board.flash):
+        return []
+    if manifest.partitions and options.npu_compiler:
+        raise _cannot_be_checked(target)
+    return [f"No compiler gave a figure of memory, so the budgets of {board.name} were not checked."]
+
+
 def check_budgets(memory: Memory | None, target: Target, options: Options) -> None:
     if memory is None:
         if options.own_budgets:
-            raise TosacError(
-                f"A budget cannot be checked, because nothing tells how much memory {target.name} needs here. "
-                "That takes an Ethos-U target with Vela running, or TFLite Micro installed, and a delegated model."
-            )
+            raise _cannot_be_checked(target)
         return
     device = options.board.name if options.board else target.name
+    stand_in = f" The figures are stand-ins: {memory.stand_in}." if memory.stand_in else ""
     if options.sram_budget and memory.sram_bytes > options.sram_budget:
         remedies = {
             "delegate the host operators": memory.host_bytes,
             "keep a shorter state": memory.state_bytes,
             "use int8 activations": options.activations != "int8",
-            "leave the weights in flash, with the memory mode Shared_Sram": target.weights_in_sram,
+            f"leave the weights in flash, {target.how_to_leave_weights_in_flash}": target.weights_in_sram,
             "use a smaller input, or fewer channels or an earlier stride at that layer": True,
         }
         raise TosacError(
             f"The model does not fit {kib(options.sram_budget)} of SRAM on {device}. "
             f"The least that was reached is {describe_sram(memory)}, "
             f"which is {memory.sram_bytes - options.sram_budget:,} bytes more. "
-            f"To fit: {'; or '.join(remedy for remedy, helps in remedies.items() if helps)}."
+            f"To fit: {'; or '.join(remedy for remedy, helps in remedies.items() if helps)}.{stand_in}"
         )
     if options.flash_budget and memory.flash_bytes > options.flash_budget:
         could_narrow = options.weights != "int4" and DType.INT4 in target.weight_types
         narrower = 'weights="int4" (--weights int4), or ' if could_narrow else ""
         raise TosacError(
             f"The model does not fit {kib(options.flash_budget)} of flash on {device}: "
-            f"it needs {kib(memory.flash_bytes)}. To fit: use {narrower}fewer weights."
+            f"it needs {kib(memory.flash_bytes)}. To fit: use {narrower}fewer weights.{stand_in}"
         )

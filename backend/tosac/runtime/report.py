@@ -28,9 +28,14 @@ def describe_port(port: Port) -> str:
 
 
 def describe_sram(memory: Memory) -> str:
-    shares = {"arena with ports": memory.arena_bytes, "state": memory.state_bytes, "host tensors": memory.host_bytes}
+    shares = {
+        "arena with ports": memory.arena_bytes - memory.resident_bytes,
+        "the model itself": memory.resident_bytes,
+        "state": memory.state_bytes,
+        "host tensors": memory.host_bytes,
+    }
     terms = " + ".join(f"{name} {kib(size)}" for name, size in shares.items() if size)
-    terms = "ports included" if memory.sram_bytes == memory.arena_bytes else terms
+    terms = "ports included" if memory.sram_bytes == shares["arena with ports"] else terms
     if memory.external_bytes:
         terms = terms.replace("arena with ports", "cache").replace("ports included", "the NPU's cache")
     return f"{kib(memory.sram_bytes)} ({terms})" + (f", with the peak at {memory.peak_layer}" * bool(memory.peak_layer))
@@ -153,6 +158,8 @@ class Report:
             if self.memory.external_bytes:
                 yield f"DRAM   {kib(self.memory.external_bytes)} (arena with ports)"
             yield f"Flash  {kib(self.memory.flash_bytes)}"
+            if self.memory.stand_in:
+                yield f"These figures are stand-ins: {self.memory.stand_in}."
 
     def _provenance(self) -> Iterator[str]:
         if versions := self._manifest.versions:

@@ -47,8 +47,9 @@ class Footprint(NamedTuple):
     flash_bytes: int
     peak_layer: str
     external_bytes: int = 0  # of RAM, where the SRAM is only the NPU's cache
-    resident_bytes: int = 0  # That share of `arena_bytes` which holds weights, and so cannot be lent to others.
+    resident_bytes: int = 0  # That share of `arena_bytes` which holds the model, and so cannot be lent to others.
     scratch: Scratch | None = None  # if tosac may place it
+    stand_in: str = ""  # what the figures were taken from, if the device's own compiler gave none
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class OneFile:
     operators: Sequence[str]  # that the resolver needs, but for the C kernels
     arena_bytes: int | None = None
     notes: tuple[str, ...] = ()
+    stand_in_bytes: int | None = None  # for an arena whose true size is unknown. Firmware is not sized by it
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,7 @@ class Target(abc.ABC):
     limits: Limits | None = None
     has_tables = True  # a chain of element-wise functions costs no more than one of them
     weights_in_sram = False
+    how_to_leave_weights_in_flash = ""  # if they are in SRAM
     compresses_weights = False  # so that small integers take less flash
     skips_zero_weights = False  # if two in every four are
     multiplies_tables = False  # A lookup and a matrix product can read one constant.

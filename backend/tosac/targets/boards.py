@@ -30,6 +30,7 @@ class Board(BaseModel):
     system_config: str | None = None
     system: dict[str, str | int | float] = {}
     memory_mode: str | None = None
+    weights_in_flash: bool = False
     sram: _Size | None = None
     flash: _Size | None = None
     sources: dict[str, str] = {}

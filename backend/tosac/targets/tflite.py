@@ -70,7 +70,7 @@ class MicroTarget(TfliteTarget):
     def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
         data = write_tflite(graph)
         arena = self._arena_bytes(data, graph)
-        footprint = None if arena is None else Footprint(arena, len(data), _peak_layer(graph))
+        footprint = None if arena is None else Footprint(arena, len(data), peak_layer(graph))
         return Built({"tflite": data}, {"arena_bytes": arena}, footprint)
 
     def _finished(self, file: OneFile) -> OneFile:
@@ -88,7 +88,7 @@ class MicroTarget(TfliteTarget):
         return CGlue({"tflite": files["tflite"]}, defines, files={"_micro.h": micro_glue(name, [*partition.operators])})
 
 
-def _peak_layer(graph: Graph) -> str:
+def peak_layer(graph: Graph) -> str:
     """TFLite Micro reports only a total."""
 
     def working_set(op: Op) -> int:

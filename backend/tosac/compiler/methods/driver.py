@@ -46,8 +46,10 @@ def compile_together(models: Mapping[str, Model], target: Target, calls: Schedul
 def _cheapest(builds: Mapping[str, Build], target: Target) -> Shared:
     """Each method's own best form may store a layer in a way of its own, so forms that agree are tried too."""
     best = share(builds, target)
-    forms = aligned_forms({name: build.quantized.graph for name, build in builds.items()}) if best.pool else ()
-    for graphs in forms:
+    formats = target.settings.formats
+    if not best.pool or ("tflite" in formats and "c" not in formats):  # Those files share nothing.
+        return best
+    for graphs in aligned_forms({name: build.quantized.graph for name, build in builds.items()}):
         if _is_stored_once(best):
             break
         for fixed in target.with_fixed_schedules():
@@ -68,14 +70,11 @@ def _rebuilt(build: Build, graph: Graph, target: Target) -> Build:
 
 
 def _cost(shared: Shared) -> float:
-    assert shared.memory
+    pooled = shared.pooled_memory
+    assert pooled
     for_cycles, for_sram = _WEIGHTS[next(iter(shared.builds.values())).analysis.options.optimize]
     cycles = statistics.geometric_mean(Report(build.bundle.manifest).cycles or 1 for build in shared.builds.values())
-    return (
-        math.log(shared.memory.flash_bytes)
-        + for_cycles * math.log(cycles)
-        + for_sram * math.log(shared.memory.sram_bytes + 1)
-    )
+    return math.log(pooled.flash_bytes) + for_cycles * math.log(cycles) + for_sram * math.log(pooled.sram_bytes + 1)
 
 
 def _builds(models: Mapping[str, Model], target: Target, calls: Schedule | None, options: Options) -> dict[str, Build]:

@@ -28,7 +28,8 @@ class Shared:
     blobs: Mapping[Place, Mapping[str, bytes]]  # for the C sources, in place of a piece's own
     tables: Sequence[Value]  # that the CPU operators of several methods read
     states: Mapping[str, int]  # the bytes of each, in its largest form
-    memory: Memory | None
+    memory: Memory | None  # for every format that was asked for
+    pooled_memory: Memory | None  # for the C sources
 
 
 def share(builds: Mapping[str, Build], target: Target) -> Shared:
@@ -48,8 +49,10 @@ def share(builds: Mapping[str, Build], target: Target) -> Shared:
     common = {key: value for each in tables for key, value in each.items() if readers[key] > 1}
     saved = sum((readers[key] - 1) * len(key[1]) for key in common)
     blobs = dict(zip(pieces, pool.blobs, strict=True)) if pool else {}
-    needed = _memory(builds, pool, sum(states.values()), saved, target)
-    return Shared(builds, pool, blobs, list(common.values()), dict(states), needed)
+    needed = pooled = _memory(builds, pool, sum(states.values()), saved, target)
+    if "tflite" in target.settings.formats:  # Each method's file holds all of its own constants.
+        needed = _memory(builds, None, sum(states.values()), 0, target)
+    return Shared(builds, pool, blobs, list(common.values()), dict(states), needed, pooled)
 
 
 def ports_of(build: Build) -> tuple[Sequence[Port], Sequence[Port]]:
@@ -102,9 +105,11 @@ def _memory(builds: Mapping[str, Build], pool: Pool | None, state: int, saved: i
     own = {name: each for name, build in builds.items() if (each := build.bundle.manifest.memory)}
     if not own or any(build.bundle.manifest.partitions for name, build in builds.items() if name not in own):
         return None
-    resident = {name: weight_bytes(builds[name]) * target.weights_in_sram for name in own}
+    pooled_away = pool.bytes_apart - pool.bytes_together if pool else 0
+    resident = {name: each.resident_bytes for name, each in own.items()}
+    all_resident = sum(resident.values()) - pooled_away if target.weights_in_sram else 0
     name = max(own, key=lambda each: own[each].sram_bytes - own[each].state_bytes - resident[each])
-    arena = own[name].arena_bytes - resident[name] + (len(pool.data) if pool and target.weights_in_sram else 0)
+    arena = own[name].arena_bytes - resident[name] + all_resident
     flash = sum(each.flash_bytes - each.state_bytes for each in own.values()) + sum(
         map(_initial_bytes, builds.values())
     )
@@ -114,8 +119,10 @@ def _memory(builds: Mapping[str, Build], pool: Pool | None, state: int, saved: i
         state_bytes=state,
         host_bytes=own[name].host_bytes,
         external_bytes=max(each.external_bytes for each in own.values()),
-        flash_bytes=flash - saved - (pool.bytes_apart - pool.bytes_together if pool else 0),
+        flash_bytes=flash - saved - pooled_away,
         peak_layer=own[name].peak_layer and f"{own[name].peak_layer} in {name}",
+        resident_bytes=all_resident,
+        stand_in=own[name].stand_in,
     )
 
 

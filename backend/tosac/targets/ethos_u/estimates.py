@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from tosac.targets.ethos_u.vela import VelaResult
+from tosac.targets.ethos_u.vela import Vela, VelaResult
 from tosac_schemas.graph import Graph, Op, Value
 from tosac_schemas.manifest import Estimate, LayerEstimate
 from tosac_serializer.tosa import tensor_names
@@ -12,7 +12,7 @@ _FUSED = ("RESCALE", "CLAMP", "TABLE", "RESHAPE")  # Vela names a layer after th
 _BLOCK = 8  # channels that the NPU computes at once
 
 
-def estimate_of(result: VelaResult, graph: Graph, accelerator: str, axi_ports: tuple[int, int, int]) -> Estimate:
+def estimate_of(result: VelaResult, graph: Graph, accelerator: str, vela: Vela) -> Estimate:
     producers = graph.producers()
     named = {name: producers[value] for value, name in tensor_names(graph).items() if value in producers}
     layers, counted, turns = [], set[Value](), Counter[tuple[str, str]]()
@@ -30,7 +30,8 @@ def estimate_of(result: VelaResult, graph: Graph, accelerator: str, axi_ports: t
     figures = ("cycles", "seconds", "macs", "sram_bytes", "flash_bytes", "system_config", "memory_mode")
     totals = {name: getattr(result, name) for name in figures}
     totals["fast_scratch_bytes"] = result.raw.fast_scratch_bytes if result.raw else 0
-    return Estimate(layers=tuple(layers), accelerator=accelerator, axi_ports=axi_ports, **totals)
+    totals["weights_in_flash"] = vela.weights_in_flash
+    return Estimate(layers=tuple(layers), accelerator=accelerator, axi_ports=vela.axi_ports, **totals)
 
 
 def _sources(op: Op, producers: Mapping[Value, Op]) -> Iterator[Op]:

@@ -1,4 +1,4 @@
-"""Several command streams over one block of constants, which holds what they have in common once."""
+"""Moving the addresses in command streams, so that several share one block of constants, or one arena too."""
 
 import bisect
 import itertools
@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tosac.runtime.npu import StreamError
-from tosac.runtime.npu.memory import CONSTANTS
+from tosac.runtime.npu.memory import ARENA, CONSTANTS
 from tosac.runtime.npu.registers import WIDE, Register, Registers
 from tosac.runtime.npu.stream import Operation, read_container, with_commands
 from tosac.targets.ethos_u.sections import ALIGNMENT, is_plain_copy, section_starts
 from tosac_schemas.errors import TosacError
-from tosac_serializer.ethos_u import VelaRaw
+from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
 _WORTH_SHARING = 128  # Sharing a section can take up to 56 bytes of commands.
-_IFM_REGION, _IFM2_REGION = 0x10F, 0x18F
+_IFM_REGION, _IFM2_REGION, _OFM_REGION = 0x10F, 0x18F, 0x11F
 _OPERATIONS = frozenset(Operation)
 _COPY = (Register.DMA_SOURCE, Register.DMA_DESTINATION, Register.DMA_LENGTH)
 
@@ -41,15 +41,46 @@ def over_one_block(raws: Sequence[VelaRaw]) -> list[VelaRaw]:
     return [replace(raw, command_stream=stream, weights=weights) for raw, stream in zip(raws, streams, strict=True)]
 
 
+def in_one_arena(raws: Sequence[VelaRaw], scratch_starts: Sequence[int]) -> list[VelaRaw]:
+    """With the same constants, scratch and fast scratch for all. Each stream works from its own start in that scratch.
+
+    Only streams whose constants are equal throughout share them.
+    """
+    block = bytearray()
+    places: dict[bytes, int] = {}
+    for raw in raws:
+        if raw.weights not in places:
+            places[raw.weights] = len(block)
+            block += raw.weights + bytes(-len(raw.weights) % ALIGNMENT)
+    weights = bytes(block)
+    scratch_bytes = max(start + raw.scratch_bytes for raw, start in zip(raws, scratch_starts, strict=True))
+    fast_scratch_bytes = max(raw.fast_scratch_bytes for raw in raws)
+    moved = []
+    for raw, start in zip(raws, scratch_starts, strict=True):
+        stream = raw.command_stream
+        if places[raw.weights] or start:
+            stream = _Mover([0], [places[raw.weights]], start).moved(stream)
+        inputs = _shifted(raw.inputs, start)
+        outputs = _shifted(raw.outputs, start)
+        moved.append(VelaRaw(stream, weights, scratch_bytes, fast_scratch_bytes, inputs, outputs))
+    return moved
+
+
+def _shifted(ports: Sequence[VelaPort], distance: int) -> tuple[VelaPort, ...]:
+    return tuple(replace(port, offset=port.offset + distance) for port in ports)
+
+
 def _addresses(is_u85: bool) -> dict[int, int]:
-    """Each register that can point into the constants, with the one that names its region."""
+    """Each register that holds an address, with the one that names its region."""
     weights = (Register.WEIGHT_BASE, Register.WEIGHT1_BASE, Register.WEIGHT2_BASE, Register.WEIGHT3_BASE)
     by_region: dict[int, Sequence[int]] = {
         _IFM_REGION: range(Register.IFM_BASE0, Register.IFM_BASE0 + 4),
         _IFM2_REGION: range(Register.IFM2_BASE0, Register.IFM2_BASE0 + 4),
+        _OFM_REGION: range(Register.OFM_BASE0, Register.OFM_BASE0 + 4),
         Register.WEIGHT_REGION: weights if is_u85 else weights[:2],
         Register.SCALE_REGION: [Register.SCALE_BASE] if is_u85 else [Register.SCALE_BASE, Register.SCALE1_BASE],
         Register.DMA_SOURCE_REGION: [Register.DMA_SOURCE],
+        Register.DMA_DESTINATION_REGION: [Register.DMA_DESTINATION],
         Register.DMA_INDEX_REGION: [Register.DMA_INDEX],
     }
     return {address: region for region, addresses in by_region.items() for address in addresses}
@@ -58,8 +89,10 @@ def _addresses(is_u85: bool) -> dict[int, int]:
 class _Mover:
     """Vela sets a register only when its value changes, so the moved ones are set anew before each operation."""
 
-    def __init__(self, starts: Sequence[int], places: Sequence[int]) -> None:
+    def __init__(self, starts: Sequence[int], places: Sequence[int], scratch_start: int = 0) -> None:
+        """The section of the constants at each of `starts` moves to its place, and the scratch to `scratch_start`."""
         self._starts, self._places = starts, places
+        self._scratch_start = scratch_start
         self._meant, self._written = Registers(), dict[int, int]()
 
     def moved(self, stream: bytes) -> bytes:
@@ -82,17 +115,30 @@ class _Mover:
         section = bisect.bisect_right(self._starts, address) - 1
         return self._places[section] + address - self._starts[section]
 
+    def _moved_address(self, register: int, region_register: int) -> int:
+        address = self._meant[register]
+        region = self._meant.field(region_register, 0, 9)
+        if region == CONSTANTS:
+            return self._place_of(address)
+        if region == ARENA:
+            return address + self._scratch_start
+        return address
+
     def _operands(self, regions: dict[int, int], is_a_copy: bool) -> dict[int, int]:
         of_copies = {*_COPY, Register.DMA_INDEX}
         wanted = {}
         for register in self._meant.keys() & (of_copies if is_a_copy else regions.keys() - of_copies):
-            is_constant = register in regions and self._meant.field(regions[register], 0, 9) == CONSTANTS
-            wanted[register] = self._place_of(self._meant[register]) if is_constant else self._meant[register]
+            if register in regions:
+                wanted[register] = self._moved_address(register, regions[register])
+            else:
+                wanted[register] = self._meant[register]
         return wanted
 
     def _pieces(self) -> list[tuple[int, int, int]]:
         """Of a copy whose source no longer lies in one run. More copies make each wait cover more, never less."""
-        source, destination, length = (self._meant[register] for register in _COPY)
+        source = self._meant[Register.DMA_SOURCE]
+        destination = self._moved_address(Register.DMA_DESTINATION, Register.DMA_DESTINATION_REGION)
+        length = self._meant[Register.DMA_LENGTH]
         inner = self._starts[
             bisect.bisect_right(self._starts, source) : bisect.bisect_left(self._starts, source + length)
         ]

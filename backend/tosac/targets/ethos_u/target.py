@@ -12,7 +12,7 @@ from tosac.targets.base import Built, CGlue, DriverGlue, Footprint, Found, Lower
 from tosac.targets.ethos_u.estimates import estimate_of
 from tosac.targets.ethos_u.glue import partition_glue, split_glue
 from tosac.targets.ethos_u.limits import check_u55, check_u85
-from tosac.targets.ethos_u.one_file import scratch_of, vela_file
+from tosac.targets.ethos_u.one_file import check_one_order, scratch_of, vela_file
 from tosac.targets.ethos_u.relocation import over_one_block
 from tosac.targets.ethos_u.rewrites import rewrite_for_ethos_u
 from tosac.targets.ethos_u.rewrites.cost import Npu
@@ -42,6 +42,7 @@ class _GraphWithScales(Graph):
 class EthosUTarget(TosaTarget):
     backend_id, specification = "EthosUBackend", "TOSA-1.0+INT+int16+int4"
     compresses_weights = True
+    how_to_leave_weights_in_flash = "with the memory mode Shared_Sram"
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -50,10 +51,10 @@ class EthosUTarget(TosaTarget):
         self._vela = Vela(name, settings.vela, settings.board)
         self._suspects = self._banned = frozenset[str]()
         self._fixed_flags: Flags | None = None
-        self.weights_in_sram = self._vela.axi_ports == (0, 0, 0)
+        self.weights_in_sram = self._vela.weights_in_sram
         self.has_one_arena = settings.npu_compiler
         _, family, macs = name.split("-")
-        self._npu = Npu(family, int(macs), self.weights_in_sram)
+        self._npu = Npu(family, int(macs), weights_in_sram=self._vela.axi_ports == (0, 0, 0))  # as Vela times them
         self.skips_zero_weights = self.multiplies_tables = self._npu.is_u85
         self.limits, self.builder = (check_u85, TosaBuilder) if self._npu.is_u85 else (check_u55, ArithmeticBuilder)
 
@@ -72,7 +73,7 @@ class EthosUTarget(TosaTarget):
 
     def with_weights_in_sram(self) -> EthosUTarget | None:
         given = self.settings.vela
-        if given.memory_mode or given.config or self._vela.axi_ports != (1, 0, 0):
+        if given.memory_mode or given.config or self._vela.axi_ports != (1, 0, 0) or self._vela.weights_in_flash:
             return None
         return EthosUTarget(self.name, replace(self.settings, vela=replace(given, memory_mode="Sram_Only")))
 
@@ -124,18 +125,24 @@ class EthosUTarget(TosaTarget):
 
     def _with_stream(self, built: Built, graph: Graph, result: VelaResult) -> Built:
         assert result.raw
-        raw, estimate = result.raw, estimate_of(result, graph, self.name, self._vela.axi_ports)
+        raw, estimate = result.raw, estimate_of(result, graph, self.name, self._vela)
         files = {**built.files, "ethos_u": write_payload(raw)}
+        flash = stream_bytes = len(raw.command_stream) + len(raw.weights)
         if "tflite" in self.settings.formats:  # the same schedule again, in the other container
             files["vela_tflite"] = _with_scales(self._vela.run(files["tosa"], result.flags, "tflite"), graph)
+            flash = len(files["vela_tflite"])
         peak = max(estimate.layers, key=lambda layer: layer.sram_bytes, default=None)
         peak_layer = f"{peak.module or peak.node or peak.name} ({peak.op})" if peak else ""
         sram_is_a_cache = raw.fast_scratch_bytes or raw.scratch_bytes > result.sram_bytes
-        flash, external = len(raw.command_stream) + len(raw.weights), raw.scratch_bytes if sram_is_a_cache else 0
-        resident = len(raw.weights) if self.weights_in_sram else 0
+        external = raw.scratch_bytes if sram_is_a_cache else 0
+        sram = result.sram_bytes
+        resident = 0
+        if self.weights_in_sram:
+            resident = flash
+            sram += flash - stream_bytes
         has_every_port = len(raw.outputs) == len(graph.outputs)  # or the stream's check will find the fault
         scratch = scratch_of(raw) if has_every_port else None
-        footprint = Footprint(result.sram_bytes, flash, peak_layer, external, resident, scratch)
+        footprint = Footprint(sram, flash, peak_layer, external, resident, scratch)
         return Built(files, {"estimate": estimate, "vela_flags": result.flags}, footprint)
 
     def one_file(
@@ -144,7 +151,10 @@ class EthosUTarget(TosaTarget):
         if "tflite" not in self.settings.formats or not builts:
             return None
         raws = [driver_stream(built.files, built.details["estimate"]) for built in builts]
-        return vela_file(splice(joined, ports, None, micro=True), raws, budget)
+        spliced = splice(joined, ports, None, micro=True)
+        if self._npu.family == "u65":
+            check_one_order(spliced)
+        return vela_file(spliced, raws, budget)
 
     def pool(self, pieces: Sequence[Piece]) -> Pool | None:
         if not self.settings.npu_compiler or not pieces:

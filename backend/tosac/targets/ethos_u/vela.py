@@ -49,7 +49,8 @@ class VelaResult:
     """Vela's estimates and its output.
 
     `flash_bytes` is all memory outside SRAM, so in the Dedicated_Sram modes it includes the arena in DRAM.
-    In Sram_Only the constants count twice: they are stored in flash, and the NPU reads a copy in SRAM.
+    In Sram_Only the constants count twice: they are stored in flash, and the NPU reads a copy in SRAM. So it does
+    with the command stream. Neither is copied on a board whose SRAM port reaches its flash.
     """
 
     cycles: int
@@ -73,6 +74,7 @@ class Vela:
         family = accelerator.rpartition("-")[0]
         path = _arm_config() if options.config is None else Path(options.config).expanduser().absolute()
         self._accelerator, self._options, self._config = accelerator, options, read_config(path)
+        self.weights_in_flash = board is not None and board.weights_in_flash
         sections = self._config.sections()
 
         def choose(what: str, section: str, wanted: str | None, default: str, prefix: str = "") -> str:
@@ -129,6 +131,10 @@ class Vela:
         constants, arena, cache = (int(area == "Axi1") for area in areas)
         return constants, arena, cache
 
+    @property
+    def weights_in_sram(self) -> bool:
+        return self.axi_ports == (0, 0, 0) and not self.weights_in_flash
+
     def run(self, model: bytes, extra: Sequence[str] = (), output: str = "raw", suffix: str = ".tosa") -> VelaResult:
         """`output` is "raw" or "tflite"."""
         flags = (*self._options.flags, *extra)
@@ -159,13 +165,16 @@ class Vela:
             def used(*memories: str) -> int:
                 return sum(round(float(summary[f"{memory}_memory_used"]) * 1024) for memory in memories)
 
-            # Where the constants share the SRAM, Vela books them as on-chip flash.
-            constants_in_sram = "const_mem_area from Sram to OnChipFlash" in log
+            raw = _read_raw(folder / "model_vela.npz") if output == "raw" else None
+            sram_bytes = used("sram")
+            if self.weights_in_sram:
+                sram_bytes += used("on_chip_flash")  # Vela books the constants there, although they share the SRAM.
+                sram_bytes += len(raw.command_stream) if raw else 0
             return VelaResult(
                 cycles=int(float(summary["cycles_total"])),
                 seconds=float(summary["inference_time"]),
                 macs=int(float(summary["nn_macs"])),
-                sram_bytes=used("sram", "on_chip_flash") if constants_in_sram else used("sram"),
+                sram_bytes=sram_bytes,
                 flash_bytes=used("on_chip_flash", "off_chip_flash", "dram"),
                 cpu_ops=int(on_cpu[1]),
                 system_config=self.system_config,
@@ -173,7 +182,7 @@ class Vela:
                 layers=_read_layers(folder / "model_per-layer.csv"),
                 flags=extra,
                 tflite=(folder / "model_vela.tflite").read_bytes() if output == "tflite" else None,
-                raw=_read_raw(folder / "model_vela.npz") if output == "raw" else None,
+                raw=raw,
             )
 
 

@@ -27,6 +27,7 @@ def _at_most(number: int, limit: int, what: str) -> None:
 class NeutronPart:
     macs: int
     fetches: bool = True  # its constants from flash, layer by layer, if it is asked to
+    model_in_sram: bool = False  # as NXP's examples link it, unless the constants are fetched
     operators: frozenset[str] = _ARITHMETIC | _WINDOWS | _OTHERS
     rules: QuantRules = QuantRules(  # noqa: RUF009 (it is immutable)
         same_scale=frozenset({Kind.MEAN, Kind.SUM}),
@@ -78,4 +79,8 @@ class NeutronPart:
 
 
 # NXP publishes the limits of the RT700 alone, so the others are assumed to be the same.
-PARTS = {"imxrt700": NeutronPart(macs=8), "mcxn94x": NeutronPart(macs=8), "imx95": NeutronPart(macs=8, fetches=False)}
+PARTS = {
+    "imxrt700": NeutronPart(macs=8, model_in_sram=True),
+    "mcxn94x": NeutronPart(macs=8),
+    "imx95": NeutronPart(macs=8, fetches=False),
+}

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tosac.ir.liveness import expiring
 from tosac.ir.primitives import Kind
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.disk import temporary_folder
-from tosac.targets.base import Built, CGlue, Lowered, OneFile, Piece, Pool
-from tosac.targets.custom_operators import other_kinds
+from tosac.targets.base import Built, CGlue, Footprint, Lowered, OneFile, Piece, Pool
+from tosac.targets.custom_operators import other_kinds, with_stand_ins
 from tosac.targets.neutron.limits import PARTS
 from tosac.targets.settings import Settings
-from tosac.targets.tflite import MicroTarget, TfliteTarget
+from tosac.targets.tflite import MicroTarget, TfliteTarget, peak_layer
 from tosac.tflite.rows import SHORT_ROW
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Graph, Value
@@ -42,12 +43,14 @@ class _NeedsWiderTypes(Unsupported):
 class NeutronTarget(MicroTarget):
     device, backend_id = "NPU", "NeutronBackend"
     activation_types, multiplies_tables = (DType.INT8,), False
+    how_to_leave_weights_in_flash = "with fetch_constants_to_sram=True"
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
         self.part = name.removeprefix("neutron-")
         self.limits, self.can_fetch_constants = PARTS[self.part].check, PARTS[self.part].fetches
         self.rules = TfliteTarget.rules | PARTS[self.part].rules
+        self.weights_in_sram = PARTS[self.part].model_in_sram and not settings.fetch_constants_to_sram
 
     def lower(self, graph: Graph) -> Lowered:
         for op in graph.ops:
@@ -60,13 +63,31 @@ class NeutronTarget(MicroTarget):
     def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
         model = write_tflite(graph)
         if not self.settings.npu_compiler:
-            return Built({"tflite": model})
+            return Built({"tflite": model}, footprint=self._footprint(graph, model, None))
         if has_sdk():
             converted = convert(model, self.part, fetches_constants=self.settings.fetch_constants_to_sram)
-            return Built({"tflite": model, "neutron_tflite": converted.tflite})
-        return Built({"tflite": model}, notes=(self._next_step(),))
+            files = {"tflite": model, "neutron_tflite": converted.tflite}
+            return Built(files, footprint=self._footprint(graph, model, converted.tflite))
+        return Built({"tflite": model}, footprint=self._footprint(graph, model, None), notes=(self._next_step(),))
+
+    def _footprint(self, graph: Graph, model: bytes, converted: bytes | None) -> Footprint:
+        arena, source = self._stand_in_arena(graph)
+        flash = len(converted or model)
+        file = "the converted file" if converted else "the file before NXP's converter"
+        stand_in = f"{source}, and the size of {file}. Only NXP's SDK knows the Neutron's own arena"
+        resident = flash if self.weights_in_sram else 0
+        return Footprint(arena + resident, flash, peak_layer(graph), resident_bytes=resident, stand_in=stand_in)
+
+    def _stand_in_arena(self, graph: Graph) -> tuple[int, str]:
+        """Its bytes, and what they were taken from."""
+        fetched = _largest_constants(graph) if self.settings.fetch_constants_to_sram else 0
+        if measured := self._arena_bytes(write_tflite(graph), graph):
+            return measured + fetched, "TFLite Micro's arena on the host"
+        return _most_held(graph) + fetched, "the tensors that are held at once"
 
     def _finished(self, file: OneFile) -> OneFile:
+        arena, _ = self._stand_in_arena(with_stand_ins(file.graph))
+        file = replace(file, stand_in_bytes=arena)
         if not self.settings.npu_compiler:
             return file
         if not has_sdk():
@@ -88,6 +109,22 @@ class NeutronTarget(MicroTarget):
         if "neutron_tflite" not in files:
             raise TosacError("C sources for Neutron need NXP's converter. Without it, the model would run on the CPU.")
         return CGlue({"tflite": files["neutron_tflite"]})
+
+
+def _most_held(graph: Graph) -> int:
+    """The least that any arena for it could be."""
+    held = set(graph.inputs)
+    most = sum(value.type.nbytes for value in held)
+    for op, expired in zip(graph.ops, expiring(graph.ops, graph.outputs), strict=True):
+        held.update(op.outputs)
+        most = max(most, sum(value.type.nbytes for value in held))
+        held.difference_update(expired)
+    return most
+
+
+def _largest_constants(graph: Graph) -> int:
+    """The bytes of those that any one operator reads."""
+    return max((sum(value.type.nbytes for value in op.inputs if value.is_constant) for op in graph.ops), default=0)
 
 
 def has_sdk() -> bool:
