@@ -15,6 +15,7 @@ from tosac_schemas.registry import Registry
 Rule = Callable[..., Value]
 Limits = Callable[[Op], None]  # a device's own checks, which raise `Unsupported`
 TABLE = "table"  # stands for any element-wise function of one quantized tensor
+SPARSE_PEAK = 10  # of a norm's result, in standard deviations, which only a row that is mostly flat can reach
 
 
 class Rules(Registry[tuple[str, bool], Rule]):

@@ -45,7 +45,7 @@ def _lower(b: TfliteBuilder, op: Op, operands: list[Value]) -> Value:
 
 def lower_graph(graph: Graph, b: TfliteBuilder) -> tuple[Graph, dict[Value, Value]]:
     """The TFLite graph and, for each mid tensor that it still has, the one that holds it."""
-    from tosac.tflite import layers, movement, plain, quantized, reductions, rows  # noqa: F401 (they register)
+    from tosac.tflite import layers, movement, norms, plain, quantized, reductions, rows  # noqa: F401 (they register)
 
     inputs = _inputs(graph)
     values = {

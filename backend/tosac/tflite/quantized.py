@@ -37,6 +37,15 @@ def _no_finer(type: TensorType, finest: float) -> TensorType:
     return type if scale_of(type) >= finest else _with_scale(type, finest)
 
 
+def in_int16(like: TensorType, step: float) -> TensorType:
+    return TensorType(like.shape, DType.INT16, Quant(float(np.float32(step))))
+
+
+def finer(type: TensorType) -> TensorType:
+    """The int16 grid that holds every value of an int8 one, and the difference of any two."""
+    return in_int16(type, scale_of(type) / 128)
+
+
 def exactly(number: float, like: Value) -> Value:
     """A scalar on a grid of its own, which holds it without error."""
     top = like.dtype.limits[1]

@@ -10,19 +10,21 @@ import math
 import numpy as np
 
 from tosac.ir.grids import most_steps, peak_of, scale_of, zero_of
-from tosac.ir.lowering import check_sum_fits, first_of
+from tosac.ir.lowering import SPARSE_PEAK, check_sum_fits, first_of
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle, tabulate, to_int32
 from tosac.tosa.lowering import lowers
 from tosac.tosa.reductions import row_sums
 from tosac_schemas.errors import Unsupported, require
-from tosac_schemas.graph import DType, Op, Quant, TensorType, Value
+from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value
 
 _INT32 = DType.INT32
 _FEW_TERMS = 16
 _LONGEST_SHIFT = 31  # of a product: beyond it an Ethos-U may round twice, where TOSA rounds once
 _GREATEST_EXPONENTIAL = 32767
+_PIECE = 256
+_LONG_PIECE = 1 << 14
 _OUT_OF_PROPORTION = "the scale of its result is out of all proportion to its operand's"
 
 
@@ -175,7 +177,7 @@ def _attend(b: TosaBuilder, op: Op, scores: Value, values: Value) -> Value:
 
 def _sum_of_squares(b: TosaBuilder, x: Value, shift: int) -> Value:
     """Over 2 ** shift. A long row is summed in pieces, or that shift would round every small square to nothing."""
-    count, piece = x.shape[-1], 256
+    count, piece = x.shape[-1], _PIECE
     if count <= 4 * piece:
         return row_sums(b, b.binary("MUL", x, x, shift))
     pieces = math.ceil(count / piece)
@@ -187,35 +189,83 @@ def _sum_of_squares(b: TosaBuilder, x: Value, shift: int) -> Value:
     return row_sums(b, b.reshape(partial, (*x.shape[:-1], pieces)))
 
 
+def _lift_rows(b: TosaBuilder, x: Value, shift: int, eps: float) -> tuple[Value, Value, Value]:
+    """Each row times a power of two, its sum of squares plus `eps` over 2 ** shift, and that power.
+
+    The shift that a loud row needs rounds a quiet row's squares to nothing. So a first sum tells how far each row can
+    be lifted, and a second one is taken there.
+    """
+    count = x.shape[-1]
+    eps /= 2**shift
+    most_rounding = min(count // 2, 4 * _PIECE) + count // _PIECE + 1
+    bound = b.binary("ADD", _sum_of_squares(b, x, shift), most_rounding + math.ceil(eps))
+    spare_bits = b.binary("MAXIMUM", b.binary("SUB", b.emit("CLZ", bound), 2), 0)
+    one = b.scalar(1, _INT32, x.rank)
+    exponent = b.emit("ARITHMETIC_RIGHT_SHIFT", spare_bits, one, round=False)
+    gain = b.emit("LOGICAL_LEFT_SHIFT", one, exponent)
+    lifted = b.binary("MUL", x, gain)
+    totals = row_sums(b, b.binary("MUL", lifted, lifted, shift))
+    fraction_bits = min(30 - math.frexp(eps)[1], _LONGEST_SHIFT)
+    if steps := round(eps * 2**fraction_bits):
+        totals = b.emit("ADD", totals, b.binary("MUL", b.binary("MUL", gain, gain), steps, fraction_bits))
+    return lifted, totals, exponent
+
+
+def _row_means(b: TosaBuilder, x: Value, source: TensorType, gains: Array, boost: int) -> Value:
+    """Of x * gains, times `boost`. A row whose sum could pass 32 bits is summed in pieces."""
+    count = x.shape[-1]
+    if gains.max() > 1 or count * most_steps(source) < 2**31:
+        check_sum_fits(count * int(gains.max()), source)
+        return b.rescale(row_sums(b, x, zero_of(source), gains), boost / count, _INT32)
+    pieces = math.ceil(count / _LONG_PIECE)
+    if count % _LONG_PIECE:
+        padding = (*[0] * (2 * x.rank - 1), -count % _LONG_PIECE)
+        x = b.emit("PAD", x, b.scalar(zero_of(source), x.dtype), padding=padding)
+    sums = row_sums(b, b.reshape(x, (-1, pieces, _LONG_PIECE)), zero_of(source))
+    shares = b.reshape(b.rescale(sums, 1 / pieces, _INT32), (*x.shape[:-1], pieces))
+    return b.rescale(row_sums(b, shares), boost * pieces / count, _INT32)
+
+
 @lowers(Kind.NORMALIZE, quantized=True)
 def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, count = op.inputs[0].type, x.shape[-1]
     gains = np.array(op.attrs.get("gains", (1,)))
-    check_sum_fits(count * int(gains.max()), source)
     _check_reach(math.sqrt(count), op.output.type)
-    # The product is the fastest way to 32 bits. In int8 it also makes room for the fraction of the mean.
-    boost = 127 // int(gains.max()) if x.dtype is DType.INT8 else 1
+    # The product is the fastest way to 32 bits. It also makes room for the fraction of the mean.
+    room = 127 if x.dtype is DType.INT8 else min(64, math.isqrt(2**30 // count))
+    boost = room // int(gains.max())
     multipliers = b.lazy((*[1] * (x.rank - 1), len(gains)), x.dtype, lambda: gains * boost)
     deviations = b.binary("MUL", to_int32(b, x, source), b.rescale(multipliers, 1, _INT32))
     if op.attrs["center"]:
-        deviations = b.emit("SUB", deviations, b.rescale(row_sums(b, x, zero_of(source), gains), boost / count, _INT32))
+        deviations = b.emit("SUB", deviations, _row_means(b, x, source, gains, boost))
     # No sum of squares may pass 2^30, whatever the input.
     reach = 255.0 if x.dtype is DType.INT8 else 32768.0
     greatest = float(np.square(np.broadcast_to(gains, count) * boost * reach).sum())
     eps = op.attrs["eps"] * count * (boost / scale_of(source)) ** 2
     shift = max(math.ceil(math.log2(max(greatest, 2 * eps) / 2**30)), 2)
-    squares = _sum_of_squares(b, deviations, shift)
-    totals = b.binary("ADD", squares, max(round(eps / 2**shift), 1))
+    # In int8 only a long row that is mostly flat can be quieter than one sum of squares resolves.
+    is_long_and_sparse = count > _LONG_PIECE and peak_of(op.output.type) > SPARSE_PEAK and gains.max() == 1
+    if x.dtype is DType.INT16 or is_long_and_sparse:
+        deviations, totals, _ = _lift_rows(b, deviations, shift, eps)
+        totals = b.binary("MAXIMUM", totals, 1)
+    else:
+        totals = b.binary("ADD", _sum_of_squares(b, deviations, shift), max(round(eps / 2**shift), 1))
     return _divide(b, deviations, totals, 0.5, math.sqrt(count / 2**shift), op.output.type)
+
+
+def _terms_of_root(op: Op, unit: float) -> tuple[float, float]:
+    """Its epsilon and its factor, for squares in steps of `unit`."""
+    eps = op.attrs["eps"] / unit
+    require(eps < 2**29, "its epsilon dwarfs its operands")
+    factor = op.attrs["gain"] * math.sqrt(unit)
+    _check_reach(factor * 2**15.5, op.output.type)
+    return eps, factor
 
 
 def _root(b: TosaBuilder, op: Op, squares: Value, unit: float) -> Value:
     """Of a sum of squares under 2^30, in steps of `unit`, as that sum over its own root."""
-    eps = round(op.attrs["eps"] / unit)
-    require(eps < 2**29, "its epsilon dwarfs its operands")
-    totals = b.binary("ADD", squares, eps) if eps else squares
-    factor = op.attrs["gain"] * math.sqrt(unit)
-    _check_reach(factor * 2**15.5, op.output.type)
+    eps, factor = _terms_of_root(op, unit)
+    totals = b.binary("ADD", squares, round(eps)) if round(eps) else squares
     return _divide(b, totals, b.binary("MAXIMUM", totals, 1), 0.5, factor, op.output.type)
 
 
@@ -231,8 +281,13 @@ def _magnitude(b: TosaBuilder, op: Op, *parts: Value) -> Value:
 @lowers(Kind.LENGTH, quantized=True)
 def _length(b: TosaBuilder, op: Op, x: Value) -> Value:
     source = op.inputs[0].type
-    check_sum_fits(x.shape[-1], source)
     boost = 64 if x.dtype is DType.INT8 else 1
     shift = max(math.ceil(math.log2(x.shape[-1] * (boost * most_steps(source)) ** 2 / 2**30)), 2)
-    squares = _sum_of_squares(b, to_int32(b, x, source, boost), shift)
-    return _root(b, op, squares, 2**shift * (scale_of(source) / boost) ** 2)
+    wide = to_int32(b, x, source, boost)
+    unit = 2**shift * (scale_of(source) / boost) ** 2
+    if x.dtype is DType.INT8:
+        return _root(b, op, _sum_of_squares(b, wide, shift), unit)
+    eps, factor = _terms_of_root(op, unit)
+    _, totals, exponent = _lift_rows(b, wide, shift, eps * 2**shift)
+    lowered = b.emit("ARITHMETIC_RIGHT_SHIFT", totals, exponent, round=True)
+    return _divide(b, lowered, b.binary("MAXIMUM", totals, 1), 0.5, factor, op.output.type)
