@@ -106,12 +106,29 @@ def test_wrong_options(options, reason):
         ("=500e6", "=500 MHz", "utf-8", "core_clock=500 MHz.*a number"),
         ("Sram_burst_length=32", "Sram_burst_length=3.2", "utf-8", "a whole number"),
         ("Shared_Sram]", "Shared_Sram]\ninherit=Memory_Mode.Shared_Sram", "utf-8", "does not lead back"),
+        ("Shared_Sram]", "Shared_Sram]\ninherit=Memory_Mode.SramOnly", "utf-8", "mean Memory_Mode.Sram_Only"),
+        ("Shared_Sram]", "Shared_Sram]\ninherits=Memory_Mode.Sram_Only", "utf-8", "mean inherit"),
+        ("Shared_Sram]", "Shared_Sram]\ninherit=Memory_Mode.B\n[Memory_Mode.B]\ncache_size=1", "utf-8", "arena_cache"),
+        ("Shared_Sram]", "Shared_Sram]\ncore_clock=1e6", "utf-8", "belongs in a .System_Config"),
+        ("OffChipFlash_clock", "OffchipFlash_clock", "utf-8", "no key .* mean OffChipFlash_clock_scale"),
+        ("OffChipFlash_clock", "OnChipFlash_clock", "utf-8", "neither AXI port .* mean OffChipFlash_clock_scale"),
+        ("=Axi1", "=AXI1", "utf-8", "mean Axi1"),
+        ("=0.125", "=0.1_25", "utf-8", "a number"),
+        ("Memory_Mode.Sram_Only", "Memory_mode.Sram_Only", "utf-8", "mean Memory_Mode.Sram_Only"),
+        ("[Memory_Mode.Sram_Only]", "[DEFAULT]", "utf-8", "DEFAULT.*would ignore"),
     ],
 )
 def test_a_mistake_in_the_configuration_is_named(tmp_path, old, new, encoding, reason):
     (tmp_path / "board.ini").write_text(_arm_config().read_text().replace(old, new), encoding)
     with pytest.raises(TosacError, match=reason):
         Vela(U55, VelaOptions(config=tmp_path / "board.ini"))
+
+
+def test_a_section_overrides_what_it_inherits_wherever_that_is_written(result, tmp_path):
+    mine = "[System_Config.Mine]\ncore_clock=250e6\ninherit=System_Config.Ethos_U55_High_End_Embedded\n"
+    (tmp_path / "board.ini").write_text(mine + _arm_config().read_text())
+    slow = vela(config=tmp_path / "board.ini", system_config="Mine")
+    assert slow.seconds == pytest.approx(slow.cycles / 250e6, rel=1e-3) and slow.flash_bytes == result.flash_bytes
 
 
 def test_a_comment_after_a_value_and_one_flag_as_a_string(result, tmp_path):
