@@ -33,7 +33,9 @@ target_link_libraries(main model)
 
 def save(folder, **options):
     model = settled(Net(lambda layer, x: layer(x).sort().values, nn.Conv2d(3, 4, 3)))
-    build(model, draw((1, 3, 8, 8)), U55, npu_compiler=True, formats="c", **options).save(folder / "bundle")
+    build(model, draw((1, 3, 8, 8)), U55, npu_compiler=True, formats="c", mean=0, std=1, **options).save(
+        folder / "bundle"
+    )
     (folder / "main.cc").write_text(USE)
 
 

@@ -6,6 +6,7 @@ from torch import nn
 import tosac
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+PLAIN = {"mean": 0, "std": 1}
 EXAMPLE = torch.zeros(1, 3, 8, 16)
 
 
@@ -19,7 +20,7 @@ def normalized(frames, mean=0.0, std=1.0):
 
 @pytest.mark.parametrize("target, least", [("tosa-1.0+int", 33), ("tosa-1.0+fp", 100)])
 @pytest.mark.parametrize("padding", [0, 2])
-@pytest.mark.parametrize("scaling", [IMAGENET, {"mean": 0.5, "std": 0.5}, {"mean": (0.9, 0.1, 0.5)}, {}])
+@pytest.mark.parametrize("scaling", [IMAGENET, {"mean": 0.5, "std": 0.5}, {"mean": (0.9, 0.1, 0.5), "std": 1}, PLAIN])
 def test_the_border_is_as_right_as_the_middle(target, least, padding, scaling, sqnr_db):
     model, frame = nn.Conv2d(3, 8, 3, padding=padding).eval(), pixels(1)
     data = pixels(16) if "int" in target else None
@@ -57,4 +58,8 @@ def test_mistakes():
     with pytest.raises(tosac.TosacError, match="exactly one float input"):
         tosac.compile(nn.ReLU().eval(), torch.zeros(1, 8), target="tosa-1.0+fp", pixel_input=True)
     with pytest.raises(tosac.TosacError, match="pixels that are not normalized"):
-        tosac.compile(nn.ReLU().eval(), EXAMPLE, target="tosa-1.0+int", calibration=pixels(2) / 255, pixel_input=True)
+        tosac.compile(
+            nn.ReLU().eval(), EXAMPLE, target="tosa-1.0+int", calibration=pixels(2) / 255, pixel_input=True, **PLAIN
+        )
+    with pytest.raises(tosac.TosacError, match="needs the mean= and std="):
+        tosac.compile(nn.ReLU().eval(), EXAMPLE, target="tosa-1.0+int", calibration=pixels(2), pixel_input=True)

@@ -22,12 +22,14 @@ SOUND = (np.arange(64 * 2).reshape(64, 2) - 60) / 128  # which eight bits hold e
 TABLE = [[0.125, -1.5, 1013.25], [0.25, 3, 998], [-5e-4, 2.75, 1200.5], [1, 2, 3]]
 CLEAN = "x,y,z\n0.125,-1.5,1013.25\n0.25,3,998\n-5e-4,2.75,1200.5\n1,2,3\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+SIGNALS = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
+BURSTS = np.cumsum([1, 0, 2, 45] * 5)  # of a clock
 
 
-def read(data, *shape, dtype=torch.float32, streaming=False):
+def read(data, *shape, dtype=torch.float32, streaming=False, **options):
     """The samples, stacked, and the remarks."""
     signature = InputSignature((InputTensor("x", shape, dtype),), describe(((torch.ones(1),), {})), ("x",))
-    reading = Reading(streaming, warns=False)
+    reading = Reading(streaming, warns=False, **{"mean": 0, "std": 1, "sample_rate": 8000, **options})
     samples = [x for (x,) in iter_samples(data, signature, reading=reading)]
     return torch.cat(samples).numpy(), " ".join(reading._remarks)
 
@@ -56,9 +58,7 @@ def test_channels_and_rates_that_do_not_fit(tmp_path):
     soundfile.write(tmp_path / "a.wav", SOUND[:, [0, 0]], 8000)
     assert np.array_equal(read(tmp_path, 1, 1, 32)[0].ravel(), SOUND[:, 0])
     for values, rate, shape, reason in [
-        (SOUND, 8000, (1, 32), "b.wav has 2 channels"),
         (SOUND[:, 0], 8000, (1, 2, 32), "b.wav has 1 channel,"),
-        (SOUND[:, 0], 44100, (1, 32), "44100 Hz, but .*a.wav has 8000"),
         (SOUND[:0, 0], 8000, (1, 32), "has 0 samples"),
         (SOUND[:, 0], 8000, (1, 1, 8, 4), "MFCC"),
     ]:
@@ -76,7 +76,7 @@ def test_a_streaming_bundle_remembers_its_rate_and_reads_in_natural_order(tmp_pa
     for number, part in zip((2, 10), np.split(sound, 2), strict=True):
         soundfile.write(data / f"take{number}.wav", part, 8000)
     (data / "labels.csv").write_text("take2,yes")
-    options = {"target": INTEGER, "check": False}
+    options = {"target": INTEGER, "check": False, "sample_rate": 8000}
     with pytest.warns(tosac.TosacWarning, match=r"not read as samples: labels\.csv"):
         compiled = tosac.compile(Accumulator().eval(), torch.zeros(1, 16), calibration=data, **options)
     whole = tosac.compile(Accumulator().eval(), torch.zeros(1, 16), calibration=sound, **options)
@@ -87,9 +87,8 @@ def test_a_streaming_bundle_remembers_its_rate_and_reads_in_natural_order(tmp_pa
     assert "warning: In the data's folder" in capsys.readouterr().err
     expected = torch.stack([whole(frame) for frame in torch.tensor(sound).float().reshape(4, 1, 16)])
     assert np.array_equal(np.load(tmp_path / "y.npz")["output"], expected)
-    soundfile.write(tmp_path / "fast.wav", sound, 16000)
-    with pytest.raises(tosac.TosacError, match=r"16000 Hz.*calibrated on recordings of 8000"):
-        tosac.load(tmp_path / "b").verify(tmp_path / "fast.wav", model=Accumulator().eval())
+    soundfile.write(tmp_path / "fast.wav", np.repeat(sound, 2), 16000)
+    assert tosac.load(tmp_path / "b").verify(tmp_path / "fast.wav", model=Accumulator().eval()).samples == 4
 
 
 def test_a_recording_for_a_model_whose_caller_passes_the_state():
@@ -149,7 +148,7 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path, text, encoding):
         ("1.200;5;7\n35;6;8", "1.200 on line 1 could have a decimal or a thousands mark"),
         ('"1,200",5,7\n35,6,8', "thousands mark"),
         ("a,1,2,3\nb,4,5,6\nTotal,5,7,9", "Line 3 .* sum up"),
-        ("t,x,y,z\n0,1,2,3\n1,4,5,6", r"4 columns of numbers \(t, x, y, z\)"),
+        ("w,x,y,z\n0,1,2,3\n1,4,5,6", r"4 columns of numbers \(w, x, y, z\)"),
         ("x,y,z\n1,2,\n4,5,", "2 columns .* hold no numbers: z"),
     ],
 )
@@ -228,5 +227,159 @@ def test_a_folder_is_read_through_links_and_nothing_is_skipped_unsaid(tmp_path):
     for name in (".DS_Store", "Thumbs.db", "a/._2.npy", "plot.png"):
         (data / name).touch()
     samples, remarks = read(data, 1, 1)
-    assert samples.ravel().tolist() == [10, 2, 1] and remarks.endswith(": .old, gone.npy, latest, plot.png, up.")
-    assert read(data, 1, 1, streaming=True)[0].ravel().tolist() == [2, 10, 1]
+    assert samples.ravel().tolist() == [2, 10, 1] and remarks.endswith(": .old, gone.npy, latest, plot.png, up.")
+
+
+def test_a_recorders_file_is_mixed_down_and_resampled(tmp_path):
+    def tone(hertz, rate):
+        return np.sin(2 * np.pi * hertz * np.arange(rate // 10) / rate)
+
+    # 7 kHz lies above half the model's rate, and would fold down onto the tone of 1 kHz.
+    stereo = np.stack([0.8 * tone(1000, 44100), 0.4 * tone(7000, 44100)], 1)
+    soundfile.write(tmp_path / "a.wav", stereo, 44100, "PCM_24")
+    ((mono,),) = read(tmp_path, 1, 1, 800)[0]
+    np.testing.assert_allclose(mono[100:-100], 0.4 * tone(1000, 8000)[100:-100], atol=1e-3)
+    ((left, right),) = read(tmp_path, 1, 2, 800)[0]
+    np.testing.assert_allclose(left[100:-100], 0.8 * tone(1000, 8000)[100:-100], atol=1e-3)
+    assert abs(right[100:-100]).max() < 1e-3
+    with pytest.raises(tosac.TosacError, match=r"44100 Hz.* Pass sample_rate= \(--sample-rate\)"):
+        read(tmp_path, 1, 800, sample_rate=None)
+    with pytest.raises(tosac.TosacError, match="in hertz"):
+        read(tmp_path, 1, 800, sample_rate=16)
+
+
+def test_a_stream_has_no_gap_between_its_files(tmp_path):
+    for folder in ("sound", "logs"):
+        (tmp_path / folder).mkdir()
+    for number, part in enumerate(np.split(SOUND[::-1, 0] ** 3, [21, 26])):
+        soundfile.write(tmp_path / f"sound/{number}.wav", part, 8000, "FLOAT")
+        np.savetxt(tmp_path / f"logs/{number}.csv", part)
+    for folder in ("sound", "logs"):
+        frames, remarks = read(tmp_path / folder, 1, 16, streaming=True)
+        assert np.array_equal(frames.ravel(), np.float32(SOUND[::-1, 0] ** 3)) and not remarks
+
+
+def save_log(path, header, *columns, encoding="utf-8"):
+    np.savetxt(path, np.column_stack(columns), "%.17g", ",", header=header, comments="", encoding=encoding)
+    return path
+
+
+@pytest.mark.parametrize(
+    "name, times",
+    [
+        ("timestamp", BURSTS),
+        ("Time (ms)", BURSTS % 100),
+        ("t", BURSTS),
+        ("millis", BURSTS),
+        ("seconds_elapsed", BURSTS / 1000),
+        ("SampleIndex", np.arange(20) % 3),
+        ("Unnamed: 0", np.arange(20)),
+        ("temps", np.cumsum([16, 17, 16, 33, *[16, 17] * 8])),
+        ("logged", 1.7e9 + np.arange(20) // 8),
+        ("", np.arange(20) / 50),
+        ("", BURSTS),
+    ],
+)
+def test_a_time_column_is_never_a_channel(tmp_path, name, times):
+    log = save_log(tmp_path / "log.csv", name and f"{name},ax,ay,az", times, SIGNALS)
+    samples, remarks = read(log, 1, 3)
+    assert np.array_equal(samples, SIGNALS) and (name or "column 1") in remarks
+    with pytest.raises(tosac.TosacError, match=r"3 columns of numbers.* times or labels"):
+        read(log, 1, 4)
+
+
+@pytest.mark.parametrize("header", ["T,RH,P", "rise_time,uv index,v (m/s)", "n,s,step"])
+def test_a_signal_with_a_name_like_a_clocks_is_a_channel(tmp_path, header):
+    samples, remarks = read(save_log(tmp_path / "log.csv", header, SIGNALS), 1, 3)
+    assert np.array_equal(samples, SIGNALS) and not remarks
+
+
+def test_labels_and_rows_that_run_backwards(tmp_path):
+    log = save_log(tmp_path / "log.csv", "ax,ay,Class,time", SIGNALS[:, :2], BURSTS % 2, BURSTS)
+    assert np.array_equal(read(log, 1, 2)[0], SIGNALS[:, :2])
+    with pytest.raises(tosac.TosacError, match="do not count: Class, time"):
+        read(log, 1, 3)
+    with pytest.raises(tosac.TosacError, match="backwards"):
+        read(save_log(log, "time,ax,ay,az", BURSTS[::-1], SIGNALS), 1, 3)
+
+
+@pytest.mark.parametrize(
+    "header, encoding, reason",
+    [
+        ("X(m/s\u00b2), Y (m/s^2),z_m/s2", "utf-16", None),
+        ("x (m/s\u00b2),y (m/s\u00b2),z (m/s\u00b2)", "cp1252", None),
+        ("Run 3,by Ann,today\nx (m/s\u00b2),y (m/s\u00b2),z (m/s\u00b2)", "utf-8", None),
+        ("", "utf-8", None),
+        ("Z (m/s\u00b2),Y (m/s\u00b2),X (m/s\u00b2)", "utf-8", "order Z"),
+        ("z (m/s\u00b2),y (m/s\u00b2),x (m/s\u00b2)", "cp1252", "order z"),
+        ("# y (m/s\u00b2),x (m/s\u00b2),z (m/s\u00b2)", "utf-8", "order y"),
+        ("x (g),y (g),z (g)", "utf-8", "has the columns x"),
+        ("gx,gy,gz", "utf-8", "has the columns gx"),
+    ],
+)
+def test_columns_go_by_their_names(tmp_path, header, encoding, reason):
+    log = save_log(tmp_path / "log.csv", header, SIGNALS, encoding=encoding)
+    columns = tuple(f"{axis} (m/s\u00b2)" for axis in "xyz")
+    if reason is None:
+        assert np.array_equal(read(log, 1, 3, columns=columns)[0], SIGNALS)
+    else:
+        with pytest.raises(tosac.TosacError, match=reason):
+            read(log, 1, 3, columns=columns)
+
+
+def test_names_without_a_latin_letter_keep_their_order(tmp_path):
+    log = save_log(tmp_path / "log.csv", "\u6e7f\u5ea6,\u6e29\u5ea6", SIGNALS[:, :2])
+    with pytest.raises(tosac.TosacError, match="order"):
+        read(log, 1, 2, columns=("\u6e29\u5ea6", "\u6e7f\u5ea6"))
+
+
+def fill(folder, names):
+    for name in names.split():
+        path = folder / name
+        if path.suffix == ".png":
+            Image.new("L", (4, 4), 255).save(path)
+        elif path.suffix == ".wav":
+            soundfile.write(path, np.full(20, 0.5), 8000)
+        elif path.suffix == ".npy":
+            np.save(path, SIGNALS.T)
+        elif path.stem == "list":
+            path.write_text("file,class\na.png,1\nb.png,2")
+        else:
+            save_log(path, "", SIGNALS)
+
+
+NO_MEAN = {"mean": None, "std": None}
+
+
+@pytest.mark.parametrize(
+    "names, shape, options, first",
+    [
+        ("a.csv chart.png", (1, 3, 20), NO_MEAN, SIGNALS[0, 0]),
+        ("a.npy chart.png", (1, 3, 20), NO_MEAN, SIGNALS[0, 0]),
+        ("a.csv b.csv beep.wav labels.npy", (1, 3, 20), {"sample_rate": None}, SIGNALS[0, 0]),
+        ("a.wav chart.png labels.csv", (1, 1, 20), NO_MEAN, 0.5),
+        ("a.png b.png list.csv a.txt b.txt classes.txt", (1, 1, 4, 4), {}, 1),
+        ("a.png speeds.csv beep.wav", (1, 3, 4, 4), {}, 1),
+    ],
+)
+def test_a_stray_file_does_not_replace_the_samples(tmp_path, names, shape, options, first):
+    fill(tmp_path, names)
+    samples, remarks = read(tmp_path, *shape, **options)
+    assert (samples.reshape(len(samples), -1)[:, 0] == first).all() and "not read as samples" in remarks
+
+
+@pytest.mark.parametrize(
+    "names, shape, options, reason",
+    [
+        ("a.csv b.csv chart.png", (1, 3, 20), {}, r"images \(chart.png\) and tables \(a.csv, b.csv\)"),
+        ("a.npy chart.png", (1, 3, 20), {}, "arrays .* and images"),
+        ("a.csv example.npy", (1, 3, 20), {}, "arrays .* and tables"),
+        ("a.wav b.wav levels.csv", (1, 20), {"sample_rate": None}, "recordings .* and tables"),
+        ("a.txt a.png", (1, 3, 20), {}, r"could be its \.txt files"),
+        ("a.heic b.heic chart.png", (1, 3, 4, 4), {}, r"could be its \.heic files"),
+    ],
+)
+def test_an_ambiguous_folder_is_refused(tmp_path, names, shape, options, reason):
+    fill(tmp_path, names)
+    with pytest.raises(tosac.TosacError, match=reason):
+        read(tmp_path, *shape, **options)

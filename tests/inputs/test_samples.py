@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
+from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.samples import count_samples, iter_samples
 from tosac.ir.signature import InputSignature, InputTensor
 from tosac.ir.structure import describe
@@ -102,7 +103,7 @@ def test_images(tmp_path):
     Image.fromarray(np.full((8, 8), 51 * 257, np.uint16)).save(tmp_path / "c.png")
     expected = (torch.tensor([[1, 0, 0.2], [1, 1, 1], [0.2, 0.2, 0.2]]) - 0.5) / torch.tensor([1, 2, 4])
     for signature in (IMAGE, taking(x=(1, 8, 8, 3))):
-        samples = torch.cat([x for (x,) in iter_samples(tmp_path, signature, mean=0.5, std=(1, 2, 4))])
+        samples = torch.cat([x for (x,) in iter_samples(tmp_path, signature, Reading(mean=0.5, std=(1, 2, 4)))])
         torch.testing.assert_close(samples[:, :, 0, 0] if signature is IMAGE else samples[:, 0, 0], expected)
 
 

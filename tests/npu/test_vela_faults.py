@@ -110,7 +110,9 @@ def test_the_plain_form_is_miscompiled(name, without_steering, monkeypatch):
 def test_a_camera_before_a_patch_embedding():
     pixels = draw(lambda: torch.randint(256, (1, 16, 16, 3), dtype=torch.uint8), count=3)
     model, example = settled(nn.Conv2d(3, 6, 4, 4)), torch.zeros(1, 3, 16, 16)
-    compiled = tosac.compile(model, example, target=U55, calibration=pixels, pixel_input=True, check=False)
+    compiled = tosac.compile(
+        model, example, target=U55, calibration=pixels, pixel_input=True, mean=0, std=1, check=False
+    )
     assert torch.equal(compiled.on("npu")(*pixels[0]), compiled.on("reference")(*pixels[0]))
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from tosac.api.surroundings import guarded
 from tosac.compiler.options import check_decibels
+from tosac.frontend.data.images import PerChannel
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.samples import iter_samples
 from tosac.frontend.entry_points import EntryPoint
@@ -114,7 +115,7 @@ def _original(model: Any, program: Program, signature: InputSignature) -> Origin
     exported = export_model(
         model, *examples_for(program) if isinstance(model, nn.Module) or is_a_model_file(model) else ()
     )
-    original = Original.of(model, exported, program.pixel_input, program.mean, program.std)
+    original = Original.of(model, exported, program.pixel_input, *normalization_in(program))
     check_takes(original, signature)
     return original
 
@@ -135,9 +136,11 @@ def check_takes(original: Original, signature: InputSignature) -> None:
         raise TosacError("The model takes {}, and the bundle {}. Pass the model that was compiled.".format(*taken))
 
 
+def normalization_in(program: Program) -> tuple[PerChannel, PerChannel]:
+    """What the graph does with `pixel_input`. A stored bundle that records nothing has 0 and 1 there."""
+    return program.mean or 0.0, program.std or 1.0
+
+
 def samples_for(manifest: Manifest, data: Any) -> Iterator[Sample]:
-    """Images are normalized as they were for calibration."""
-    program, reading = manifest.program, Reading.for_bundle(manifest)
-    mean, std = (None, None) if program.pixel_input else (program.mean, program.std)
-    signature = InputSignature.from_json(program.signature)
-    return iter_samples(data, signature, mean=mean, std=std, allow_arrays=True, reading=reading)
+    """Images and recordings are prepared as the bundle records."""
+    return iter_samples(data, InputSignature.from_json(manifest.program.signature), Reading.for_bundle(manifest))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tosac.api.compiled import Compiled, check_takes, examples_for, samples_for
+from tosac.api.compiled import Compiled, check_takes, examples_for, normalization_in, samples_for
 from tosac.api.surroundings import guarded
 from tosac.compiler.methods.schedule import Call, Schedule
 from tosac.compiler.options import check_decibels
@@ -119,7 +119,7 @@ class CompiledMethods(Mapping[str, Compiled]):
         sources = {name: model[name][0] if isinstance(model[name], tuple | list) else model[name] for name in self}
         first = next(iter(programs.values()))
         given = {name: (sources[name], *examples_for(program)) for name, program in programs.items()}
-        originals = Originals.of(given, first.pixel_input, first.mean, first.std)
+        originals = Originals.of(given, first.pixel_input, *normalization_in(first))
         for name, program in programs.items():
             with in_method(name):
                 check_takes(originals.each[name], InputSignature.from_json(program.signature))

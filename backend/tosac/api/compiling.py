@@ -20,6 +20,7 @@ from tosac.compiler.device import OnDevice
 from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build
+from tosac.firmware.camera import camera_notes
 from tosac.firmware.functions import Externs
 from tosac.firmware.sources import with_c_sources, with_one_file
 from tosac.firmware.spelling import prefix
@@ -117,7 +118,7 @@ def _compile(
     original = Original.of(model, program, options.pixel_input, options.mean, options.std)
     imported = import_program(original.program)
     check_calibration(imported, targets, options, has_data=calibration is not None)
-    reading = Reading.for_calibration(imported, options.tie)
+    reading = Reading.for_calibration(imported, options)
     samples = None if calibration is None else Samples(calibration, imported.signature, options, reading)
     is_read_once = isinstance(calibration, Iterator)
     with recorded(samples) if samples and is_read_once else contextlib.nullcontext(samples) as replayable:
@@ -146,6 +147,7 @@ def with_formats(build: Build, leaves_out_c: bool = False) -> Bundle:
     bundle = _for_the_device(build)
     for wanted in options.formats if partitions else ["c"]:
         if wanted == "c":
+            bundle = bundle.with_notes(*camera_notes(bundle.manifest.program))
             bundle = bundle if leaves_out_c else with_c_sources(bundle, options.name, sample, device)
         elif wanted == "pte":
             from tosac.executorch.pte import build_pte
@@ -207,9 +209,8 @@ class Samples:
 
     def __iter__(self) -> Iterator[Sample]:
         options = self.options
-        total = count_samples(self.data, self.signature) if options.progress else None
-        mean, std = (None, None) if options.pixel_input else (options.mean, options.std)
-        samples = iter_samples(self.data, self.signature, mean=mean, std=std, reading=self.reading)
+        total = count_samples(self.data, self.signature, self.reading) if options.progress else None
+        samples = iter_samples(self.data, self.signature, self.reading)
         for done, sample in enumerate(samples, 1):
             yield sample
             if options.progress:

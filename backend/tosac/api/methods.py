@@ -55,7 +55,7 @@ def compile_methods(
     for name, model in models.items():
         with in_method(name):
             check_calibration(model, [device], chosen, has_data=bool(data))
-    readings = {name: Reading.for_calibration(model, {}) for name, model in models.items()}
+    readings = {name: Reading.for_calibration(model, chosen) for name, model in models.items()}
     with contextlib.ExitStack() as stack:
         samples: dict[str, Iterable[Sample]] = {}
         for name, each in data.items():

@@ -41,8 +41,9 @@ class Flags:
     input_values: Annotated[
         Many, _data("--input-value", "NAME=16000", "For a model file's input that decides a branch. Repeatable.")
     ] = None
-    mean: Annotated[Text, _data("--mean", "R,G,B", "The model takes (pixels / 255 - mean) / std.")] = None
+    mean: Annotated[Text, _data("--mean", "R,G,B", "Images need it: (pixels / 255 - mean) / std.")] = None
     std: Annotated[Text, _data("--std", "R,G,B", "See --mean.")] = None
+    sample_rate: Annotated[int | None, _data("--sample-rate", "HZ", "Recordings need it: the model's rate.")] = None
     pixel_input: Annotated[bool, _data("--pixel-input", "", "Take uint8 pixels, and normalize on the NPU.")] = False
     tie: Annotated[Many, _data("--tie", "INPUT=OUTPUT", "This output is the next call's input. Repeatable.")] = None
     layout: Annotated[str, _data("--layout", "layout", "The order of the ports' axes.")] = Options.layout

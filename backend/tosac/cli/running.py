@@ -10,11 +10,12 @@ import typer
 import tosac
 from tosac.cli.building import MODEL_HELP, build
 from tosac.cli.flags import Flags, numbers, with_flags
-from tosac.cli.terminal import AsJson, UsageError, print_json, stdout_reserved
+from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, stdout_reserved
+from tosac.compiler.options import check_normalization, parse_sample_rate
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.runtime.disk import as_path, refuse_to_overwrite, write_file
 from tosac_schemas.errors import TosacError
-from tosac_schemas.manifest import MANIFEST, Manifest, Program
+from tosac_schemas.manifest import MANIFEST, Program
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,17 +25,31 @@ if TYPE_CHECKING:
 _DATA_HELP = "Arrays, images, audio or CSV: a file or a folder."
 
 
-def _samples(data: Path, manifest: Manifest, mean: str | None, std: str | None) -> "Iterator[Sample]":
-    """Images are normalized as they were for calibration, unless the flags say otherwise."""
-    from tosac.frontend.data.reading import Reading
-    from tosac.frontend.data.samples import iter_samples
+def _load(path: Path, mean: str | None, std: str | None, sample_rate: int | None) -> Bundle:
+    """The flags replace what the bundle records of how images and recordings are prepared."""
+    prepared: dict[str, Any] = {"mean": numbers("--mean", mean), "std": numbers("--std", std)}
+    with as_usage():
+        check_normalization(prepared["mean"], prepared["std"])
+        prepared["sample_rate"] = parse_sample_rate(sample_rate)
+    given = {name: value for name, value in prepared.items() if value is not None}
+    bundle = Bundle.load(path)
+    manifest = bundle.manifest
+    programs = [method.program for method in manifest.methods.values()] or [manifest.program]
+    if mean and not any(map(_takes_normalized_images, programs)):
+        raise UsageError("This bundle takes raw pixels, or no images at all. Leave out --mean and --std.")
+    methods = {
+        name: method.model_copy(update={"program": method.program.model_copy(update=given)})
+        for name, method in manifest.methods.items()
+    }
+    return bundle.with_fields(program=manifest.program.model_copy(update=given), methods=methods)
+
+
+def _takes_normalized_images(program: Program) -> bool:
+    from tosac.frontend.data.images import could_be_image, takes_pixels
     from tosac.ir.signature import InputSignature
 
-    program, reading = manifest.program, Reading.for_bundle(manifest)
-    signature = InputSignature.from_json(program.signature)
-    if mean or std or program.pixel_input:
-        return iter_samples(data, signature, mean=numbers("--mean", mean), std=numbers("--std", std), reading=reading)
-    return iter_samples(data, signature, mean=program.mean, std=program.std, allow_arrays=True, reading=reading)
+    inputs = InputSignature.from_json(program.signature).tensors
+    return not program.pixel_input and any(could_be_image(each) and not takes_pixels(each) for each in inputs)
 
 
 def run(
@@ -47,6 +62,9 @@ def run(
     npu: Annotated[bool, typer.Option("--npu", help="Run the command streams on a model of the Ethos-U.")] = False,
     mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="For images. By default, as compiled.")] = None,
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="See --mean.")] = None,
+    sample_rate: Annotated[
+        int | None, typer.Option(metavar="HZ", help="For recordings. By default, as compiled.")
+    ] = None,
     method: Annotated[str | None, typer.Option(metavar="NAME", help="Of several, the one that DATA is for.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -55,16 +73,19 @@ def run(
         raise UsageError(f"The outputs are saved as an .npz file, so name it {output.stem}.npz.")
     if reference and npu:
         raise UsageError("Choose --reference or --npu, not both.")
-    loaded, runtime = Bundle.load(bundle), "npu" if npu else "reference" if reference else "default"
+    from tosac.api.compiled import samples_for
+
+    loaded = _load(bundle, mean, std, sample_rate)
+    runtime = "npu" if npu else "reference" if reference else "default"
     if output:
         folder = as_path(bundle).parent if bundle.name == MANIFEST else as_path(bundle)
         refuse_to_overwrite(as_path(output), [as_path(data), *(folder / name for name in loaded.manifest.files)])
     with stdout_reserved():
         if loaded.manifest.methods or method:
-            results = list(_run_methods(loaded, runtime, {method: data} if method else data, mean or std))
+            results = list(_run_methods(loaded, runtime, {method: data} if method else data))
         else:
             compiled, program = tosac.Compiled(loaded, runtime), loaded.manifest.program
-            results = [_run(compiled, program, sample) for sample in _samples(data, loaded.manifest, mean, std)]
+            results = [_run(compiled, program, sample) for sample in samples_for(loaded.manifest, data)]
     if output:
         names = dict.fromkeys(name for result in results for name in result)
         write_file(output, pack_tensors({name: _stacked(name, results) for name in names}), "the outputs")
@@ -75,14 +96,11 @@ def run(
         print(*(f"sample {index}  {name}: {_summary(tensor)}" for name, tensor in result.items()), sep="\n")
 
 
-def _run_methods(
-    bundle: Bundle, runtime: str, data: object, normalization: str | None
-) -> "Iterator[dict[str, Tensor]]":
+def _run_methods(bundle: Bundle, runtime: str, data: object) -> "Iterator[dict[str, Tensor]]":
     from tosac.api.compiled_methods import CompiledMethods, calls_for
 
     if not bundle.manifest.methods:
         raise UsageError("This bundle has one entry point, so leave out --method.")
-    _refuse_normalization(normalization)
     compiled = CompiledMethods(bundle, runtime)
     with calls_for(bundle, data) as calls:
         for name, sample, starts_anew in calls:
@@ -90,13 +108,6 @@ def _run_methods(
                 compiled.reset()
             result = _run(compiled[name], bundle.manifest.methods[name].program, sample)
             yield {f"{name}.{output}": tensor for output, tensor in result.items()}
-
-
-def _refuse_normalization(given: str | None) -> None:
-    if given:
-        raise UsageError(
-            "For several methods, images are normalized as they were compiled. Leave out --mean and --std."
-        )
 
 
 def _run(compiled: "tosac.Compiled", program: Program, sample: "Sample") -> "dict[str, Tensor]":
@@ -148,23 +159,17 @@ def verify(
     compiled: tosac.Compiled | CompiledMethods
     with stdout_reserved():
         if path.is_dir() or path.name == MANIFEST:
-            if not model or target or replace(flags, mean=None, std=None) != Flags():
+            if not model or target or replace(flags, mean=None, std=None, sample_rate=None) != Flags():
                 raise UsageError("A bundle needs --model, and takes no --target or other flags of `tosac compile`.")
             from tosac.frontend.models import load_model
 
-            bundle, loaded = Bundle.load(path), load_model(model)
+            bundle = _load(path, flags.mean, flags.std, flags.sample_rate)
+            loaded = load_model(model)
             if bool(bundle.manifest.methods) != isinstance(original := loaded.model, Mapping):
                 raise UsageError(
                     "Only one of the bundle and --model has several methods. Give the model that was compiled."
                 )
-            if bundle.manifest.methods:
-                _refuse_normalization(flags.mean or flags.std)
-                compiled = CompiledMethods(bundle)
-            else:
-                compiled, chosen = (
-                    tosac.Compiled(bundle),
-                    data and _samples(data, bundle.manifest, flags.mean, flags.std),
-                )
+            compiled = CompiledMethods(bundle) if bundle.manifest.methods else tosac.Compiled(bundle)
         else:
             if model or not target:
                 raise UsageError(f"{source} is not a bundle's folder. A model needs --target, and no --model.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from typing import Any
 
 from tosac.compiler.metrics import METRICS, Metric
@@ -22,6 +23,9 @@ CHOICES = {
     "optimize": ("cycles", "sram", "flash"),
     "pte_ports": ("int8", "float"),
 }
+# Pixels run from 0 to 1, so values beyond these would flatten every image.
+_GREATEST_MEAN = 2
+_GREATEST_STD = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +39,7 @@ class Options:
     equalize: bool = True
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    sample_rate: int | None = None
     layout: str = "npu"
     fallback: str = "host"
     formats: Sequence[str] = ()
@@ -94,7 +99,9 @@ class Options:
         if values.get("board") is not None:
             values["board"] = find_board(values["board"])
             values |= {name: values.get(name) or size for name, size in _budgets_of(values["board"]).items()}
+        values["sample_rate"] = parse_sample_rate(values.get("sample_rate"))
         options = cls(**values)
+        check_normalization(options.mean, options.std)
         check_decibels(options.min_sqnr_db)
         if options.progress is not None and not callable(options.progress):
             raise TosacError(
@@ -113,6 +120,36 @@ def _budgets_of(board: Board | None) -> dict[str, int | None]:
 def check_choice(name: str, value: object) -> None:
     if value not in CHOICES[name]:
         raise TosacError(f"{name} cannot be {value!r}. Use one of: {', '.join(CHOICES[name])}.")
+
+
+def check_normalization(mean: Any, std: Any) -> None:
+    if (mean is None) != (std is None):
+        raise TosacError("mean= (--mean) and std= (--std) go together. Give both: a mean of 0 or a std of 1 will do.")
+    if mean is None:
+        return
+    import numpy as np  # The command line's help starts without it.
+
+    try:
+        means = np.asarray(mean, np.float64)
+        deviations = np.asarray(std, np.float64)
+    except (TypeError, ValueError):
+        raise TosacError(f"mean and std take a number or one for each channel, not {mean!r} and {std!r}.") from None
+    are_finite = np.isfinite(means).all() and np.isfinite(deviations).all()
+    if not means.size or not deviations.size or not are_finite or (deviations <= 0).any():
+        raise TosacError(f"mean is {mean} and std is {std}. Give finite values, and for std values above 0.")
+    if abs(means).max() > _GREATEST_MEAN or deviations.max() > _GREATEST_STD:
+        raise TosacError(
+            f"mean is {mean} and std is {std}, which seem to be for pixels from 0 to 255. "
+            "An image becomes (pixels / 255 - mean) / std, so divide both by 255."
+        )
+
+
+def parse_sample_rate(rate: Any) -> int | None:
+    if rate is None:
+        return None
+    if isinstance(rate, bool) or not isinstance(rate, Real) or not 1 <= float(rate) < 1e9 or rate % 1:
+        raise TosacError(f"sample_rate takes a whole number of hertz, such as 16000, not {rate!r}.")
+    return math.floor(rate)
 
 
 def _is_a_number(figure: object) -> bool:

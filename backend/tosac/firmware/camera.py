@@ -1,19 +1,24 @@
 """A header that writes a camera's frames to each of a model's image inputs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tosac.cpu.formulas import literal
 from tosac.firmware import spelling
 from tosac.firmware.units import Unit
+from tosac.ir.signature import InputSignature
 from tosac.ir.structure import unique
 from tosac_schemas.graph import DType
 from tosac_schemas.manifest import Port, Program
 
+_MeanAndStd = tuple[Sequence[float], Sequence[float]]
 _CHANNELS = (1, 3)
+_RAW_PIXELS = ((0.0,), (1 / 255,))
 
 
 def camera_header(unit: Unit, program: Program) -> dict[str, str]:
-    """Nothing, if no input looks like an image."""
+    """Nothing, if no input is an image whose normalization is known."""
     name, ports = unit.name, unit.sides["input"]
     images = {index: image for index, port in enumerate(ports) if (image := _image(port, program))}
     if not images:
@@ -34,16 +39,46 @@ static inline int {name}_write_frame{suffix}(const tosac_frame *frame, void *dat
     return {f"{name}_camera.h": "\n".join([*lines, "#endif"])}
 
 
+def camera_notes(program: Program) -> list[str]:
+    """How to get the function, for each input that could have one."""
+    notes = []
+    for wanted in InputSignature.from_json(program.signature).tensors:
+        axis = _channel_axis(wanted.shape, takes_pixels=False)
+        if axis and wanted.dtype.is_floating_point and not _normalization(program, wanted.shape[axis]):
+            notes.append(
+                f"If {wanted.name} is an image, mean= and std= (--mean, --std), with one value or one for each "
+                "channel, add a C function that writes a camera's frame to it."
+            )
+    return [] if program.pixel_input else notes
+
+
 def _image(port: Port, program: Program) -> str | None:
     """The axes and the normalization that calibration uses for an image file, as a tosac_image."""
-    shape, takes_pixels = [port.shape[axis] for axis in np.argsort(port.dim_order)], port.dtype is DType.UINT8
+    shape = [port.shape[axis] for axis in np.argsort(port.dim_order)]
     holds_reals = port.is_quantized or port.dtype.is_float
-    if port.state or len(shape) != 4 or shape[0] != 1 or not (takes_pixels or holds_reals):
+    takes_pixels = port.dtype is DType.UINT8 and not holds_reals
+    axis = _channel_axis(shape, takes_pixels)
+    if port.state or not axis or not (takes_pixels or holds_reals):
         return None
-    channels_first = shape[1] in _CHANNELS and not (takes_pixels and shape[3] in _CHANNELS)
-    if not channels_first and shape[3] not in _CHANNELS:
+    normalization = _RAW_PIXELS if takes_pixels else _normalization(program, shape[axis])
+    if normalization is None:
         return None
-    given = (None, None) if program.pixel_input else (program.mean, program.std)
-    mean, std = (0, 1 / 255) if takes_pixels else (given[0] or 0, given[1] or 1)
-    lists = (", ".join(map(literal, np.resize(values, 3))) for values in (mean, std))
-    return "{{{}, {{{}}}, {{{}}}}}".format("2, 3, 1" if channels_first else "1, 2, 3", *lists)
+    lists = (", ".join(map(literal, np.resize(values, 3))) for values in normalization)
+    return "{{{}, {{{}}}, {{{}}}}}".format("2, 3, 1" if axis == 1 else "1, 2, 3", *lists)
+
+
+def _channel_axis(shape: Sequence[int], takes_pixels: bool) -> int | None:
+    """None if the shape is not that of one image."""
+    if len(shape) != 4 or shape[0] != 1:
+        return None
+    preferred = (3, 1) if takes_pixels else (1, 3)
+    return next((axis for axis in preferred if shape[axis] in _CHANNELS), None)
+
+
+def _normalization(program: Program, channels: int) -> _MeanAndStd | None:
+    """Of an input of reals. With `pixel_input`, the program's are those of the input that takes the pixels."""
+    if program.mean is None or program.std is None or program.pixel_input:
+        return None
+    if not {len(program.mean), len(program.std)} <= {1, channels}:
+        return None
+    return program.mean, program.std

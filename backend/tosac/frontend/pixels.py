@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from tosac.frontend.data.images import PerChannel, normalization
+from tosac.frontend.data.images import FORMULA, PerChannel, normalization
 from tosac.frontend.interface import signature_of
 from tosac.frontend.isolation import quiet_tracing
 from tosac_schemas.errors import TosacError
@@ -28,6 +28,11 @@ def with_pixel_input(program: ExportedProgram, mean: PerChannel, std: PerChannel
         raise TosacError(
             "pixel_input needs exactly one float input of the shape [batch, 1, 3 or 4 channels, height, width], "
             f"but the model takes {', '.join(map(str, tensors))}."
+        )
+    if mean is None or std is None:
+        raise TosacError(
+            "pixel_input normalizes the image in the graph, so it needs the mean= and std= (--mean and --std) "
+            f"that the model was trained with. {FORMULA}"
         )
     graph = Graph()
     copies: dict[Node, Node] = {}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tosac.frontend.data.image_files import image_formats, read_images
-from tosac.frontend.data.series import AUDIO_SUFFIXES, read_recording
+from tosac.frontend.data.recordings import AUDIO_SUFFIXES, read_recording
 from tosac.frontend.data.tables import read_table
 from tosac.frontend.limits import check_data_bytes
 from tosac.frontend.silence import silenced

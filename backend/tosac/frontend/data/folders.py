@@ -1,42 +1,44 @@
 """Find the data files in a folder, and say which files were passed over."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+
+from natsort import natsorted
 
 from tosac.frontend.data.files import ARRAY_SUFFIXES
 from tosac.frontend.data.image_files import image_formats
+from tosac.frontend.data.kinds import KINDS, choose_samples
 from tosac.frontend.data.reading import Reading
-from tosac.frontend.data.series import AUDIO_SUFFIXES, listed
+from tosac.frontend.data.recordings import AUDIO_SUFFIXES
+from tosac.frontend.data.series import listed
 from tosac.frontend.data.tables import TABLE_SUFFIXES
+from tosac.ir.signature import InputTensor
 from tosac.runtime.disk import as_path
 from tosac_schemas.errors import TosacError
 
 _LITTER = (".ds_store", "thumbs.db", "desktop.ini")  # which file managers write, as macOS does names with ._
-_KINDS = "arrays (.npy, .npz, .pt), images, recordings (.wav, .flac) or tables (.csv, .tsv)"
 
 
-def find_files(path: Path, takes_images: bool, reading: Reading) -> list[Path]:
-    """The file itself, or the data files in and below a folder, in the order in which they are to be read."""
+def find_files(path: Path, inputs: Sequence[InputTensor], reading: Reading) -> list[Path]:
+    """The file itself, or the samples in and below a folder, in natural order: 2.npy before 10.npy."""
     if not path.exists():
         raise TosacError(f"There is no file or folder {path}. Check the path to the data.")
-    every = list(_walk(path, {path.resolve()})) if path.is_dir() else [path]
-    readable = [file for file in every if file.is_file() and (file is path or file.name[0] != ".")]
-    images, lone_text = tuple(image_formats()), (".txt",) * path.is_file()
-    # Beside arrays or images, a recording is their source and a table their labels.
-    kinds = (*ARRAY_SUFFIXES, *images * takes_images), AUDIO_SUFFIXES, (*TABLE_SUFFIXES, *lone_text), images
-    files = next(filter(None, ([file for file in readable if file.suffix.lower() in kind] for kind in kinds)), None)
-    names = {file: file.relative_to(path).as_posix() if file is not path else file.name for file in sorted(every)}
-    if not files:
-        found = f", only {listed(list(names.values()), 3)}" if every and path.is_dir() else ""
-        raise TosacError(f"Found no data in {path}{found}. Give a file, or a folder of files, with {_KINDS}.")
+    advice = f"Give a file, or a folder of files, with {KINDS}."
+    if not path.is_dir():
+        suffixes = (*ARRAY_SUFFIXES, *image_formats(), *AUDIO_SUFFIXES, *TABLE_SUFFIXES, ".txt")
+        if not path.is_file() or path.suffix.lower() not in suffixes:
+            raise TosacError(f"Found no data in {path}. {advice}")
+        return [path]
+    every = sorted(_walk(path, {path.resolve()}))
+    files = choose_samples(path, [file for file in every if file.is_file() and file.name[0] != "."], inputs, reading)
     used = set(files)
-    if skipped := [name for file, name in names.items() if file not in used]:
+    skipped = [file.relative_to(path).as_posix() for file in every if file not in used]
+    if not files:
+        found = f", only {listed(skipped, 3)}" if skipped else ""
+        raise TosacError(f"Found no data in {path}{found}. {advice}")
+    if skipped:
         reading.remark(f"In the data's folder, these were not read as samples: {listed(skipped, 5)}.")
-    if reading.is_streaming:
-        from natsort import natsorted
-
-        return natsorted(sorted(files), key=lambda file: file.with_suffix("").parts)
-    return sorted(files)
+    return natsorted(files, key=lambda file: file.with_suffix("").parts)
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:

@@ -12,20 +12,26 @@ from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array
 
 PerChannel = float | Sequence[float] | None
+FORMULA = (
+    "The model gets (pixels / 255 - mean) / std. ImageNet's mean is 0.485,0.456,0.406 and its std 0.229,0.224,0.225; "
+    "0 and 1 give values from 0 to 1, and 0.5 and 0.5 from -1 to 1."
+)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def could_be_image(wanted: InputTensor) -> bool:
     has_channels = len(wanted.shape) in (3, 4) and (wanted.shape[-3] in _MODES or wanted.shape[-1] in _MODES)
-    return has_channels and (dtype_name(wanted.dtype) == "uint8" or wanted.dtype.is_floating_point)
+    return has_channels and (takes_pixels(wanted) or wanted.dtype.is_floating_point)
+
+
+def takes_pixels(wanted: InputTensor) -> bool:
+    return dtype_name(wanted.dtype) == "uint8"
 
 
 def image_to_array(image: Image.Image, wanted: InputTensor, mean: PerChannel, std: PerChannel, place: str) -> Array:
     """Upright, stretched to the input's size, and as (pixels / 255 - mean) / std. A uint8 input gets the pixels."""
-    shape, takes_pixels = wanted.shape[-3:], dtype_name(wanted.dtype) == "uint8"
-    if not could_be_image(wanted):
-        raise TosacError(f"The data has images, but the input {wanted} does not look like one. Give arrays instead.")
-    channels_first = shape[0] in _MODES and not (takes_pixels and shape[2] in _MODES)
+    shape = wanted.shape[-3:]
+    channels_first = shape[0] in _MODES and not (takes_pixels(wanted) and shape[2] in _MODES)
     channels, height, width = shape if channels_first else (shape[2], *shape[:2])
     image = upright(image)
     if (levels := _fine_levels(image, channels, place)) is None:
@@ -35,13 +41,11 @@ def image_to_array(image: Image.Image, wanted: InputTensor, mean: PerChannel, st
         planes = [Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in levels]
     resized = [np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes]
     pixels: Array = np.stack(resized, -1).reshape(height, width, channels)
-    if not takes_pixels:
+    if takes_pixels(wanted):
+        pixels = pixels.round().astype(np.uint8)
+    else:
         means, deviations = normalization(mean, std, channels)
         pixels = (pixels.astype(np.float32) / 255 - means) / deviations
-    elif mean is not None or std is not None:
-        raise TosacError(f"The input {wanted} takes raw pixels, so mean and std cannot apply. Leave them out.")
-    else:
-        pixels = pixels.round().astype(np.uint8)
     return pixels.transpose(2, 0, 1) if channels_first else pixels
 
 
@@ -64,14 +68,12 @@ def _fine_levels(image: Image.Image, channels: int, place: str) -> list[Array] |
 
 
 def normalization(mean: PerChannel, std: PerChannel, channels: int) -> tuple[Array, Array]:
-    means, deviations = _per_channel("mean", mean, 0, channels), _per_channel("std", std, 1, channels)
-    if not (deviations > 0).all() or not np.isfinite(means + deviations).all():
-        raise TosacError(f"mean is {mean} and std is {std}. Give finite values, and for std values above 0.")
-    return means, deviations
+    assert mean is not None and std is not None
+    return _per_channel("mean", mean, channels), _per_channel("std", std, channels)
 
 
-def _per_channel(name: str, given: PerChannel, default: float, channels: int) -> Array:
-    values = np.asarray(default if given is None else given, np.float32).ravel()
+def _per_channel(name: str, given: PerChannel, channels: int) -> Array:
+    values = np.asarray(given, np.float32).ravel()
     if values.size not in (1, channels):
         raise TosacError(f"{name} has {values.size} values for {channels} channels. Give one, or one for each channel.")
     return np.resize(values, channels)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from tosac.compiler.options import Options
+from tosac.frontend.data.images import PerChannel
 from tosac.ir.model import Model
 from tosac.runtime.bundle import Bundle
-from tosac_schemas.errors import DataWarning, TosacError
+from tosac_schemas.errors import DataWarning
 from tosac_schemas.manifest import FileGrid, Manifest
 
 _MOST_REMARKS = 5
@@ -17,25 +19,41 @@ _MOST_REMARKS = 5
 @dataclass
 class Reading:
     is_streaming: bool = False
-    sample_rate: int | None = None
-    columns: tuple[str, ...] = ()
+    mean: PerChannel = None  # With `std`, how an image becomes a float input. None where that is not known.
+    std: PerChannel = None
+    sample_rate: int | None = None  # that the model takes
+    columns: tuple[str, ...] = ()  # of the first table that had a header
     tied: Mapping[str, Tensor] = field(default_factory=dict)  # the first values of the states that a caller passes
     grids: Mapping[str, FileGrid] = field(default_factory=dict)  # of the inputs whose integers stand for reals
+    is_for_a_bundle: bool = False  # and not for the compile that makes one
     warns: bool = True  # A compile puts the remarks into its report instead.
-    _rate_from: str = "the model was calibrated on recordings of"
     _remarks: dict[str, None] = field(default_factory=dict)
 
     @classmethod
-    def for_calibration(cls, model: Model, tie: Mapping[str, str]) -> "Reading":
+    def for_calibration(cls, model: Model, options: Options) -> "Reading":
         examples = zip(model.signature.tensors, model.example or (), strict=False)
-        tied = {wanted.name: example for wanted, example in examples if wanted.name in tie}
-        return cls(bool(model.states or tie), tied=tied, warns=False)
+        tied = {wanted.name: example for wanted, example in examples if wanted.name in options.tie}
+        reading = cls(bool(model.states or options.tie), sample_rate=options.sample_rate, tied=tied, warns=False)
+        if not options.pixel_input:  # or the graph normalizes
+            reading.mean = options.mean
+            reading.std = options.std
+        return reading
 
     @classmethod
     def for_bundle(cls, manifest: Manifest) -> "Reading":
         is_tied = any(port.state for partition in manifest.partitions for port in partition.inputs)
         program = manifest.program
-        return cls(bool(program.states) or is_tied, program.sample_rate, program.columns, grids=program.input_grids)
+        reading = cls(
+            bool(program.states) or is_tied,
+            sample_rate=program.sample_rate,
+            columns=program.columns,
+            grids=program.input_grids,
+            is_for_a_bundle=True,
+        )
+        if not program.pixel_input:
+            reading.mean = program.mean
+            reading.std = program.std
+        return reading
 
     def remark(self, text: str) -> None:
         """It goes into bundles, so it names no folder of this computer."""
@@ -45,23 +63,13 @@ class Reading:
             warnings.warn(text, DataWarning, stacklevel=2)
         self._remarks[text] = None
 
-    def check_rate(self, rate: int, place: str) -> None:
-        if self.sample_rate is None:
-            self.sample_rate, self._rate_from = rate, f"{place} has"
-        if rate != self.sample_rate:
-            raise TosacError(
-                f"{place} has a sample rate of {rate} Hz, but {self._rate_from} {self.sample_rate} Hz. "
-                "Resample the recordings to the rate that the model was trained on."
-            )
-
-    def check_columns(self, names: tuple[str, ...], place: str) -> None:
-        """A model takes its columns by position."""
-        self.columns = self.columns or names
-        if names != self.columns and sorted(names) == sorted(self.columns):
-            raise TosacError(
-                f"{place} has its columns in the order {', '.join(names)}, and an earlier table had the order "
-                f"{', '.join(self.columns)}. Put them all in the model's order."
-            )
+    def asking_for(self, *options: str) -> str:
+        """A sentence on how to supply these options of `tosac.compile`."""
+        keywords = " and ".join(f"{option}=" for option in options)
+        flags = " and ".join("--" + option.replace("_", "-") for option in options)
+        if self.is_for_a_bundle:
+            return f"Compile again with {keywords}, give {flags} to `tosac run` or `tosac verify`, or give arrays."
+        return f"Pass {keywords} ({flags})."
 
     def noted_in(self, bundle: Bundle) -> Bundle:
         program = bundle.manifest.program.model_copy(update={"sample_rate": self.sample_rate, "columns": self.columns})

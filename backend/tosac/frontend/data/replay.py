@@ -10,8 +10,9 @@ import torch
 
 from tosac.ir.model import Sample
 from tosac.runtime.disk import in_temporary_files, temporary_folder
+from tosac_schemas.errors import TosacError
 
-_MOST_BYTES = 1 << 30  # a second pass sees only the samples that fit
+_MOST_BYTES = 1 << 30
 
 
 class _Recording:
@@ -19,8 +20,14 @@ class _Recording:
 
     def __init__(self, samples: Iterable[Sample], folder: str) -> None:
         self._fresh, self._folder, self._count, self._bytes = iter(samples), folder, 0, 0
+        self._is_complete = True
 
     def __iter__(self) -> Iterator[Sample]:
+        if not self._is_complete:
+            raise TosacError(
+                "The data must be read a second time, and there is more of it than the 1 GiB that is kept for that. "
+                "Give fewer samples, or calibrate with a list, a Dataset or a folder in place of a generator."
+            )
         for number in itertools.count():
             file = Path(self._folder, str(number))
             if number < self._count:
@@ -34,6 +41,8 @@ class _Recording:
                     with in_temporary_files():
                         file.write_bytes(saved.getbuffer())
                     self._count, self._bytes = self._count + 1, self._bytes + sum(tensor.nbytes for tensor in sample)
+                else:
+                    self._is_complete = False
                 yield sample
 
 

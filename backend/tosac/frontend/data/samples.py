@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader
 
 from tosac.frontend.data.files import read_file
 from tosac.frontend.data.folders import find_files
+from tosac.frontend.data.frames import Cutter
 from tosac.frontend.data.image_files import image_formats
-from tosac.frontend.data.images import PerChannel, could_be_image, image_to_array
+from tosac.frontend.data.images import FORMULA, could_be_image, image_to_array, takes_pixels
 from tosac.frontend.data.items import batched_shape, fits, pick_inputs
 from tosac.frontend.data.reading import Reading
-from tosac.frontend.data.series import Series, frames, long_array
+from tosac.frontend.data.series import Series, long_array
 from tosac.frontend.data.tables import from_data_frame, is_data_frame
 from tosac.frontend.isolation import with_private_randomness
 from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
@@ -26,25 +27,17 @@ from tosac.ir.signature import InputSignature, InputTensor
 from tosac.runtime.disk import as_path
 from tosac.runtime.file_grids import as_reals
 from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import FileGrid
 
 
-def iter_samples(
-    data: Any,
-    signature: InputSignature,
-    *,
-    mean: PerChannel = None,
-    std: PerChannel = None,
-    allow_arrays: bool = False,
-    reading: Reading | None = None,
-) -> Iterator[Sample]:
+def iter_samples(data: Any, signature: InputSignature, reading: Reading | None = None) -> Iterator[Sample]:
     """Batches are split or joined to the model's size, and a short last one is filled by repeating its own rows.
 
-    `mean` and `std` normalize images. Arrays are taken to be ready for the model, but as the user may expect them to
-    be normalized too, they are then refused unless `allow_arrays`.
+    `reading` says how images and recordings are prepared. Arrays are taken to be ready for the model.
     """
     reading = reading or Reading()
-    items = (each for place, item in _items(data, signature, reading) for each in _cut(item, place, signature, reading))
-    rows = (row for place, item in items for row in _rows(item, place, signature, mean, std, allow_arrays, reading))
+    items = _in_frames(_items(data, signature, reading), signature, reading)
+    rows = (row for place, item in items for row in _rows(item, place, signature, reading))
     size, is_empty = _batch_size(signature), True
     while batch := list(itertools.islice(rows, size)):
         is_empty = False
@@ -54,13 +47,13 @@ def iter_samples(
         raise TosacError("The data is empty. Give at least one sample; a generator can be read only once.")
 
 
-def count_samples(data: Any, signature: InputSignature) -> int | None:
+def count_samples(data: Any, signature: InputSignature, reading: Reading | None = None) -> int | None:
     """A guess for a progress bar, which supposes that all items are as large as the first. It uses up no data."""
     try:
         if isinstance(data, DataLoader):
             rows = len(data.sampler) if data.batch_size else len(data)  # type: ignore[arg-type]
         elif isinstance(data, str | Path):
-            files = _files(data, signature, Reading(warns=False))
+            files = _files(data, signature, reading or Reading(warns=False))
             suffix = files[0].suffix.lower()
             if suffix != ".npy" and suffix not in image_formats():  # these would have to be read whole
                 return None
@@ -109,7 +102,7 @@ def _is_one_item(data: Any, signature: InputSignature) -> bool:
 
 
 def _files(path: str | Path, signature: InputSignature, reading: Reading) -> list[Path]:
-    return find_files(as_path(path), any(map(could_be_image, signature.tensors)), reading)
+    return find_files(as_path(path), _fed(signature, reading), reading)
 
 
 def _items(
@@ -152,19 +145,28 @@ def _as_series(item: Any, signature: InputSignature, reading: Reading) -> Any:
     return long_array(item, _row_shape(fed[0], signature), reading.is_streaming) or item
 
 
-def _cut(item: Any, place: str, signature: InputSignature, reading: Reading) -> Iterator[tuple[str, Any]]:
-    if not isinstance(item, Series):
-        yield place, item
-        return
-    if len(fed := _fed(signature, reading)) != 1 or not math.prod(fed[0].shape):
-        raise TosacError(
-            f"{place} can fill one input, but the model takes {', '.join(map(str, signature.tensors))}. "
-            "Give arrays, with one for each input."
-        )
-    is_alone = len(signature.tensors) == 1
-    shape = _row_shape(fed[0], signature) if is_alone else fed[0].shape
-    for index, frame in enumerate(frames(item, fed[0], shape, place, reading)):
-        yield f"frame {index} of {place}", {**reading.tied, fed[0].name: frame}
+def _in_frames(
+    items: Iterable[tuple[str, Any]], signature: InputSignature, reading: Reading
+) -> Iterator[tuple[str, Any]]:
+    """Each series becomes its frames, and any other item stays as it is."""
+    fed = _fed(signature, reading)
+    for is_series, run in itertools.groupby(items, lambda each: isinstance(each[1], Series)):
+        if not is_series:
+            yield from run
+            continue
+        if len(fed) != 1 or not math.prod(fed[0].shape):
+            raise TosacError(
+                f"{next(run)[0]} can fill one input, but the model takes {', '.join(map(str, signature.tensors))}. "
+                "Give arrays, with one for each input."
+            )
+        (wanted,) = fed
+        shape = _row_shape(wanted, signature) if len(signature.tensors) == 1 else wanted.shape
+        cutter = Cutter(wanted, shape, reading)
+        for place, series in run:  # noqa: B031  No path reads it twice.
+            for index, frame in enumerate(cutter.cut(series, place)):
+                yield f"frame {index} of {place}", {**reading.tied, wanted.name: frame}
+        for frame in cutter.finish():
+            yield f"the last frame of {place}", {**reading.tied, wanted.name: frame}
 
 
 def _without_paths(contents: Any, file: Path) -> Any:
@@ -186,15 +188,7 @@ def _iterate(data: Any, source: str) -> Iterable[Any]:
     return with_private_randomness(data)
 
 
-def _rows(
-    item: Any,
-    place: str,
-    signature: InputSignature,
-    mean: PerChannel,
-    std: PerChannel,
-    allow_arrays: bool,
-    reading: Reading,
-) -> Iterator[Sample]:
+def _rows(item: Any, place: str, signature: InputSignature, reading: Reading) -> Iterator[Sample]:
     values = pick_inputs(item, signature)
     if values is None:
         found = f"the keys {list(item)}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
@@ -203,12 +197,12 @@ def _rows(
             f"Cannot find the model's inputs ({', '.join(map(str, signature.tensors))}) in {place}, which has {found}. "
             "Give a tensor for each input, in a tuple or in a dict by name."
         )
-    has_images = any(isinstance(value, Image.Image) for value in values)
-    if (mean is not None or std is not None) and not (has_images or allow_arrays):
-        raise TosacError(f"mean and std apply only to images, and {place} has none. Normalize arrays beforehand.")
     columns = []
     for value, wanted in zip(values, signature.tensors, strict=True):
-        array = image_to_array(value, wanted, mean, std, place) if isinstance(value, Image.Image) else value
+        array = value
+        if isinstance(value, Image.Image):
+            _check_image_input(wanted, signature, place, reading)
+            array = image_to_array(value, wanted, reading.mean, reading.std, place)
         array = array.to_dense() if isinstance(array, torch.Tensor) else np.asarray(array)
         row = _row_shape(wanted, signature)
         if not math.prod(row):
@@ -224,6 +218,32 @@ def _rows(
         where = f"row {index} of {place}" if counts[0] > 1 else place
         pairs = zip(parts, signature.tensors, strict=True)
         yield tuple(_converted(as_reals(part, reading.grids.get(each.name)), each, where) for part, each in pairs)
+
+
+def _check_image_input(wanted: InputTensor, signature: InputSignature, place: str, reading: Reading) -> None:
+    """That it takes images, and that their normalization is known. Nothing in a model or a picture shows it."""
+    if not could_be_image(wanted):
+        raise TosacError(f"The data has images, but the input {wanted} does not look like one. Give arrays instead.")
+    if takes_pixels(wanted):
+        has_a_use = any(could_be_image(each) and not takes_pixels(each) for each in signature.tensors)
+        if reading.mean is not None and not has_a_use and not reading.is_for_a_bundle:
+            raise TosacError(f"The input {wanted} takes raw pixels, so mean and std cannot apply. Leave them out.")
+    elif reading.mean is None or reading.std is None:
+        raise TosacError(
+            f"{place} is an image, and it is not known how images were normalized in training. "
+            f"{reading.asking_for('mean', 'std')} {FORMULA}{_file_range(reading.grids.get(wanted.name))}"
+        )
+
+
+def _file_range(grid: FileGrid | None) -> str:
+    """A quantized file's integers are often the pixels, but a converter also gives that type to normalized images."""
+    if grid is None or grid.dtype == "int16":
+        return ""
+    zero_point = grid.zero_point - np.iinfo(grid.dtype).min
+    return (
+        f" If the model file's {grid.dtype} input is the pixels from black to white, "
+        f"mean is {zero_point / 255:.6g} and std {1 / (255 * grid.scale):.6g}."
+    )
 
 
 def _converted(array: Any, wanted: InputTensor, place: str) -> torch.Tensor:

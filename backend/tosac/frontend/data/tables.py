@@ -23,6 +23,7 @@ _MISSING = re.compile(r"[-+]?(nan|inf(inity)?)|n/?a|null|none|#[A-Z/0]+[!?]?", r
 _LABEL = re.compile(
     r"-|(?![-+.(\d]).*[^\W\d].*|\d{1,4}([-./])\w{1,3}\1\d{1,4}\b.*|\d{1,2}:\d\d.*|\d{1,2}\.? [^\W\d]+.* \d{4}.*", re.S
 )
+_UNIT = re.compile(r"[(\[].*|[^\s(\[]*[/%\u00b0\u00b5\u03bc]\S*|-|[mu]?[gsV]|[mu][AT]|[hk]?Pa|Hz|dps|deg|rad|sec|[mc]m")
 _SUMMARY = re.compile(r"((grand|sub) ?)?totals?:?|(sum|mean|average):?", re.IGNORECASE)
 
 
@@ -49,7 +50,7 @@ def read_table(file: Path) -> Series:
         separator = max(heads, key=lambda each: _merit(heads[each]))
         if not any(row.form for row in heads[separator]):
             raise TosacError(f"{file} has no rows of plain numbers. Save it as CSV, without units or thousands marks.")
-        return _table(file, heads[separator], _rows(lines, separator), separator)
+        return _table(file, heads[separator], lines, separator)
     except csv.Error as error:
         raise TosacError(f"{file} is not a CSV file: {error}. Check that each quote is closed.") from error
 
@@ -72,14 +73,13 @@ def _merit(rows: Sequence[_Row]) -> tuple[int, int]:
     return sum(len(row.form) for row in rows), -sum(len(row.cells) for row in rows)
 
 
-def _table(file: Path, head: Sequence[_Row], rows: Iterator[_Row], separator: str) -> Series:
+def _table(file: Path, head: Sequence[_Row], lines: Sequence[str], separator: str) -> Series:
     forms = Counter(row.form for row in head if row.form)
     columns = max(forms, key=lambda form: (forms[form], len(form)))
     start = next(index for index, row in enumerate(head) if _is_data(row, columns))
     if _is_numbering(head[start], head[start + 1 :]):
         start += 1
-    # A row of units may follow the names, and a title precedes them.
-    header = next((row for row in head[:start] if all(map(row.at, columns[1:] or columns))), _Row(0, []))
+    header = _header(head[:start], columns) or _commented_header(lines[: head[start].line], head[start], separator)
     width = max(len(header.cells), *(len(row.cells) for row in head[start:] if row.form == columns))
     if len(columns) > 1 and header.cells and not header.at(0) and columns[0] == 0:
         columns, index = columns[1:], [0]  # which pandas and R write in a column without a name
@@ -95,7 +95,7 @@ def _table(file: Path, head: Sequence[_Row], rows: Iterator[_Row], separator: st
     def fault(row: _Row, column: int, problem: str) -> TosacError:
         return TosacError(f"Line {row.line} of {file} has {row.at(column)[:40]!r} in {name(column)}{problem}")
 
-    for row in itertools.islice(rows, start, None):
+    for row in itertools.islice(_rows(lines, separator), start, None):
         if row.cells == header.cells:  # as where two files were joined
             continue
         if len(row.cells) > width:
@@ -116,6 +116,26 @@ def _table(file: Path, head: Sequence[_Row], rows: Iterator[_Row], separator: st
     marks.check()
     names = tuple(map(name, columns)) if header.cells else ()
     return Series(np.frombuffer(values).reshape(-1, len(columns)), file.name, names, tuple(left_out))
+
+
+def _header(above: Sequence[_Row], columns: Sequence[int]) -> _Row | None:
+    """A title precedes the names, and a row of units may follow them."""
+    full = [row for row in above if all(map(row.at, columns[1:] or columns))]
+    names = [row for row in full[1:] if not _has_units([row.at(column) for column in columns])]
+    return next(iter(names or full), None)
+
+
+def _has_units(cells: Sequence[str]) -> bool:
+    return len(set(cells)) < len(cells) or any(map(_UNIT.fullmatch, cells))
+
+
+def _commented_header(above: Sequence[str], first: _Row, separator: str) -> _Row:
+    """NumPy writes the names as a comment. The row is empty if there are none."""
+    comments = [line[1:] for line in above if re.match(r"#\s", line)]
+    for row in _rows(comments, separator):
+        if len(row.cells) == len(first.cells) > 1 and not row.form and not _has_units(row.cells):
+            return row
+    return _Row(0, [])
 
 
 def _is_data(row: _Row, columns: Sequence[int]) -> bool:

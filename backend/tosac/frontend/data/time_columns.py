@@ -1,0 +1,61 @@
+"""Tell a table's clock or row counter from its signals."""
+
+import re
+
+import numpy as np
+
+from tosac_schemas.graph import Array
+
+_TIME = re.compile(r"(date|up|unix|sys)?times?(tamp)?s?|stamp|epoch|millis|(milli|micro|nano)?seconds?|index|idx|zeit")
+# A channel may be called so too: T is a temperature as often as a time.
+_MAYBE_TIME = re.compile(r"t|ts|ticks?|clock|elapsed|date|micros|samples?|frame|step|row|seq(uence)?|counter|unnamed")
+_UNIT_OR_FILLER = re.compile(r"[mnu\u00b5\u03bc]?s(ecs?)?|min|utc|unix|rel(ative)?|abs(olute)?|in|n[or]?|number|id|i")
+_FEWEST_STEADY_ROWS = 8
+_FEWEST_RISING_ROWS = 16  # Fewer may rise by chance.
+_UNIX_TIME = 1e9  # in seconds, passed in 2001
+
+
+def is_time(name: str, values: Array) -> bool:
+    """By its header. "Time (ms)" says so alone, and "rise_time" or "T" only above values that rise."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
+    telling = [word for word in words if not _UNIT_OR_FILLER.fullmatch(word)]
+    hints = [word for word in telling if _TIME.fullmatch(word) or _MAYBE_TIME.fullmatch(word)]
+    if hints == telling and any(map(_TIME.fullmatch, hints)):
+        return True
+    is_only_a_unit = bool(words) and not telling
+    return (bool(hints) or is_only_a_unit) and _rises(values)
+
+
+def time_by_values(values: Array, has_names: bool) -> set[int]:
+    """The columns that plainly count. A table of nothing but such ramps is a test signal."""
+    times = {column for column in range(values.shape[1]) if _counts(values[:, column])}
+    first = values[:, 0]
+    if not has_names and len(first) >= _FEWEST_RISING_ROWS:
+        # A logger puts its clock first, and may write in bursts.
+        steps = np.diff(first)
+        if (steps >= 0).all() and (steps > 0).mean() >= 0.5:
+            times.add(0)
+    if len(times) == values.shape[1]:
+        return set()
+    return times
+
+
+def runs_backwards(values: Array) -> bool:
+    return _rises(-values)
+
+
+def _rises(values: Array) -> bool:
+    """A clock falls only where it wraps or a new take begins. A signal's noise falls as often as it rises."""
+    steps = np.diff(values)
+    return bool((steps > 0).sum() > 10 * (steps < 0).sum())
+
+
+def _counts(values: Array) -> bool:
+    """Unix time, or steady steps, give or take jitter and a few lost rows."""
+    if values.min() > _UNIX_TIME and _rises(values):
+        return True
+    if len(values) < _FEWEST_STEADY_ROWS or not (_rises(values) or runs_backwards(values)):
+        return False
+    steps = np.diff(values)
+    usual = np.median(steps)
+    return bool((abs(steps - usual) < abs(usual) / 4).mean() >= 0.8)

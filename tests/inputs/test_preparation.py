@@ -1,0 +1,127 @@
+"""How images and recordings were prepared in training is given or refused, through each entry point."""
+
+import json
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+from torch import nn
+
+import tosac
+from toolkit import FLOAT, INTEGER
+from tosac.cli import main
+from tosac.frontend.data import replay
+from tosac.frontend.data.reading import Reading
+from tosac.frontend.data.samples import iter_samples
+from tosac.ir.signature import InputSignature, InputTensor
+from tosac.ir.structure import describe
+from tosac.runtime.bundle import Bundle
+from tosac_schemas.manifest import FileGrid
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+SCALING = {"mean": 0.45, "std": 0.225}
+IMAGE = ((torch.tensor(PIXELS) / 255 - 0.45) / 0.225).permute(2, 0, 1)[None]
+
+
+@pytest.fixture
+def photo(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "photo.png")
+    return tmp_path / "photo.png"
+
+
+def build(data, target=INTEGER, example=IMAGE, **options):
+    return tosac.compile(nn.Tanh().eval(), example, target=target, calibration=data, check=False, **options)
+
+
+def run(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["run", "--json", *map(str, arguments)])
+    printed = capsys.readouterr()
+    return printed.err if stop.value.code else torch.tensor(json.loads(printed.out)[0]["output"])
+
+
+def test_images_need_mean_and_std(photo):
+    for data in (photo, photo.parent, [(Image.fromarray(PIXELS), 3)]):
+        with pytest.raises(tosac.TosacError, match=r"is an image.* Pass mean= and std="):
+            build(data)
+    with pytest.raises(tosac.TosacError, match="Pass mean= and std="):
+        tosac.compile_methods({"see": (nn.Tanh().eval(), (IMAGE,), photo)}, target=INTEGER)
+
+
+def test_tensors_are_taken_as_prepared_and_the_bundle_keeps_the_options(photo, tmp_path, capsys):
+    plain = build(IMAGE)
+    told = build(IMAGE, **SCALING)
+    assert plain.report.partitions == told.report.partitions
+    plain.save(tmp_path / "plain")
+    told.save(tmp_path / "told")
+    with pytest.raises(tosac.TosacError, match="Compile again with mean= and std="):
+        plain.verify(photo)
+    assert "--mean" in run(capsys, tmp_path / "plain", "--data", photo)
+    assert "together" in run(capsys, tmp_path / "plain", "--data", photo, "--mean", 0.45)
+    assert run(capsys, tmp_path / "plain", "--data", photo, "--mean", 0.45, "--std", 0.225).equal(plain(IMAGE))
+    assert run(capsys, tmp_path / "told", "--data", photo).equal(plain(IMAGE))
+
+
+def test_a_bundle_without_a_rate_takes_it_from_the_command_line(tmp_path, capsys):
+    sound = torch.linspace(-0.5, 0.5, 16)[None]
+    soundfile.write(tmp_path / "a.wav", sound[0], 8000, "FLOAT")
+    compiled = build(sound, example=sound)
+    compiled.save(tmp_path / "b")
+    assert "--sample-rate" in run(capsys, tmp_path / "b", "--data", tmp_path / "a.wav")
+    assert run(capsys, tmp_path / "b", "--data", tmp_path / "a.wav", "--sample-rate", 8000).equal(compiled(sound))
+
+
+def test_a_stored_bundle_that_takes_pixels_and_records_no_mean_still_verifies(photo):
+    bundle = build(None, FLOAT, pixel_input=True, mean=0, std=1)._bundle
+    program = bundle.manifest.program.model_copy(update={"mean": None, "std": None})
+    assert tosac.Compiled(bundle.with_fields(program=program)).verify(photo, model=nn.Tanh(), min_sqnr_db=80).passed
+
+
+def test_the_camera_function_is_written_only_for_a_known_normalization(tmp_path):
+    for name, scaling in {"plain": {}, "misfit": {"mean": (0.4, 0.5), "std": 1}, "told": SCALING}.items():
+        compiled = build(IMAGE, "tflite-micro", formats="c", **scaling)
+        compiled.save(tmp_path / name)
+        is_known = name == "told"
+        assert ("model_camera.h" in Bundle.load(tmp_path / name).files) == is_known
+        assert ("camera's frame" in str(compiled.report)) != is_known
+    assert "{0.45f, 0.45f, 0.45f}, {0.225f, 0.225f, 0.225f}" in (tmp_path / "told/model_camera.h").read_text()
+
+
+def test_a_quantized_files_error_gives_the_values_for_plain_pixels(photo):
+    signature = InputSignature((InputTensor("x", (1, 8, 8, 3), torch.float32),), describe(((IMAGE,), {})), ("x",))
+    reading = Reading(grids={"x": FileGrid(dtype="int8", scale=1 / 255, zero_point=-128)})
+    with pytest.raises(tosac.TosacError, match=r"mean is 0 and std 1\.$"):
+        list(iter_samples(photo, signature, reading))
+
+
+def test_a_mean_is_not_silently_left_off_a_table(tmp_path):
+    np.savetxt(tmp_path / "log.csv", IMAGE[0, :, 0].T, delimiter=",")
+    with pytest.raises(tosac.TosacError, match="would not be applied"):
+        build(tmp_path, example=torch.zeros(1, 3), **SCALING)
+
+
+@pytest.mark.parametrize(
+    "options, reason",
+    [
+        ({"mean": 0.5}, "together"),
+        ({"std": 0.5}, "together"),
+        ({"mean": 127.5, "std": 127.5}, "divide both by 255"),
+        ({"mean": 0, "std": 0}, "above 0"),
+        ({"mean": "imagenet", "std": 1}, "a number or one for each"),
+        ({"sample_rate": 44.1}, "whole number of hertz"),
+        ({"sample_rate": "16k"}, "whole number of hertz"),
+    ],
+)
+def test_mistakes(options, reason):
+    with pytest.raises(tosac.TosacError, match=reason):
+        build(IMAGE, **options)
+
+
+def test_a_second_pass_over_a_generator_never_sees_only_a_part(monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_BYTES", IMAGE.nbytes)
+    with replay.recorded(iter([(IMAGE,)] * 2)) as samples:
+        assert len(list(samples)) == 2
+        with pytest.raises(tosac.TosacError, match="a second time"):
+            list(samples)
