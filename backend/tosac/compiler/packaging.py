@@ -15,10 +15,12 @@ from tosac.compiler.device import OnDevice, Planner, memory_of
 from tosac.compiler.joining import Ports, join
 from tosac.compiler.lowering import Part
 from tosac.compiler.options import Options
+from tosac.compiler.placement import Numbers
 from tosac.compiler.tied_tables import notes_on_tied_tables
 from tosac.ir.grids import scale_of, zero_of
 from tosac.ir.structure import unique
 from tosac.passes.channel_ports import Channels, without_conversions
+from tosac.passes.integer_ranges import valid_ranges
 from tosac.quantize.scales import Quantized
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.targets.base import Built, Target
@@ -49,7 +51,8 @@ def package(
     parts = [step for step in steps if isinstance(step, Part)]
     state, host = memory.state_bytes(graph, analysis.ties), memory.host_bytes(graph, steps)
     is_whole = len(steps) == len(parts) == 1
-    ports = [_ports(analysis, graph, units, part, is_whole) for part in parts]
+    ranges = valid_ranges(analysis.model, graph, in_floats=analysis.placer.numbers is Numbers.FLOAT)
+    ports = [_ports(analysis, graph, units, ranges, part, is_whole) for part in parts]
     planner = _planner(analysis, graph, steps, ports, target) if joins and not is_whole else None
     has_interpreter = not {"pte", "tflite"}.isdisjoint(options.formats)  # Their kernels hold more between partitions.
     budget = planner.partition_budget() if isinstance(planner, Planner) and not has_interpreter else None
@@ -183,7 +186,12 @@ def _preprocessing(options: Options) -> dict[str, Any]:
 
 
 def _ports(
-    analysis: Analysis, graph: Graph, units: Mapping[Value, Channels], part: Part, is_whole: bool
+    analysis: Analysis,
+    graph: Graph,
+    units: Mapping[Value, Channels],
+    ranges: Mapping[Value, tuple[int, int]],
+    part: Part,
+    is_whole: bool,
 ) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     """A port that is also one of the model's own takes its name."""
     inputs, outputs = analysis.model.port_names()
@@ -200,7 +208,8 @@ def _ports(
     columns = (*mid.inputs, *mid.outputs), (*input_orders, *output_orders), unique(name for name, _ in labels)
     channels = map(units.get, (*part.graph.inputs, *part.graph.outputs))
     ports = tuple(map(_port, *columns, (state for _, state in labels), channels))
-    return ports[: len(mid.inputs)], ports[len(mid.inputs) :]
+    checked = zip(ports, map(ranges.get, part.graph.inputs), strict=False)
+    return tuple(port.model_copy(update={"valid_range": valid}) for port, valid in checked), ports[len(mid.inputs) :]
 
 
 def _port(value: Value, order: Shape, name: str, state: str | None, channels: Channels | None) -> Port:

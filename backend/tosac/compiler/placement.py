@@ -16,6 +16,7 @@ from tosac.passes.constants import bind_host_constants, share_weights
 from tosac.passes.floats import in_float32
 from tosac.passes.guards import exact_for_the_host
 from tosac.passes.inline import inline_nodes
+from tosac.passes.integer_ranges import review_integers, with_wide_calls
 from tosac.passes.layout import Ports, choose_layouts
 from tosac.passes.legalize import legalize
 from tosac.passes.partition import idle_nodes
@@ -76,8 +77,14 @@ class Placer:
         """The nodes in `on_host` stay there, whatever the targets say. The ports in `units` become unit tensors."""
         overridden = dict.fromkeys(self.precisions.in_float - model.constant_nodes, _OVERRIDDEN)
         rejections = {**overridden, **model.rejections, **(on_host or {})}
+        in_floats = self.numbers is Numbers.FLOAT
         while True:
-            graph = after_pass("inline_nodes", inline_nodes(model, rejections))
+            integers = review_integers(model, rejections, in_floats)
+            if integers.rejections:
+                assert not integers.rejections.keys() & rejections.keys(), "a node is rejected twice"
+                rejections |= integers.rejections
+                continue
+            graph = after_pass("inline_nodes", inline_nodes(with_wide_calls(model, integers), rejections, in_floats))
             if self.as_products:
                 graph = after_pass("layers_as_products", layers_as_products(graph, self.as_products))
             if self.numbers is Numbers.FLOAT and model.converts_at_ports:
@@ -110,9 +117,11 @@ class Placer:
             return self.trial(op) is None
 
         quantized = self.numbers is not Numbers.FLOAT
-        graph, expanded, rejections = legalize(simplify(graph, quantized, worth_a_table, takes), self.trial)
+        graph, expanded, rejections = legalize(
+            simplify(graph, quantized, worth_a_table, takes), self.trial, not quantized
+        )
         if expanded and quantized and not rejections:  # an expansion brings chains and constants of its own
-            graph, _, rejections = legalize(simplify(graph, quantized, worth_a_table, takes), self.trial)
+            graph, _, rejections = legalize(simplify(graph, quantized, worth_a_table, takes), self.trial, not quantized)
         return graph, rejections
 
 

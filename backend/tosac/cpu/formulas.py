@@ -1,4 +1,4 @@
-"""Each element-wise operator as one C expression. Every float is a float32, and every other number an int32_t."""
+"""Each element-wise operator as one C expression. It works in float, in int64_t, or else in int32_t."""
 
 import math
 from collections.abc import Sequence
@@ -47,6 +47,10 @@ _OF_INTEGERS = _OF_ANY | {
     **dict.fromkeys((Kind.BITWISE_XOR, Kind.LOGICAL_XOR), "{} ^ {}"),
     Kind.LOGICAL_NOT: "!{}",
 }
+_OF_INT64 = {kind: template.replace("int32_t", "int64_t") for kind, template in _OF_INTEGERS.items()}
+_OF_INT64[Kind.INT_DIV] = (
+    "{1} == 0 ? (status = TOSAC_BAD_VALUE, 0) : {1} == -1 ? (int64_t)(0u - (uint64_t){0}) : {0} / ({1} ? {1} : 1)"
+)
 _IN_LIBM = "acos acosh asin asinh atan atan2 atanh cosh erfc exp2 expm1 hypot lgamma log10 log1p log2 sinh tan trunc"
 _FUNCTIONS = {f"aten.{name}.default": f"{name}f" for name in _IN_LIBM.split()}
 _FUNCTIONS |= {"aten.round.default": "rintf", "aten.fmod.Tensor": "fmodf", "aten.copysign.Tensor": "copysignf"}
@@ -58,10 +62,18 @@ def stored_type(dtype: DType) -> str:
 
 
 def working_type(dtype: DType) -> str:
-    return "float" if dtype.is_float else "int32_t"
+    return stored_type(dtype) if dtype.is_float or dtype is DType.INT64 else "int32_t"
+
+
+def _templates(dtype: DType) -> dict[Kind, str]:
+    if dtype.is_float:
+        return _OF_FLOATS
+    return _OF_INT64 if dtype is DType.INT64 else _OF_INTEGERS
 
 
 def literal(number: Any, dtype: DType = DType.FP32) -> str:
+    if dtype is DType.INT64:
+        return "INT64_MIN" if number == -(2**63) else f"{int(number)}LL"
     if not dtype.is_float:
         return "INT32_MIN" if number == -(2**31) else str(int(number))
     rounded = number if isinstance(number, np.float32) else _in_float32(number)
@@ -83,7 +95,7 @@ def operand(number: Any, dtype: DType = DType.FP32) -> str:
 
 def combine(kind: str, dtype: DType, *operands: str) -> str:
     """For operands of that type, and a result of the same."""
-    return _narrowed((_OF_FLOATS if dtype.is_float else _OF_INTEGERS)[Kind(kind)].format(*operands), dtype)
+    return _narrowed(_templates(dtype)[Kind(kind)].format(*operands), dtype)
 
 
 def formula(op: Op, operands: Sequence[str]) -> str:
@@ -92,7 +104,7 @@ def formula(op: Op, operands: Sequence[str]) -> str:
     if op.kind == Kind.FUNCTION and op.attrs["name"] in _FUNCTIONS:
         return f"{_FUNCTIONS[op.attrs['name']]}({', '.join(operands)})"
     dtype = op.inputs[-1].dtype
-    template = (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(Kind(op.kind))
+    template = _templates(dtype).get(Kind(op.kind))
     if template is None:
         raise Unsupported(f"C has no {op.attrs.get('name', op.kind)} of {dtype} tensors")
     numbers = {name: operand(number) for name, number in op.attrs.items()}
@@ -105,6 +117,10 @@ def _narrowed(text: str, dtype: DType) -> str:
 
 def _converted(op: Op, x: str) -> str:
     source, result = op.inputs[0].dtype, op.output.dtype
+    if op.kind == Kind.CAST and source.is_float and result is DType.INT64:
+        return f"{x} >= -0x1p63f && {x} < 0x1p63f ? (int64_t){x} : INT64_MIN"
+    if op.kind == Kind.CAST and source is DType.INT64:
+        return f"({stored_type(result)}){x}"
     if op.kind == Kind.CAST:
         whole = f"tosac_truncated({x})" if source.is_float else x
         return f"(float){x}" if result.is_float else _narrowed(whole, result)

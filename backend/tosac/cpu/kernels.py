@@ -35,7 +35,7 @@ class _Total:
             self._step = (
                 Kind.LOGICAL_AND if self._step in (Kind.MUL, Kind.MINIMUM, Kind.LOGICAL_AND) else Kind.LOGICAL_OR
             )
-        least, greatest = (-math.inf, math.inf) if dtype.is_float else DType.INT32.limits
+        least, greatest = (-math.inf, math.inf) if dtype.is_float else _type_of_keys(dtype).limits
         start = {Kind.MUL: 1, Kind.LOGICAL_AND: 1, Kind.MAXIMUM: least, Kind.MINIMUM: greatest}.get(self._step, 0)
         self.name = loops.let(dtype, literal(start, dtype), changes=True)
 
@@ -60,6 +60,10 @@ def _reduce(loops: Loops, op: Op, x: Value) -> None:
         loops.store(y, flat(outer, y.shape), mean if op.kind == Kind.MEAN else total.name)
 
 
+def _type_of_keys(dtype: DType) -> DType:
+    return DType.INT64 if dtype is DType.INT64 else DType.INT32
+
+
 def _key(x: Value, element: str) -> str:
     """An integer that ranks as the element does."""
     return f"tosac_key({element})" if x.dtype.is_float else element
@@ -68,9 +72,11 @@ def _key(x: Value, element: str) -> str:
 @KERNELS.entry(Kind.ARGMAX)
 def _argmax(loops: Loops, op: Op, x: Value) -> None:
     with loops.over(*op.output.shape) as outer:
-        best, place = (loops.let(DType.INT32, start, changes=True) for start in ("INT32_MIN", "0"))
+        key_type = _type_of_keys(x.dtype)
+        best = loops.let(key_type, literal(key_type.limits[0], key_type), changes=True)
+        place = loops.let(DType.INT32, "0", changes=True)
         with loops.over(x.shape[op.attrs["axes"][0]]) as inner:
-            key = loops.let(DType.INT32, _key(x, loops.load(x, _along(op, outer, inner))))
+            key = loops.let(key_type, _key(x, loops.load(x, _along(op, outer, inner))))
             with loops.block(f"if ({key} > {best})"):
                 loops.write(f"{best} = {key};", f"{place} = {inner[0]};")
         loops.store(op.output, flat(outer, op.output.shape), place)

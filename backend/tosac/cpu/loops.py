@@ -96,6 +96,8 @@ class Loops:
                 return index.with_strides(indices.shape, strides) + first
             return Index.below(count, self.load(indices, index))
         maker = self._inlined.get(indices)
+        if maker and maker.kind == Kind.IN_RANGE and maker.attrs["low"] == 0 and maker.attrs["high"] < count:
+            return Index.below(count, self.load(indices, index))
         if maker and maker.kind == Kind.VIEW and not maker.attrs["shuffle"].moves:
             return self.position(maker.inputs[0], index, count)
         checked = f"tosac_index({self.load(indices, index)}, {count}, &status)"
@@ -154,6 +156,16 @@ def _reverse(loops: Loops, op: Op, index: Index) -> str:
     size, after = x.shape[axis], math.prod(x.shape[axis + 1 :])
     outer, place, inner = index.digits((x.type.size // size // after, size, after))
     return loops.load(x, (outer * size + Index.below(size, f"({size - 1} - ({place}))")) * after + inner)
+
+
+@ELEMENTS.entry(Kind.IN_RANGE)
+def _in_range(loops: Loops, op: Op, index: Index) -> str:
+    (x,) = op.inputs
+    low, high = (operand(op.attrs[end], x.dtype) for end in ("low", "high"))
+    element = loops.load(x, index)
+    is_valid = loops.let(DType.BOOL, f"{element} >= {low} && {element} <= {high}")
+    loops.write(f"status = {is_valid} ? status : TOSAC_BAD_VALUE;")
+    return loops.let(DType.INT32, f"{is_valid} ? (int32_t){element} : 0")
 
 
 @ELEMENTS.entry(Kind.GATHER)

@@ -15,7 +15,7 @@ from tosac_schemas.graph import DType, Graph, Op, TensorType, Value, constant
 KERNEL = "kernel"  # Its outputs are its result and perhaps its work memory.
 RESHAPE = "RESHAPE"  # The same bytes under another shape, here as in TFLite.
 _DEEPEST = 24  # operators in one expression
-_CHEAP = (Kind.VIEW, Kind.SLICE, Kind.TILE, Kind.REVERSE, Kind.CAST, Kind.DEQUANTIZE)
+_CHEAP = (Kind.VIEW, Kind.SLICE, Kind.TILE, Kind.REVERSE, Kind.CAST, Kind.DEQUANTIZE, Kind.IN_RANGE)
 
 
 @dataclass(frozen=True)

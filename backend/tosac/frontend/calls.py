@@ -20,6 +20,7 @@ from tosac.frontend.tracing import trace
 from tosac.ir.builder import Builder
 from tosac.ir.compose import check_matrix_size
 from tosac.ir.expr import Expr
+from tosac.ir.forms import FloatBuilder
 from tosac.ir.held import Complex
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import TosacError, Unsupported, require
@@ -80,12 +81,18 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
+def _held_as(builder: Builder, dtype: torch.dtype) -> DType:
+    if dtype == torch.int64:
+        return builder.long
+    return _DTYPES.get(dtype, DType.FP32 if dtype.is_floating_point else DType.INT32)
+
+
 def as_expr(builder: Builder, tensor: torch.Tensor) -> Expr:
     if tensor.layout != torch.strided:
         check_matrix_size(tensor.numel() // tensor.shape[-1], tensor.shape[-1])
         tensor = tensor.to_dense()
     require(not tensor.is_complex() and not tensor.is_quantized, f"a {tensor.dtype} constant has no NPU type")
-    dtype = _DTYPES.get(tensor.dtype, DType.FP32 if tensor.is_floating_point() else DType.INT32)
+    dtype = _held_as(builder, tensor.dtype)
     return builder.constant((_in_float32(tensor) if dtype.is_float else tensor).resolve_neg().numpy(), dtype)
 
 
@@ -110,16 +117,19 @@ def as_tensor_if_known(found: Meaning, dtype: torch.dtype) -> Meaning:
     return torch.from_numpy(found.data).to(dtype)
 
 
-class CpuBuilder(Builder):
+class CpuBuilder(FloatBuilder):
     """What is imported into it will run on the CPU, which has rules of its own."""
+
+    checks_indices = True
+
+    def emit(self, kind: str, *inputs: Expr, like: TensorType | None = None, **attrs: Any) -> Expr:
+        if kind == Kind.IN_RANGE and not self.checks_indices:
+            return inputs[0].cast(DType.INT32)
+        return super().emit(kind, *inputs, like=like, **attrs)
 
 
 class OpaqueInput(Unsupported):
     """The knock-on effect of a value that only the host can hold."""
-
-
-class TooWide(Unsupported):
-    """The result may not fit a port, so its readers stay on the host too."""
 
 
 def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], within: Nesting = ()) -> Meaning:
@@ -142,9 +152,6 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], wit
         args, variables = (zeros, *args[1:]), []
     if not variables:
         return _fold(op, args, kwargs, example)
-    if _outgrows_32_bits(op, args, example):
-        reason = "it multiplies int64 by a large constant, and the device has 32 bits"
-        raise TooWide(reason, "compute hashes outside the model")
     results = pytree.tree_leaves(example)
     if getattr(example, "dtype", None) == torch.float64:
         args = pytree.tree_map_only(float, _within_float32, args)
@@ -171,12 +178,6 @@ def import_call(builder: Builder, node: Node, meanings: dict[Node, Meaning], wit
 
 def _within_float32(number: float) -> float:
     return math.copysign(_LARGEST_FLOAT, number) if _LARGEST_FLOAT < abs(number) < math.inf else number
-
-
-def _outgrows_32_bits(op: OpOverload, args: Any, example: Any) -> bool:
-    if op._opname != "mul" or example.dtype != torch.int64:
-        return False
-    return any(torch.as_tensor(each).abs().gt(1 << 15).any() for each in args if not isinstance(each, Expr))
 
 
 def _is_a_function_of_one_tensor(op: OpOverload, args: Any, kwargs: Any, example: Any) -> bool:
@@ -214,7 +215,8 @@ def _conform(found: Meaning, example: Any, op: OpOverload) -> Meaning:
         return found
     assert found.shape == example.shape, f"{op} was imported as {list(found.shape)}, not {list(example.shape)}"
     if isinstance(found, Expr):
-        found = Complex.of_reals(found.in_float32()) if example.is_complex() else found.cast(_DTYPES[example.dtype])
+        dtype = _held_as(found.builder, example.dtype)
+        found = Complex.of_reals(found.in_float32()) if example.is_complex() else found.cast(dtype)
     return as_tensor_if_known(found, example.dtype)
 
 
@@ -228,7 +230,10 @@ def _by_rule(builder: Builder, node: Node, op: OpOverload, arguments: Any) -> Me
     if entry is None:
         return NotImplemented
     args, kwargs = by_schema(op, *arguments)
-    offered = {"like": part_type_of(examples[0]), "op": op, "node": node}
+    like = part_type_of(examples[0])
+    if getattr(examples[0], "dtype", None) == torch.int64:
+        like = TensorType(like.shape, builder.long)
+    offered = {"like": like, "op": op, "node": node}
     kwargs |= {name: value for name, value in offered.items() if name in _signature(entry).parameters}
     if not _accepts(entry, len(args), tuple(kwargs)):
         return NotImplemented

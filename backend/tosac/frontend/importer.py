@@ -19,7 +19,6 @@ from tosac.frontend import rules  # noqa: F401 (they register)
 from tosac.frontend.calls import (
     Meaning,
     OpaqueInput,
-    TooWide,
     as_expr,
     import_call,
     leaves_of,
@@ -46,7 +45,6 @@ from tosac_schemas.graph import Array, DType, Graph, Op, Shape, TensorType, Valu
 MOST_NODES = 200_000
 _HAS_SCALES = re.compile("dequantize_per|fake_quantize_per|aten.quantize_per")
 _FAKE = ("aten.fake_quantize", "aten.quantize_per")
-_GROWS = re.compile(r"aten\.(add|sub|mul|bitwise_xor|__xor__)\.")
 
 
 def import_program(
@@ -64,8 +62,15 @@ def import_program(
 class _Recorder(Builder):
     """It merges no views, because the node that made the earlier one may yet go to the host."""
 
+    takes_indices = True  # A call on floats alone, such as grid_sample, keeps its own indices in range.
+
     def view(self, x: Expr, shuffle: Shuffle, shape: Shape) -> Expr:
         return self.emit(Kind.VIEW, x, shuffle=shuffle, shape=shape)
+
+    def emit(self, kind: str, *inputs: Expr, like: TensorType | None = None, **attrs: Any) -> Expr:
+        if kind == Kind.IN_RANGE and not self.takes_indices:
+            return inputs[0]
+        return super().emit(kind, *inputs, like=like, **attrs)
 
 
 class _Importer:
@@ -144,6 +149,8 @@ class _Importer:
 
     def call(self, node: Node) -> Meaning:
         self.builder.origin, self.builder.ops = origin_of(node), []
+        operands = variables_of([self.meanings[source] for source in node.all_input_nodes])
+        self.builder.takes_indices = any(x.dtype.is_integer for x in operands)
         meaning = self.attempt(node)
         body = fallback = Graph((), tuple(self.builder.ops), tuple(x.value for x in variables_of(meaning)))
         if body.outputs and node.name not in self.rejections and node.target is not operator.getitem:
@@ -159,7 +166,7 @@ class _Importer:
         results = tuple(Value(value.type, name) for value in body.outputs)
         modules, origin = tuple((node.meta.get("nn_module_stack") or {}).values()), self.builder.origin
         self.nodes[origin.node] = model.Node(
-            origin, str(operator_of(node)), modules, results, body, fallback, node.meta.get(BRANCH)
+            origin, str(operator_of(node)), modules, results, body, fallback, node.meta.get(BRANCH), _makes_int64(node)
         )
         fresh = iter(results)
 
@@ -245,9 +252,7 @@ class _Importer:
         op = (out_of_place(op) or op) if isinstance(op, torch._ops.OpOverload) else op
         call = HostCall(name_of(op), *map_arg((node.args, node.kwargs), argument))
         examples = leaves_of(node.meta.get("val"))
-        stays_wide = any(value.dtype is DType.OPAQUE for value in operands) and _GROWS.match(str(op))
-        too_wide = isinstance(self.rejections.get(node.name), TooWide) or stays_wide
-        outputs = tuple(Value(type_of(None if too_wide else example), node.name) for example in examples)
+        outputs = tuple(Value(type_of(example), node.name) for example in examples)
         self.builder.append(Op(Kind.HOST, tuple(operands), outputs, {"call": call}, self.builder.origin))
         return outputs
 
@@ -282,6 +287,10 @@ class _Importer:
 
 def _varies(meaning: Meaning) -> bool:
     return bool(variables_of(meaning))
+
+
+def _makes_int64(node: Node) -> bool:
+    return any(getattr(example, "dtype", None) == torch.int64 for example in leaves_of(node.meta.get("val")))
 
 
 def _is_double(node: Node) -> bool:

@@ -21,6 +21,8 @@ P = ParamSpec("P")
 class Builder:
     """Appends operators. It folds constants and merges consecutive views as it goes."""
 
+    long = DType.INT32  # how it holds PyTorch's int64
+
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.producers: dict[Value, Op] = {}

@@ -102,10 +102,24 @@ def frames_of(x: Expr, size: int, hop: int) -> Expr:
     return concat([hops.narrow(-2, index, count) for index in range(depth)], -1).narrow(-1, 0, size)
 
 
+def in_range(indices: Expr, low: int, high: int) -> Expr:
+    """As int32. A rule passes every index of the model's through this, with the bounds that PyTorch allows."""
+    if indices.is_constant:
+        require(((low <= indices.data) & (indices.data <= high)).all(), "an index is out of range")
+        return indices.cast(DType.INT32)
+    wide = indices if indices.dtype is DType.INT64 else indices.cast(DType.INT32)
+    return wide.op(Kind.IN_RANGE, low=low, high=high)
+
+
+def narrowed(x: Expr) -> Expr:
+    """The CPU's int64 as int32, with an error if it does not fit."""
+    return in_range(x, *DType.INT32.limits) if x.dtype is DType.INT64 else x
+
+
 def gather(x: Expr, axis: int, indices: Expr) -> Expr:
     """`x` at `indices` along an axis, whose place the indices' axes take."""
     front = x.move(axis, 0)
-    rows = front.reshape(1, front.shape[0], -1).op(Kind.GATHER, indices.cast(DType.INT32))
+    rows = front.reshape(1, front.shape[0], -1).op(Kind.GATHER, narrowed(indices).cast(DType.INT32))
     placed = rows.reshape(-1, *front.shape[1:]).move(0, axis)
     return placed.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 

@@ -4,7 +4,7 @@ import importlib
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -63,10 +63,20 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Integers:
+    """What a call needs in C. No bundle stores it, since PyTorch always has 64 bits and checks every index."""
+
+    computes_wide: bool = False
+    returns_wide: bool = False
+    checks_indices: bool = True
+
+
+@dataclass(frozen=True)
 class HostCall:
     name: str
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+    integers: Integers = field(default_factory=Integers, kw_only=True)
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -88,7 +98,8 @@ class HostCall:
                 return operand.typed(constants[operand.index])
             return Operand(operand.index - sum(index < operand.index for index in constants), operand.dtype)
 
-        return HostCall(self.name, *self.arguments(bound))
+        args, kwargs = self.arguments(bound)
+        return replace(self, args=args, kwargs=kwargs)
 
     def __call__(self, operands: Sequence[Any], settles_ties: bool = True) -> list[Any]:
         def tensor(operand: Operand) -> Any:

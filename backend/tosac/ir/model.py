@@ -38,6 +38,7 @@ class Node:
     body: Graph = _NOTHING  # in mid operators, unless the importer rejected it
     fallback: Graph = _NOTHING  # as host calls
     branch: Branch | None = None  # the innermost
+    makes_int64: bool = False  # which its results hold as int32
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Model:
     import_for_cpu: CpuImporter
     narrows_floats: bool = False  # it computes in float64 or complex128, which the mid operators lack
     converts_at_ports: bool = True  # A delegate of ExecuTorch does not: its ports must have the program's own types.
+    is_a_delegate: bool = False  # Its integers were reviewed with the whole program, which knows their bounds.
 
     def port_names(self) -> tuple[list[str], list[str]]:
         """Of its inputs and of its outputs, each followed by its buffers."""

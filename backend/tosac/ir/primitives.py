@@ -27,7 +27,7 @@ Kind = enum.StrEnum(
     "BITWISE_AND BITWISE_OR BITWISE_XOR LOGICAL_AND LOGICAL_OR LOGICAL_XOR LOGICAL_NOT EQ GT GE SELECT "
     "VIEW SLICE PAD TILE CONCAT REVERSE GATHER SUM MEAN ANY ALL AMAX AMIN PROD ARGMAX "
     "SOFTMAX NORMALIZE MAGNITUDE LENGTH LINEAR MATMUL ATTEND CONV MAX_POOL AVG_POOL RESIZE "
-    "SORT ARGSORT SCAN SCATTER ACCUMULATE FFT NMS HOST",
+    "SORT ARGSORT SCAN SCATTER ACCUMULATE FFT NMS EITHER IN_RANGE HOST",
 )
 
 
@@ -123,6 +123,10 @@ def _reorder(attrs: Attrs, perm: Shape) -> Attrs:
 
 # `call` is a `HostCall`, which stays in PyTorch. It may have any number of results, whose types the importer gives.
 _define(Kind.HOST, _same, lambda *operands, call: call(operands), on_host=True)
+
+
+# One result in its form for integers and in that for floats (`forms.py`). Inlining keeps one of them.
+_define(Kind.EITHER, _same, lambda in_integers, in_floats: in_floats)
 
 
 # Element-wise operators.
@@ -304,5 +308,7 @@ _define(Kind.SCATTER, _same, meanings.scatter, Role.COPIES)
 _define(Kind.ACCUMULATE, _same, meanings.accumulate)
 # The first `count` bins of each row, from its real and imaginary parts to a last axis that holds both.
 _define(Kind.FFT, lambda real, _, count: (*real[:-1], count, 2), meanings.fft)
+# An index as it is, or an error if it lies outside `low` to `high`. For an NPU that is proved, or checked at a port.
+_define(Kind.IN_RANGE, _same, lambda x, low, high: x, dtype=DType.INT32)
 # From boxes, scores and a mask of the candidates, to the indices of those kept and then -1.
 _define(Kind.NMS, lambda *_, count, most_overlap: (count,), ranking.suppress, dtype=DType.INT32)

@@ -9,11 +9,14 @@ from tosac.ir.primitives import Kind, Role, grid_of, traits
 from tosac_schemas.graph import Graph, Op, Value
 
 
-def inline_nodes(model: Model, on_host: Container[str]) -> Graph:
+def inline_nodes(model: Model, on_host: Container[str], in_floats: bool = False) -> Graph:
     new = Rebuilder(Graph(model.inputs, (), model.outputs))
     for name, node in model.nodes.items():
         chosen = node.fallback if name in on_host else node.body
         for op in chosen.ops:
+            if op.kind == Kind.EITHER:
+                new.replaced[op.output] = new[op.inputs[in_floats]].value
+                continue
             new.origin = op.origin
             new.replaced.update(zip(op.outputs, _appended(new, op), strict=True))
         for result, inner in zip(node.results, chosen.outputs, strict=True):
@@ -27,6 +30,8 @@ def _appended(new: Rebuilder, op: Op) -> Sequence[Value]:
     source = new.producers.get(operands[0]) if operands else None
     if op.kind == Kind.VIEW:
         return [new.view(Expr(new, operands[0]), **op.attrs).value]
+    if op.kind == Kind.IN_RANGE:  # `integer_ranges.py` has seen to it
+        return operands
     if op.kind == Kind.REQUANTIZE and _is_on_its_grid(op, source, new.producers):
         return operands
     is_round_trip = op.kind == Kind.DEQUANTIZE and source and source.kind == Kind.QUANTIZE

@@ -31,9 +31,23 @@ def encode(tensor: torch.Tensor, port: Port) -> Array:
         scale, zero_point = grid_in_pytorch_order(port)
         with np.errstate(over="ignore"):
             array = np.clip(np.rint(array / scale) + zero_point, *port.dtype.limits)
+    elif port.valid_range:
+        _check_range(array, port, *port.valid_range)
     elif not port.dtype.holds(array):
         raise TosacError(f"{port.name} holds {array.min()} to {array.max()}, which do not fit {port.dtype}.")
     return np.array(np.transpose(array, port.dim_order), port.dtype.numpy, order="C")
+
+
+def _check_range(array: Array, port: Port, low: int, high: int) -> None:
+    outside = array[(array < low) | (array > high)]
+    if not outside.size:
+        return
+    subject = f"The state {port.state}" if port.state else port.name
+    advice = "If a cache is full, call reset()." if port.state else "Check the input."
+    raise TosacError(
+        f"{subject} holds {outside[0]}, outside its valid range of {low} to {high}. "
+        f"An index would be out of range, or an integer would pass 32 bits. {advice}"
+    )
 
 
 def decode(array: Array, port: Port) -> torch.Tensor:

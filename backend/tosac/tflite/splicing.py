@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from tosac.cpu.legal import for_the_cpu
 from tosac.cpu.schedule import RESHAPE, schedule
+from tosac.ir.builder import Rebuilder, as_pass
+from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
 from tosac.passes.legalize import legalize
 from tosac.passes.peepholes import share_duplicates
@@ -31,6 +33,7 @@ def splice(
     def worth_expanding(op: Op) -> Unsupported | None:
         return None if op.kind in _BETTER_IN_C else splicer.trial(op)
 
+    graph = _without_checks_of_inputs(graph)
     graph = legalize(with_detours(graph, splicer.trial), worth_expanding).graph
     graph = share_duplicates(with_detours(graph, splicer.trial))
     typed = [Value(_type_of(port), port.name) for port in ports]
@@ -46,6 +49,15 @@ def splice(
         results.append(splicer.builder.copy(result, port.type) if is_taken else result)
         results[-1].name = port.name
     return Graph(tuple(inputs), tuple(splicer.builder.ops), tuple(results)).pruned()
+
+
+@as_pass
+def _without_checks_of_inputs(new: Rebuilder, op: Op) -> Expr | None:
+    """The port states that range, so the caller checks it, and the file needs no custom kernel."""
+    source = op.inputs[0] if op.kind == Kind.IN_RANGE else None
+    while source in new.makers and new.makers[source].kind == Kind.VIEW:
+        source = new.makers[source].inputs[0]
+    return new[op.inputs[0]] if source in new.source.inputs else None
 
 
 def _type_of(port: Port) -> TensorType:
@@ -65,6 +77,8 @@ class _Splicer:
     def _in_builtins(self, op: Op) -> Graph:
         if any(value.dtype in (DType.FP16, DType.BF16) for value in (*op.inputs, *op.outputs)):
             raise Unsupported("TFLite has no 16-bit floats")
+        if any(value.dtype is DType.INT64 for value in (*op.inputs, *op.outputs)):
+            raise Unsupported("TFLite Micro has no int64 arithmetic")
         return lower_graph(_alone(op), TfliteBuilder(self.micro, between_partitions=True))[0]
 
     def trial(self, op: Op) -> Unsupported | None:

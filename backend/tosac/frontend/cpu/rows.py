@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from tosac.frontend.calls import CpuBuilder, as_expr, by_schema
 from tosac.frontend.plain import Typed, import_plain, replaced
-from tosac.ir.compose import gather
+from tosac.ir.compose import gather, in_range
 from tosac.ir.expr import Expr, concat
 from tosac.ir.held import Held, Rows
 from tosac.ir.primitives import Kind
@@ -96,7 +96,7 @@ def _spans_rows(x: Any, arguments: list[Any]) -> bool:
 
 
 def _total(x: Rows, is_mean: bool, dims: list[int] | None = None, keepdim: bool = False) -> Expr:
-    terms = x.filled(0).cast(x.padded.dtype if x.padded.dtype.is_float else DType.INT32)
+    terms = x.filled(0).cast(x.padded.dtype if x.padded.dtype.is_float else x.padded.builder.long)
     axes = {terms.axis(dim) for dim in dims or range(terms.rank)}
     total = terms.reduce(Kind.SUM, axes)
     total = total / (x.count * math.prod(terms.shape[axis] for axis in axes - {0})) if is_mean else total
@@ -107,7 +107,8 @@ def _flat_places(axes: list[Any], shape: tuple[int, ...]) -> Rows:
     require(all(isinstance(each, Rows) and each.padded.shape == axes[0].padded.shape for each in axes), _MIXES_ROWS)
     flat = axes[0].count.constant(0)
     for places, size in zip((each.filled(0) for each in axes), shape, strict=False):
-        flat = flat * size + (places < 0).where(places + size, places)
+        index = in_range(places, -size, size - 1)
+        flat = flat * size + (index < 0).where(index + size, index)
     return Rows(flat, axes[0].count, torch.int64)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.compose import frames_of, gather, gather_in_rows, take
+from tosac.ir.compose import frames_of, gather, gather_in_rows, in_range, take
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
@@ -30,7 +30,7 @@ def is_a_mask(index: Expr | None) -> bool:
 
 
 def from_the_start(indices: Expr, size: int) -> Expr:
-    indices = indices.cast(DType.INT32)
+    indices = in_range(indices, -size, size - 1)
     return indices + (indices < 0).cast(DType.INT32) * size
 
 
@@ -64,18 +64,20 @@ def _look_up(x: Expr, axis: int, indices: Expr) -> Expr:
 
 @rule("embedding")
 def _embedding(table: Expr, indices: Expr, *_: Any) -> Expr:
-    return _look_up(table, 0, indices)
+    return _look_up(table, 0, in_range(indices, 0, table.shape[0] - 1))
 
 
 @rule("index_select")
 def _index_select(x: Expr, dim: int, indices: Expr, *, like: TensorType) -> Expr:
-    return _look_up(x.with_rank(max(x.rank, 1)), x.axis(dim), indices).reshape(*like.shape)
+    x = x.with_rank(max(x.rank, 1))
+    return _look_up(x, x.axis(dim), in_range(indices, 0, x.shape[dim] - 1)).reshape(*like.shape)
 
 
 @rule("gather")
 def _gather(x: Expr, dim: int, indices: Expr) -> Expr:
     shape, dim = indices.shape, x.axis(dim)
     x, indices = (each.with_rank(max(each.rank, 1)) for each in (x, indices))
+    indices = in_range(indices, 0, x.shape[dim] - 1)
     for axis, size in enumerate(indices.shape):
         x = x if axis == dim else x.narrow(axis, 0, size)
     return gather_in_rows(x.move(dim, -1), indices.move(dim, -1)).move(-1, dim).reshape(*shape)
@@ -139,7 +141,9 @@ def _picks_elements(*args: Any, op: OpOverload, like: TensorType) -> Expr:
 
 @rule("one_hot")
 def _one_hot(x: Expr, _: int, *, like: TensorType) -> Expr:
-    return x.reshape(*x.shape, 1).eq(x.constant(np.arange(math.prod(like.shape[-1:]))))
+    classes = math.prod(like.shape[-1:])
+    x = in_range(x, 0, classes - 1)
+    return x.reshape(*x.shape, 1).eq(x.constant(np.arange(classes)))
 
 
 @rule("embedding_bag")
@@ -148,6 +152,6 @@ def _embedding_bag(table: Expr, indices: Expr, offsets: Expr, _: bool, mode: int
     ends = offsets.data if offsets.is_constant else np.zeros(0)
     sizes = set(np.diff(ends if has_last_offset else [*ends, indices.type.size]).tolist())
     require(len(sizes) == 1 and ends[0] == 0 and padding in ([], [None]), "its bags differ in size", "pad them to one")
-    rows = gather(table, 0, indices.reshape(-1, *sizes))
+    rows = gather(table, 0, in_range(indices, 0, table.shape[0] - 1).reshape(-1, *sizes))
     rows = rows if weights is None else rows * weights.reshape(*rows.shape[:2], 1)
     return [rows.reduce((Kind.SUM, Kind.MEAN, Kind.AMAX)[mode], [1]).reshape(-1, table.shape[1]), None, None, None]

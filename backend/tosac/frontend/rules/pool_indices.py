@@ -13,7 +13,7 @@ from tosac.frontend.calls import by_schema
 from tosac.frontend.program import operator_of
 from tosac.frontend.registry import rule
 from tosac.frontend.rules.convolution import per_axis
-from tosac.ir.compose import take
+from tosac.ir.compose import in_range, take
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
 from tosac_schemas.graph import Array, DType, TensorType
@@ -73,6 +73,7 @@ def _unpool(x: Expr, indices: Expr, sizes: Sequence[int], *_: Any, like: TensorT
     """If the pool is known, each position need only ask the few windows that cover it."""
     if not (windows := _pool_behind(node.args[1], sizes)):
         zeros = x.constant(np.zeros((like.size // math.prod(sizes), math.prod(sizes), 1)))
+        indices = in_range(indices, 0, math.prod(sizes) - 1)
         places, rows = indices.reshape(zeros.shape[0], -1), x.reshape(zeros.shape[0], -1, 1)
         return zeros.op(Kind.SCATTER, places, rows).reshape(*like.shape)
     covering = []

@@ -10,7 +10,7 @@ from tosac.frontend.plain import aten
 from tosac.frontend.registry import rule
 from tosac.frontend.rules.convolution import Ints, per_axis
 from tosac.frontend.rules.indexing import from_the_start, is_a_mask, merge_indices
-from tosac.ir.compose import as_rows, neutral_of
+from tosac.ir.compose import as_rows, in_range, neutral_of
 from tosac.ir.expr import Expr, Operand
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
@@ -36,6 +36,7 @@ def _as_tensor(source: Operand, like: Expr) -> Expr:
 def _scatter(x: Expr, dim: int, indices: Expr, source: Operand, *, reduce: str | None = None) -> Expr:
     shape, dim = x.shape, x.axis(dim)
     x, indices = (each.with_rank(max(each.rank, 1)) for each in (x, indices))
+    indices = in_range(indices, 0, x.shape[dim] - 1)
     source = _as_tensor(source, x)
     source = source.slice((0,) * x.rank, indices.shape) if source.rank else source.broadcast(indices.shape)
     if any(axis != dim and size < x.shape[axis] for axis, size in enumerate(indices.shape)):
@@ -71,14 +72,19 @@ def _write_slices(
     return _write(x.reshape(before, size, after), indices.reshape(1, -1), rows, reduction, distinct).reshape(*x.shape)
 
 
+def _along(x: Expr, dim: int, indices: Expr) -> Expr:
+    """For the operators that take no negative index."""
+    return in_range(indices, 0, (x.shape or (1,))[x.axis(dim)] - 1)
+
+
 @rule("index_copy.default")
 def _index_copy(x: Expr, dim: int, indices: Expr, source: Expr) -> Expr:
-    return _write_slices(x, dim, indices, source, distinct=True)
+    return _write_slices(x, dim, _along(x, dim, indices), source, distinct=True)
 
 
 @rule("index_add.default")
 def _index_add(x: Expr, dim: int, indices: Expr, source: Expr, *, alpha: float = 1) -> Expr:
-    return _write_slices(x, dim, indices, source * alpha, Kind.SUM)
+    return _write_slices(x, dim, _along(x, dim, indices), source * alpha, Kind.SUM)
 
 
 @rule("index_fill.int_Scalar index_fill.int_Tensor")

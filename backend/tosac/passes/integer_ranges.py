@@ -1,0 +1,295 @@
+"""Keeping each index within its table, and each int64 within the 32 bits that an NPU has.
+
+Either is proved from the bounds of the operands, or becomes a range that a port checks. Failing both, a node goes to
+the CPU, which checks its indices and has 64 bits. Only the model's inputs and the CPU's results get a range, since
+every path into a partition starts at one of those.
+"""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from tosac.ir.host import Integers
+from tosac.ir.integer_bounds import INT32, INT64, Bounds, bounds_of_result
+from tosac.ir.model import Model, Node, Rejections
+from tosac.ir.outlines import outline
+from tosac.ir.preimages import Tracer
+from tosac.ir.primitives import Kind
+from tosac_schemas.errors import Unsupported
+from tosac_schemas.graph import DType, Graph, Op, Value
+
+# To keep arithmetic from overflowing, a port may refuse what is about to leave 32 bits anyway. An input that the model
+# multiplies by a small constant may lose more, as long as it keeps room for ids.
+_NEARLY_ALL = 0.999
+_ROOM_FOR_IDS = Bounds(-(2**16) + 1, 2**16 - 1)
+
+_TOO_WIDE = Unsupported(
+    "its int64 result can pass 32 bits, which is all that the target has",
+    "use int32 or bool if the values are small, or clamp them first",
+)
+_MAKES_AN_INDEX = Unsupported(
+    "it computes an index, which only the CPU can check",
+    "clamp the index, or pass it in as an input of its own",
+)
+_UNCHECKED_INDEX = Unsupported("its index may be out of range, which only the CPU can check", "clamp the index")
+
+
+class Review(NamedTuple):
+    rejections: Rejections  # the nodes that must join those on the host. If there are any, review the model again
+    ranges: Mapping[Value, Bounds]  # of the model's inputs and the results of nodes on the host
+    calls: Mapping[str, Integers]  # for the nodes on the host
+    wide: Container[Value]  # the results that need 64 bits
+
+
+def review_integers(model: Model, on_host: Container[str], in_floats: bool) -> Review:
+    """`in_floats` says that the target's floats have no calibrated range to keep to."""
+    nodes = _live_nodes(model)
+    has_work = any(node.makes_int64 or any(_index_checks(node.body)) for node in nodes)
+    if not has_work or model.is_a_delegate:
+        return Review({}, {}, {}, ())
+    return _Reviewer(model, nodes, on_host, in_floats).run()
+
+
+def with_wide_calls(model: Model, review: Review) -> Model:
+    """Its host calls say how the CPU is to treat their integers, and their results have the types that they need."""
+    nodes = dict(model.nodes)
+    for name, integers in review.calls.items():
+        node = nodes[name]
+        wide = [
+            inner for result, inner in zip(node.results, node.fallback.outputs, strict=True) if result in review.wide
+        ]
+        retyped = {v: Value(replace(v.type, dtype=DType.INT64), v.name) for v in wide if v.dtype is DType.INT32}
+        ops = []
+        for op in node.fallback.ops:
+            if op.attrs["call"].name == node.fallback.ops[-1].attrs["call"].name:
+                op = replace(op, attrs={"call": replace(op.attrs["call"], integers=integers)})
+            ops.append(replace(op, outputs=tuple(retyped.get(value, value) for value in op.outputs)))
+        outputs = tuple(retyped.get(value, value) for value in node.fallback.outputs)
+        nodes[name] = replace(node, fallback=Graph((), tuple(ops), outputs))
+    return replace(model, nodes=nodes)
+
+
+def valid_ranges(model: Model, graph: Graph, in_floats: bool) -> dict[Value, tuple[int, int]]:
+    """By the values of `graph`, which is the model as it was placed."""
+    calls = [op for op in graph.ops if op.kind == Kind.HOST]
+    review = review_integers(model, {op.origin.node for op in calls}, in_floats)
+    sources = dict(zip(graph.inputs, model.inputs, strict=True))
+    last_calls = {op.origin.node: op for op in calls}
+    for name in review.calls.keys() & last_calls.keys():
+        node = model.nodes[name]
+        results = dict(zip(node.fallback.outputs, node.results, strict=True))
+        for placed, inner in zip(last_calls[name].outputs, node.fallback.ops[-1].outputs, strict=False):
+            sources[placed] = results.get(inner, inner)
+    ranges = {value: review.ranges[source] for value, source in sources.items() if source in review.ranges}
+    return {value: (int(bounds.low), int(bounds.high)) for value, bounds in ranges.items()}
+
+
+def _operands(node: Node) -> list[Value]:
+    return [*(value for op in (*node.body.ops, *node.fallback.ops) for value in op.inputs), *node.body.outputs]
+
+
+def _live_nodes(model: Model) -> list[Node]:
+    read = set(model.outputs)
+    nodes = []
+    for node in reversed(list(model.nodes.values())):
+        if not read.isdisjoint(node.results):
+            read.update(_operands(node))
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _index_checks(body: Graph) -> Iterator[Op]:
+    return (op for op in body.ops if op.kind == Kind.IN_RANGE)
+
+
+def _as_given(model: Model) -> dict[Value, tuple[torch.dtype, torch.Tensor | None]]:
+    """Each input's dtype in PyTorch, and its example or initial value."""
+    tensors = model.signature.tensors
+    examples = model.example or [None] * len(tensors)
+    given = [(tensor.dtype, example) for tensor, example in zip(tensors, examples, strict=True)]
+    given += [(state.initial.dtype, state.initial) for state in model.states]
+    return dict(zip(model.inputs, given, strict=True))
+
+
+class _Trace(NamedTuple):
+    ranges: dict[Value, Bounds]
+    inexact_at: str | None  # the first node whose step asked for more than it had to
+    stuck_at: str | None
+
+
+class _Reviewer:
+    def __init__(self, model: Model, nodes: list[Node], on_host: Container[str], in_floats: bool) -> None:
+        self.model = model
+        self.nodes = nodes
+        self.in_floats = in_floats
+        # A node without a host call only picks one of another's results.
+        self.hosted = {node.origin.node for node in nodes if node.origin.node in on_host and node.fallback.ops}
+        self.bounds: dict[Value, Bounds] = {}
+        self.aliases: dict[Value, Value] = {}
+        self.makers: dict[Value, Op] = {}  # on the target
+        self.tracer = Tracer(self.makers, self.bounds_of)
+        self.rejections: dict[str, Unsupported | None] = {}
+        self.ranges: dict[Value, Bounds] = {}
+        self.calls: dict[str, Integers] = {}
+        self.wide: set[Value] = set()
+
+    def run(self) -> Review:
+        """The first sweep assumes nothing. The second may rely on the ranges of indices, as in `row * 8 + column`."""
+        on_target: list[tuple[Node, Op]] = []
+        for node in self.nodes:
+            on_target += [(node, op) for op in self._sweep(node)]
+        for value, bounds in self.ranges.items():
+            self.bounds[value] = self.bounds_of(value).within(bounds)
+        for node, op in on_target:
+            bounds = self._result_of(node, op)
+            if op.kind == Kind.IN_RANGE:
+                self._guard_index(node, op)
+            elif node.makes_int64 and op.output.dtype is DType.INT32 and not INT32.holds(bounds):
+                self._guard_width(node, op, bounds)
+            self.bounds[op.output] = self._as_held(node, op, bounds)
+        return Review(self.rejections, self.ranges, self.calls, self.wide)
+
+    def bounds_of(self, value: Value) -> Bounds:
+        value = self.aliases.get(value, value)
+        if value not in self.bounds:
+            self.bounds[value] = Bounds.of_data(value.data) if value.is_constant else Bounds.of_type(value.dtype)
+        return self.bounds[value]
+
+    def _sweep(self, node: Node) -> list[Op]:
+        """Returns the node's operators if they run on the target."""
+        name = node.origin.node
+        reads_wide = any(self.aliases.get(value, value) in self.wide for value in _operands(node))
+        if reads_wide and node.fallback.ops and name not in self.hosted:
+            self.rejections[name] = None
+            self.hosted.add(name)
+        body = outline(node, self.bounds_of)
+        ops = [self._resolved(op) for op in body.ops if op.kind != Kind.HOST]
+        if name in self.hosted:
+            self._sweep_on_host(node, ops, body.outputs, reads_wide)
+            return []
+        for op in ops:
+            self.makers[op.output] = op
+            self.bounds[op.output] = self._as_held(node, op, self._result_of(node, op))
+            if op.kind == Kind.IN_RANGE:
+                self._check_at_ports(op)
+        for result, inner in zip(node.results, body.outputs, strict=True):
+            self.aliases[result] = self.aliases.get(inner, inner)
+        return ops
+
+    def _resolved(self, op: Op) -> Op:
+        return replace(op, inputs=tuple(self.aliases.get(value, value) for value in op.inputs))
+
+    def _sweep_on_host(self, node: Node, ops: list[Op], outputs: tuple[Value, ...], reads_wide: bool) -> None:
+        computes_wide = reads_wide
+        # The CPU's own rules may have indices that a node without a body does not show.
+        checks_indices = any(op.kind == Kind.HOST for op in node.body.ops)
+        for op in ops:
+            bounds = bounds_of_result(op, self.bounds_of)
+            if op.output.dtype in (DType.INT32, DType.OPAQUE) and (node.makes_int64 or reads_wide):
+                bounds = bounds.wrapped_to(INT64)
+                computes_wide |= not INT32.holds(bounds)
+            else:
+                bounds = bounds.wrapped_to(Bounds.of_type(op.output.dtype))
+            self.bounds[op.output] = bounds
+            if op.kind == Kind.IN_RANGE and not bounds.holds(self.bounds_of(op.inputs[0])):
+                checks_indices = True
+                self._check_at_ports(op)
+        for result, inner in zip(node.results, outputs, strict=True):
+            bounds = self.bounds_of(inner)
+            if not node.makes_int64 or result.dtype not in (DType.INT32, DType.OPAQUE):
+                bounds = bounds.wrapped_to(Bounds.of_type(result.dtype))
+            elif not INT32.holds(bounds):
+                self.wide.add(result)
+            self.bounds[result] = bounds
+        # The results of one call have one width, as the values and the indices of a sort do in PyTorch.
+        returns_wide = not self.wide.isdisjoint(node.results)
+        if returns_wide:
+            self.wide.update(result for result in node.results if result.dtype is DType.INT32)
+        self.calls[node.origin.node] = Integers(computes_wide or returns_wide, returns_wide, checks_indices)
+
+    def _result_of(self, node: Node, op: Op) -> Bounds:
+        bounds = bounds_of_result(op, self.bounds_of)
+        if op.kind != Kind.CAST or not op.inputs[0].dtype.is_float or not op.output.dtype.is_integer:
+            return bounds
+        # Rounding can take a float past its bounds, and NaN has none, so a float proves nothing about an index.
+        return INT32 if not self.in_floats or INT32.holds(bounds) else INT64
+
+    def _as_held(self, node: Node, op: Op, bounds: Bounds) -> Bounds:
+        """An int64 on the target will be kept from overflowing. Other integers wrap round."""
+        if node.makes_int64 and op.output.dtype is DType.INT32:
+            return bounds.within(INT32)
+        return bounds.wrapped_to(Bounds.of_type(op.output.dtype))
+
+    def _trace_index(self, check: Op) -> _Trace:
+        return self._trace({check.inputs[0]: Bounds(check.attrs["low"], check.attrs["high"])}, check.origin.node)
+
+    def _check_at_ports(self, check: Op) -> bool:
+        """Only if the ports then refuse no more than PyTorch does."""
+        trace = self._trace_index(check)
+        if trace.stuck_at or trace.inexact_at or (trace.ranges and not self.model.converts_at_ports):
+            return False
+        self._restrict(trace.ranges)
+        return True
+
+    def _guard_index(self, node: Node, check: Op) -> None:
+        """If the node that makes the index goes to the CPU, its result is a port, and the lookup can stay."""
+        if self._check_at_ports(check):
+            return
+        trace = self._trace_index(check)
+        culprit = trace.inexact_at or trace.stuck_at
+        if culprit and culprit != node.origin.node and self.model.converts_at_ports:
+            self.rejections.setdefault(culprit, _MAKES_AN_INDEX)
+        else:
+            self.rejections.setdefault(node.origin.node, _UNCHECKED_INDEX)
+
+    def _guard_width(self, node: Node, op: Op, bounds: Bounds) -> None:
+        self.bounds[op.output] = bounds
+        trace = self._trace({op.output: INT32}, node.origin.node)
+        is_bearable = all(self._bears(value, bounds, not trace.inexact_at) for value, bounds in trace.ranges.items())
+        if trace.stuck_at or not is_bearable or not self.model.converts_at_ports:
+            self.rejections.setdefault(node.origin.node, _TOO_WIDE)
+        else:
+            self._restrict(trace.ranges)
+
+    def _bears(self, port: Value, bounds: Bounds, is_exact: bool) -> bool:
+        """Whether the port may refuse what lies outside `bounds`."""
+        if port.dtype is not DType.INT32:
+            return False
+        needed = self.ranges.get(port, INT32).times(Bounds(_NEARLY_ALL, _NEARLY_ALL))
+        if port not in self.model.inputs:
+            return bounds.holds(needed)
+        dtype, example = _as_given(self.model)[port]
+        if example is not None and not bounds.holds(Bounds.of_data(example.numpy())):
+            return False
+        # A model that widens an int32 before it multiplies expects to need the room.
+        is_an_id = is_exact and dtype == torch.int64
+        return bounds.holds(_ROOM_FOR_IDS if is_an_id else needed)
+
+    def _restrict(self, ranges: Mapping[Value, Bounds]) -> None:
+        for value, bounds in ranges.items():
+            self.ranges[value] = bounds.within(self.ranges.get(value, Bounds.of_type(value.dtype)))
+
+    def _trace(self, wanted: Mapping[Value, Bounds], reader: str) -> _Trace:
+        """Back to the ports."""
+        ranges: dict[Value, Bounds] = {}
+        inexact_at = None
+        pending = list(wanted.items())
+        while pending:
+            value, bounds = pending.pop()
+            if bounds.holds(self.bounds_of(value)):
+                continue
+            if value.is_constant or not value.dtype.is_integer or bounds.low > bounds.high:
+                return _Trace(ranges, inexact_at, reader)
+            if value not in self.makers:
+                ranges[value] = bounds.within(ranges.get(value, bounds))
+                continue
+            maker = self.makers[value]
+            step = self.tracer.preimage(maker, bounds)
+            if step is None:
+                return _Trace(ranges, inexact_at, maker.origin.node)
+            if not step.is_exact:
+                inexact_at = inexact_at or maker.origin.node
+            pending += step.operands.items()
+        return _Trace(ranges, inexact_at, None)
