@@ -161,3 +161,11 @@ def test_a_constant_that_nothing_reads_is_not_stored():
     lowered = lower(program, "tosa-1.0+fp")
     assert not lowered.exported_program().graph_signature.buffers and lowered.to_executorch().buffer
     assert program.graph_signature.buffers == ("unused",) and "unused" in program.state_dict
+
+
+def test_the_flash_budget_is_for_all_delegates_together():
+    model = Wired(lambda a, b, x: b(a(x).sort(-1)[0]), nn.Linear(96, 96), nn.Linear(96, 96))
+    program = quantize(model, draw((1, 96)))
+    with pytest.raises(tosac.TosacError, match=r"does not fit 16\.0 KiB of flash"):
+        to_edge(program).to_backend(Partitioner(U55, flash_budget="16K"))
+    assert calls(to_edge(program).to_backend(Partitioner(U55, flash_budget="32K"))).count("EthosUBackend") == 2

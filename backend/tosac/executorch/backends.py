@@ -6,7 +6,7 @@ their own, which a lowered module translates when it is asked for its backend's 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import executorch.kernels.quantized  # noqa: F401 (to_executorch needs the out variants of quantize and dequantize)
@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tosac.compiler.driver import compile_model
+from tosac.compiler.memory import check_budgets
 from tosac.compiler.options import Options
 from tosac.executorch import payloads
 from tosac.executorch.tagging import import_disguised
@@ -42,6 +43,7 @@ class Job:
 
     target: Target
     options: Options
+    siblings: list["Job"] = field(default_factory=list, repr=False, compare=False)  # all of one lowering, with this one
     bundle: Bundle | None = None
 
     def specs(self) -> list[CompileSpec]:
@@ -102,6 +104,15 @@ def _made_up_inputs(signature: InputSignature) -> Sample:
     return tuple(inputs)
 
 
+def _check_flash(job: Job) -> None:
+    """The delegates take turns in the SRAM, but each has flash of its own."""
+    manifests = [each.bundle.manifest for each in job.siblings if each.bundle]
+    needs = [manifest.memory for manifest in manifests if manifest.memory]
+    if needs:
+        together = needs[-1].model_copy(update={"flash_bytes": sum(each.flash_bytes for each in needs)})
+        check_budgets(together, job.target, job.options)
+
+
 def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Delegate:
     if (job := Job.of(specs)) is None:
         raise TosacError("This backend lowers only what tosac.executorch.Partitioner has tagged.")
@@ -117,6 +128,7 @@ def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Del
     if len(manifest.program.steps) != 1 or not manifest.partitions:
         causes = "\n".join(map(describe_host_op, manifest.host_ops))
         raise TosacError(f"ExecuTorch hides the weights while it partitions, and with them these fail:\n{causes}")
+    _check_flash(job)
     if job.options.check:  # Only its errors count, as a loss on made-up inputs says nothing of real ones.
         self_check(build, Blueprint.of(build, Original(program, None)))
     return payloads.Delegate(job.bundle, manifest.partitions[0], arguments, results, manifest.program.steps[0].inputs)

@@ -74,7 +74,7 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
         for node, name in tagging.tags.items():
             node.meta["delegation_tag"] = name
         tag_constant_data(exported_program)
-        jobs = {name: Job(self._target, self._options) for name in dict.fromkeys(tagging.tags.values())}
+        jobs = {name: Job(self._target, self._options, self._jobs) for name in dict.fromkeys(tagging.tags.values())}
         self._jobs += jobs.values()
         self._host_ops += tagging.host_ops
         specs = {name: executorch.DelegationSpec(self._backend.__name__, job.specs()) for name, job in jobs.items()}
