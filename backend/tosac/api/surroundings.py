@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from tosac.runtime.child import end_idle_children
 from tosac_schemas.errors import OutOfMemory, is_out_of_memory
 
 
@@ -14,6 +15,9 @@ def guarded() -> Iterator[None]:
     try:
         with torch.autocast("cpu", enabled=False):
             yield
+    except KeyboardInterrupt:
+        end_idle_children()
+        raise
     except Exception as error:
         if isinstance(error, OutOfMemory) or not is_out_of_memory(error):
             raise

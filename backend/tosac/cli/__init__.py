@@ -12,6 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tosac.cli import building, inspecting, running, support
+from tosac.cli.stopping import stopping_on_sigterm
 from tosac.cli.terminal import UsageError
 from tosac_schemas.errors import DataWarning, OutOfMemory, TosacError, is_out_of_memory
 
@@ -40,7 +41,7 @@ def _tosac(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exits with 0 on success, 1 when a model or a check fails, 2 on wrong usage and 130 on Ctrl-C."""
+    """Exits with 0 on success, 1 when a model or a check fails, 2 on wrong usage, 130 on Ctrl-C and 143 on SIGTERM."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A name may have a letter that the console's encoding lacks.
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):  # our own are in the report
+        with stopping_on_sigterm(), warnings.catch_warnings(action="ignore"):  # our own are in the report
             warnings.simplefilter("always", DataWarning)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             app(arguments, prog_name="tosac")

@@ -1,11 +1,10 @@
 """Calling functions in a child process, because outside compilers and runtimes can crash, exit or hang.
 
-A child stays for later calls, so its imports are paid for once. It runs this file, which imports nothing of tosac's.
+A child stays for later calls, so its imports are paid for once. It runs this file, which imports no library.
 Only what every system has is used: a new interpreter, two pipes, and a timer in the parent.
 """
 
 import contextlib
-import faulthandler
 import os
 import pickle
 import pkgutil
@@ -17,12 +16,13 @@ import textwrap
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
+
+from tosac.runtime.janitor import dismiss_janitor, search_path
+from tosac.runtime.workers import waiting_for
 
 _USUAL_SECONDS = 3600.0  # for one sample on an outside runtime
 _LONGEST_SECONDS = 30 * 24 * 3600.0  # that the timers of every system can hold
-_GRACE_SECONDS = 10
 _WINDOWS_EXCEPTIONS = 0xC0000000  # where the exit codes of a crash begin
 _idle: defaultdict[tuple[int, str, str], list["Child"]] = defaultdict(list)
 
@@ -38,16 +38,16 @@ class ChildFailed(Exception):
 
 
 class Child:
-    """Its process ends when its input closes, which is when this one does."""
+    """Its process ends when this one does: an idle one as its input closes, and a busy one by the janitor."""
 
-    def __init__(self, search_path: str) -> None:
+    def __init__(self, packages: str) -> None:
         self.holds: object = None  # for a caller to note what it has loaded there
         self.calls = 0
         try:
             self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lasts as long as the child)
             self.process = subprocess.Popen(
                 [sys.executable, "-P", __file__],
-                env=os.environ | {"PYTHONPATH": search_path, "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": packages, "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"},
                 cwd=tempfile.gettempdir(),  # Windows cannot delete a folder that some process is in
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -76,9 +76,10 @@ class Child:
         timer.daemon = True
         try:
             timer.start()
-            pickle.dump((function, arguments, folder, seconds), self.process.stdin)
-            self.process.stdin.flush()
-            worked, answer = pickle.load(self.process.stdout)
+            with waiting_for(self.process):
+                pickle.dump((function, arguments, folder), self.process.stdin)
+                self.process.stdin.flush()
+                worked, answer = pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):  # On Windows, a broken pipe may be any OSError.
             code, log = self.process.wait(), self._printed()
             self.close()
@@ -122,14 +123,14 @@ def borrowed(purpose: str, most_calls: int = sys.maxsize) -> Iterator[Child]:
 
     It is replaced after `most_calls`, and after a failure, which may have left a library in any state.
     """
-    search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if entry)
-    idle, child = _idle[os.getpid(), purpose, search_path], None
+    packages = search_path()
+    idle, child = _idle[os.getpid(), purpose, packages], None
     with contextlib.suppress(IndexError):
         child = idle.pop()
     if child and child.process.poll() is not None:
         child.close()
         child = None
-    child = child or Child(search_path)
+    child = child or Child(packages)
     try:
         yield child
     except BaseException:
@@ -141,16 +142,21 @@ def borrowed(purpose: str, most_calls: int = sys.maxsize) -> Iterator[Child]:
         child.close()
 
 
+def end_idle_children() -> None:
+    for (parent, _, _), idle in _idle.copy().items():
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while parent == os.getpid():
+                idle.pop().close()
+    dismiss_janitor()
+
+
 def _serve() -> None:
     requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Native code prints, and that must not reach the pipe.
     while requests.peek(1):
-        name, arguments, folder, seconds = pickle.load(requests)
-        # If the parent is killed, its timer goes with it.
-        faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True)
+        name, arguments, folder = pickle.load(requests)
         with contextlib.chdir(folder):
             answer = _answer(name, arguments)
-        faulthandler.cancel_dump_traceback_later()
         sys.stdout.flush()
         pickle.dump(answer, answers)
         answers.flush()

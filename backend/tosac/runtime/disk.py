@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
+from tosac.runtime.janitor import if_killed
 from tosac_schemas.errors import TosacError
 
 _IS_WINDOWS = os.name == "nt"
@@ -48,10 +49,11 @@ def write_file(path: str | Path, data: bytes, what: str) -> None:
         if file.exists() and not file.is_file():
             raise TosacError(f"{file} is not a regular file. Give {what} another name.")
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_through(draft, data)
-        with contextlib.suppress(OSError):  # there may be no earlier file
-            shutil.copymode(file, draft)
-        move(draft, file)
+        with if_killed("os:unlink", draft):
+            write_through(draft, data)
+            with contextlib.suppress(OSError):  # there may be no earlier file
+                shutil.copymode(file, draft)
+            move(draft, file)
     except OSError as error:
         raise TosacError(f"Cannot write {what} to {file}: {reason(error)}.") from error
     finally:
@@ -102,6 +104,14 @@ def in_temporary_files() -> Iterator[None]:
         ) from error
 
 
-def temporary_folder(purpose: str) -> tempfile.TemporaryDirectory[str]:
+@contextlib.contextmanager
+def temporary_folder(purpose: str) -> Iterator[str]:
     with in_temporary_files():
-        return tempfile.TemporaryDirectory(prefix=f"tosac-{purpose}-", ignore_cleanup_errors=True)
+        folder = Path(tempfile.gettempdir(), f"tosac-{purpose}-{uuid.uuid4().hex}")
+    with if_killed("shutil:rmtree", folder, True):  # The janitor learns the name before the folder is there.
+        try:
+            with in_temporary_files():
+                folder.mkdir(mode=0o700)
+            yield str(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)

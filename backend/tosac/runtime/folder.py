@@ -6,7 +6,8 @@ Such a folder cannot be swapped whole, so the files pass through a journal insid
 2. The earlier bundle moves to JOURNAL/old, the manifest first, so no manifest ever describes a mixture.
 3. The new files move into the folder. Moving the manifest, last, commits the write.
 
-An open write is rolled back at once, or after a kill by the next write. Until then readers look in JOURNAL/old.
+An open write is rolled back at once, or after a kill by the janitor or the next write. Until then readers look in
+JOURNAL/old.
 """
 
 import json
@@ -17,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tosac.runtime.disk import as_path, check_name, move, reason, refuse_to_overwrite, write_through
+from tosac.runtime.janitor import if_killed
 from tosac.runtime.seal import is_edited
 from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST
@@ -41,7 +43,7 @@ def write_folder(path: str | Path, files: Mapping[str, bytes], inputs: Collectio
             raise TosacError(f"{path} is a file, and a bundle is a folder. Choose another name.")
         created = [level for level in (folder, *folder.parents) if not level.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
+        with if_killed(f"{__name__}:_after_a_kill", folder, created), locked(folder):
             _close_journal(folder)
             try:
                 _replace_bundle(folder, {name: files[name] for name in [*names, MANIFEST]}, inputs)
@@ -52,9 +54,19 @@ def write_folder(path: str | Path, files: Mapping[str, bytes], inputs: Collectio
             f"Cannot write the bundle to {path}: {reason(error)}. Put that right, or choose another folder."
         ) from error
     finally:
-        for level in created:
-            with suppress(OSError):
-                level.rmdir()  # succeeds only if nothing was written
+        _remove_if_empty(created)
+
+
+def _after_a_kill(folder: Path, created: Sequence[Path]) -> None:
+    with locked(folder):
+        _close_journal(folder)
+    _remove_if_empty(created)
+
+
+def _remove_if_empty(folders: Sequence[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def read_member(folder: str | Path, name: str) -> bytes:

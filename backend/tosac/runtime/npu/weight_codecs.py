@@ -2,12 +2,12 @@
 
 import array
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.npu.errors import StreamError
+from tosac.runtime.workers import workers
 from tosac_schemas.graph import Array
 
 _FAST_HEADER_BYTES = 32
@@ -34,7 +34,7 @@ def decode_standard(streams: Sequence[bytes]) -> list[Array]:
     """Vela's decoder ends its process when a stream is damaged, so it gets a process of its own."""
     if sum(map(len, streams)) < _WORTH_TWO_PROCESSES:
         return _decode_in_a_child(streams) if streams else []
-    with ThreadPoolExecutor(2) as pool:
+    with workers(2) as pool:
         halves = list(pool.map(_decode_in_a_child, (streams[::2], streams[1::2])))
     return [halves[index % 2][index // 2] for index in range(len(streams))]
 

@@ -8,7 +8,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from tosac.ir.primitives import traits
 from tosac.passes.constants import share_weights
 from tosac.passes.running import dump, run_passes
 from tosac.passes.tiles import with_tiles
+from tosac.runtime.workers import workers
 from tosac.targets.base import Lowered
 from tosac.targets.ethos_u.rewrites import rewrite_for_ethos_u
 from tosac.targets.ethos_u.rewrites.cost import Npu
@@ -68,7 +68,7 @@ class Search:
 
     def outcomes(self, usual: Form, is_thorough: bool, for_flash: bool) -> list[Outcome]:
         """The first is that of `usual` with no flag."""
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+        with workers(min(os.cpu_count() or 1, 4)) as pool:
 
             def attempt(tries: Iterable[tuple[Form, Flags]]) -> list[Outcome]:
                 pending = [pool.submit(self._attempt, *each) for each in tries if self.may_set_flags or not each[1]]
