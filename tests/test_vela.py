@@ -112,6 +112,7 @@ def test_wrong_options(options, reason):
         ("Shared_Sram]", "Shared_Sram]\ncore_clock=1e6", "utf-8", "belongs in a .System_Config"),
         ("OffChipFlash_clock", "OffchipFlash_clock", "utf-8", "no key .* mean OffChipFlash_clock_scale"),
         ("OffChipFlash_clock", "OnChipFlash_clock", "utf-8", "neither AXI port .* mean OffChipFlash_clock_scale"),
+        ("OffChipFlash_clock", "; OffChipFlash_clock", "utf-8", "has no OffChipFlash_clock_scale"),
         ("=Axi1", "=AXI1", "utf-8", "mean Axi1"),
         ("=0.125", "=0.1_25", "utf-8", "a number"),
         ("Memory_Mode.Sram_Only", "Memory_mode.Sram_Only", "utf-8", "mean Memory_Mode.Sram_Only"),

@@ -175,6 +175,9 @@ def test_data_frames(tmp_path):
     assert np.array_equal(read(pandas.Series([str(tmp_path / "a.npy")]), 1, 3)[0], samples)
     with pytest.raises(tosac.TosacError, match=r"Row 1 .* in z"):
         read(frame.replace(998, np.nan), 1, 3)
+    with pytest.raises(tosac.TosacError, match="has 0 rows"):
+        read(frame[:0], 1, 3)
+    assert np.array_equal(read(frame.reset_index(), 1, 3)[0], samples)
     compiled = tosac.compile(nn.Tanh().eval(), torch.zeros(1, 3), target=INTEGER, calibration=frame[list("xyz")])
     with pytest.raises(tosac.TosacError, match="order z, y, x"):
         compiled.verify(frame[list("zyx")])
@@ -292,6 +295,11 @@ def test_a_time_column_is_never_a_channel(tmp_path, name, times):
 def test_a_signal_with_a_name_like_a_clocks_is_a_channel(tmp_path, header):
     samples, remarks = read(save_log(tmp_path / "log.csv", header, SIGNALS), 1, 3)
     assert np.array_equal(samples, SIGNALS) and not remarks
+
+
+def test_a_known_channel_may_rise(tmp_path):
+    log = save_log(tmp_path / "log.csv", "T,RH,P", np.arange(20), SIGNALS[:, :2])
+    assert read(log, 1, 3, columns=("T", "RH", "P"))[0][:, 0].tolist() == list(range(20))
 
 
 def test_labels_and_rows_that_run_backwards(tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.series import Series, listed
-from tosac.frontend.data.time_columns import is_time, runs_backwards, time_by_values
+from tosac.frontend.data.time_columns import is_named_as_time, runs_backwards, seems_to_be_time, time_by_values
 from tosac.ir.signature import InputTensor
 from tosac_schemas.errors import TosacError
 
@@ -41,12 +41,14 @@ def _other_columns(table: Series, place: str, channel_names: Sequence[str]) -> l
     times = time_by_values(table.values, has_names)
     labels = set()
     for column, name in enumerate(table.names if has_names else ()):
-        if is_time(name, table.values[:, column]):
+        if is_named_as_time(name):
             times.add(column)
         elif _LABEL.fullmatch(_plain(name)):
             labels.add(column)
         elif any(_is_same(name, each) for each in channel_names):  # a known channel, which is on a ramp here
             times.discard(column)
+        elif seems_to_be_time(name, table.values[:, column]):
+            times.add(column)
     if times and all(runs_backwards(table.values[:, column]) for column in times):
         raise TosacError(
             f"In {place}, {_name(table, min(times))} counts down, so the rows seem to run backwards in time. "

@@ -23,7 +23,9 @@ _MISSING = re.compile(r"[-+]?(nan|inf(inity)?)|n/?a|null|none|#[A-Z/0]+[!?]?", r
 _LABEL = re.compile(
     r"-|(?![-+.(\d]).*[^\W\d].*|\d{1,4}([-./])\w{1,3}\1\d{1,4}\b.*|\d{1,2}:\d\d.*|\d{1,2}\.? [^\W\d]+.* \d{4}.*", re.S
 )
-_UNIT = re.compile(r"[(\[].*|[^\s(\[]*[/%\u00b0\u00b5\u03bc]\S*|-|[mu]?[gsV]|[mu][AT]|[hk]?Pa|Hz|dps|deg|rad|sec|[mc]m")
+_UNIT = re.compile(
+    r"[(\[].*|[^\s(\[]*[/%\u00b0\u00b5\u03bc]\S*|-|[mu]?[gsV]|[mu][AT]|[hk]?Pa|m?bar|[mcN]m|Hz|dB|dps|deg|rad|sec|rpm|ppm"
+)
 _SUMMARY = re.compile(r"((grand|sub) ?)?totals?:?|(sum|mean|average):?", re.IGNORECASE)
 
 

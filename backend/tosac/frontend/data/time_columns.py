@@ -6,7 +6,9 @@ import numpy as np
 
 from tosac_schemas.graph import Array
 
-_TIME = re.compile(r"(date|up|unix|sys)?times?(tamp)?s?|stamp|epoch|millis|(milli|micro|nano)?seconds?|index|idx|zeit")
+_TIME = re.compile(
+    r"((date|up|unix|sys)?time(stamp)?|stamp|epoch)([mnu]?s)?|millis|(milli|micro|nano)?seconds?|index|idx|zeit"
+)
 # A channel may be called so too: T is a temperature as often as a time.
 _MAYBE_TIME = re.compile(r"t|ts|ticks?|clock|elapsed|date|micros|samples?|frame|step|row|seq(uence)?|counter|unnamed")
 _UNIT_OR_FILLER = re.compile(r"[mnu\u00b5\u03bc]?s(ecs?)?|min|utc|unix|rel(ative)?|abs(olute)?|in|n[or]?|number|id|i")
@@ -15,15 +17,24 @@ _FEWEST_RISING_ROWS = 16  # Fewer may rise by chance.
 _UNIX_TIME = 1e9  # in seconds, passed in 2001
 
 
-def is_time(name: str, values: Array) -> bool:
-    """By its header. "Time (ms)" says so alone, and "rise_time" or "T" only above values that rise."""
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
-    telling = [word for word in words if not _UNIT_OR_FILLER.fullmatch(word)]
-    hints = [word for word in telling if _TIME.fullmatch(word) or _MAYBE_TIME.fullmatch(word)]
-    if hints == telling and any(map(_TIME.fullmatch, hints)):
-        return True
-    is_only_a_unit = bool(words) and not telling
-    return (bool(hints) or is_only_a_unit) and _rises(values)
+def is_named_as_time(name: str) -> bool:
+    """Whether the header says so alone, as "Time (ms)" does."""
+    words = _telling_words(name)
+    is_all_time = all(_TIME.fullmatch(word) or _MAYBE_TIME.fullmatch(word) for word in words)
+    return is_all_time and any(map(_TIME.fullmatch, words))
+
+
+def seems_to_be_time(name: str, values: Array) -> bool:
+    """A header such as "T", "ms" or "rise_time" means a clock only above values that rise."""
+    words = _telling_words(name)
+    is_only_a_unit = not words and any(map(str.isalpha, name))
+    has_a_hint = any(_TIME.fullmatch(word) or _MAYBE_TIME.fullmatch(word) for word in words)
+    return (has_a_hint or is_only_a_unit) and _rises(values)
+
+
+def _telling_words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name)
+    return [word for word in re.findall(r"[^\W\d_]+", spaced.lower()) if not _UNIT_OR_FILLER.fullmatch(word)]
 
 
 def time_by_values(values: Array, has_names: bool) -> set[int]:
@@ -52,7 +63,7 @@ def _rises(values: Array) -> bool:
 
 def _counts(values: Array) -> bool:
     """Unix time, or steady steps, give or take jitter and a few lost rows."""
-    if values.min() > _UNIX_TIME and _rises(values):
+    if (values > _UNIX_TIME).all() and _rises(values):
         return True
     if len(values) < _FEWEST_STEADY_ROWS or not (_rises(values) or runs_backwards(values)):
         return False

@@ -81,7 +81,8 @@ def check_section(config: Config, section: str, file: str) -> None:
                 fault = fault_in_setting(key, value, _KEYS[kind])
             if fault:
                 raise TosacError(f"In {file}, [{each}] has {key}={value}. {fault}")
-    _check_memories(config, lineage, file)
+    if kind == _SYSTEM:
+        _check_system(config, lineage, file)
 
 
 def _fault_in_parent(parent: str, parents: Collection[str]) -> str:
@@ -110,8 +111,11 @@ def fault_in_setting(key: str, value: str, keys: Collection[str]) -> str:
     return "It must be a whole number."
 
 
-def _check_memories(config: Config, lineage: list[str], file: str) -> None:
-    """A timing under the name of another memory, such as OnChipFlash for OffChipFlash, is lost like a misspelt one."""
+def _check_system(config: Config, lineage: list[str], file: str) -> None:
+    """A timing under the name of another memory, such as OnChipFlash for OffChipFlash, is lost like a misspelt one.
+
+    Where a clock is left out, Vela takes 1: an NPU of 1 Hz, or an external memory that keeps up with it.
+    """
     settings = {key: value for section in reversed(lineage) for key, value in config.items(section)}
     attached = [settings[port] for port in _PORTS if port in settings]
     for key in config[lineage[0]]:
@@ -122,6 +126,10 @@ def _check_memories(config: Config, lineage: list[str], file: str) -> None:
                 f"In {file}, [{lineage[0]}] has {key}, but neither AXI port is {memory}, so Vela would ignore it."
                 f"{did_you_mean(key, lacking, 0)}"
             )
+    external = [f"{memory}_clock_scale" for memory in attached if memory in ("Dram", "OffChipFlash")]
+    for key in ("core_clock", *external):
+        if key not in settings:
+            raise TosacError(f"In {file}, [{lineage[0]}] has no {key}, and Vela would estimate with 1. Add it.")
 
 
 def _nearest(name: str, known: Collection[str]) -> str:
