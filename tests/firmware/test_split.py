@@ -75,9 +75,9 @@ def test_other_memory_modes(mode, tmp_path):
     compiled, samples = sorter(target=U85, vela=tosac.VelaOptions(memory_mode=mode))
     assert_c_agrees(compiled, samples, tmp_path)
     sizes = re.findall(
-        r"_(ARENA|WEIGHTS)_BYTES (\d+)", "".join(f.read_text() for f in sorted(tmp_path.glob("*/*_data.h")))
+        r"_(ARENA|WEIGHTS|COMMANDS)_BYTES (\d+)", "".join(f.read_text() for f in sorted(tmp_path.glob("*/*_data.h")))
     )
-    arena, weights = int(sizes[0][1]), sum(int(size) for kind, size in sizes if kind == "WEIGHTS")
+    arena, weights = int(sizes[0][1]), sum(int(size) for kind, size in sizes if kind != "ARENA")
     memory = compiled.report.memory
     assert memory.sram_bytes == arena + weights if mode == "Sram_Only" else memory.external_bytes == arena
 
@@ -156,11 +156,28 @@ def test_an_operator_with_no_c_form_is_the_users_to_supply(tmp_path):
         assert program.ask(b"t") == 0
 
 
-def test_a_tensor_that_c_has_no_type_for_leaves_the_partitions_and_a_warning(tmp_path):
-    compiled = in_c(settled(lambda x: x.tanh().unique().sum()), draw((2, 6)))
-    compiled.save(tmp_path)
-    assert "C has no type for the result of aten._unique2" in compiled.report.warnings[0]
-    assert [file.name for file in tmp_path.glob("*_invoke.c")] == ["model_partition0_invoke.c"]
+@pytest.mark.parametrize("formats", ["c", "tflite"])
+def test_a_tensor_that_c_has_no_type_for_is_refused(formats):
+    model, samples = settled(lambda x: x.tanh().unique().sum()), draw((2, 6))
+    with pytest.raises(tosac.TosacError, match=r"C has no type for the result of aten._unique2.*leave out the formats"):
+        build(model, samples, U55, npu_compiler=True, formats=formats)
+
+
+def test_litert_has_no_sources_for_a_model_that_needs_kernels():
+    with pytest.raises(tosac.TosacError, match="Choose tflite-micro"):
+        in_c(settled(lambda x: x.tanh().sort().values), draw((1, 40)), "tflite")
+
+
+@pytest.mark.parametrize("target", [U55, "ethos-u65-256"])
+def test_rows_above_a_threshold(target, tmp_path):
+    def confident(head, x):
+        boxes = head(x)
+        return boxes[boxes[:, 4] > 0.1]
+
+    samples = draw((6, 8))
+    compiled = in_c(settled(Net(confident, nn.Linear(8, 5))), samples, target)
+    assert len({len(compiled(*sample)) for sample in samples}) > 1
+    assert_c_agrees(compiled, samples, tmp_path)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build
 from tosac.firmware.camera import camera_notes
 from tosac.firmware.functions import Externs
-from tosac.firmware.sources import with_c_sources, with_one_file
+from tosac.firmware.sources import no_whole_form, with_c_sources, with_one_file
 from tosac.firmware.spelling import prefix
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.replay import recorded
@@ -140,15 +140,15 @@ def finish(build: Build, original: Original) -> Compiled:
 
 def with_formats(build: Build, leaves_out_c: bool = False) -> Bundle:
     """Adds the formats that are made from a whole bundle. The target has written the others, if it has them."""
-    options, sample = build.analysis.options, next(iter(build.analysis.samples), ())
-    device, partitions = build.device if isinstance(build.device, OnDevice) else None, build.bundle.manifest.partitions
-    if not partitions and not (device and device.arena and "c" in options.formats):
+    options = build.analysis.options
+    partitions = build.bundle.manifest.partitions
+    if not partitions and "c" not in options.formats:
         return build.bundle
     bundle = _for_the_device(build)
     for wanted in options.formats if partitions else ["c"]:
         if wanted == "c":
             bundle = bundle.with_notes(*camera_notes(bundle.manifest.program))
-            bundle = bundle if leaves_out_c else with_c_sources(bundle, options.name, sample, device)
+            bundle = bundle if leaves_out_c else with_c_sources(bundle, options.name, build)
         elif wanted == "pte":
             from tosac.executorch.pte import build_pte
 
@@ -165,9 +165,7 @@ def _for_the_device(build: Build) -> Bundle:
     bundle, device, options, sample = build.bundle, build.device, build.analysis.options, build.analysis.sample
     is_asked_for, concerns = not {"c", "tflite"}.isdisjoint(options.formats), list[str]()
     if isinstance(device, Unsupported) and is_asked_for:
-        concerns.append(
-            f"Only the partitions were written, and the host operators are yours to write: {device.reason}."
-        )
+        raise TosacError(no_whole_form(device))
     if isinstance(device, OnDevice):
         if device.file:
             bundle = with_one_file(bundle, options.name, device, has_c="c" in options.formats)

@@ -16,7 +16,8 @@ from tosac.compiler.methods.schedule import Call, Schedule
 from tosac.compiler.methods.sharing import Shared
 from tosac.compiler.options import Options
 from tosac.compiler.sampling import samples_to_keep
-from tosac.firmware.methods import c_name, with_methods_in_c
+from tosac.firmware.methods import with_methods_in_c
+from tosac.firmware.names import c_name, check_method_names
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.methods import Originals
@@ -43,6 +44,7 @@ def compile_methods(
     Equal weights are stored once, and a buffer that several methods use is one state. docs/methods.md has the rest.
     """
     given, chosen = _parsed(methods), _options(options)
+    check_method_names(chosen.name, given, has_c="c" in chosen.formats)
     device = get_target(target, chosen.settings)
     data = {name: each[2] for name, each in given.items() if each[2] is not None}
     if data and (lacking := [name for name in given if name not in data]):

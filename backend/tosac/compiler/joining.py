@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import Part
+from tosac.compiler.streaming import first_values
 from tosac.cpu.legal import for_the_cpu
 from tosac.ir.arrays import as_pairs
 from tosac.ir.builder import Builder, Rebuilder
@@ -130,8 +131,7 @@ class _Joiner:
         counts = {index: held.count for index, held in enumerate(results) if isinstance(held, Rows)}
         outputs = [*map(_as_port, results, output_orders), *(count.value for count in counts.values())]
 
-        start = (*(self.analysis.samples[0] if self.analysis.samples else map(_zeros, graph.inputs)),)
-        start = (*start[: len(inputs) - len(model.states)], *(state.initial for state in model.states))
+        start = first_values(model, ties)
         returned = len(graph.outputs) - len(model.states)
         states = [Carried(tie.input, tie.output, as_pairs(start[tie.input]), tie.output < returned) for tie in ties]
         states = [] if self.analysis.shares_states else states
@@ -223,10 +223,6 @@ def _as_float32(x: Expr) -> Expr:
     return x.builder.constant(x.data, DType.FP32) if x.is_constant and x.dtype.is_float else x
 
 
-def _zeros(value: Value) -> Tensor:
-    return torch.zeros(value.shape)
-
-
 def _as_port(held: Held, order: Shape) -> Value:
     if isinstance(held, Expr):
         return held.permute(*order).value if len(order) == held.rank else held.value
@@ -242,5 +238,11 @@ def _port(value: Value, grid: Grid | None, order: Shape, name: str, state: str |
     scale, zero_point = (float(np.asarray(grid.quant.scale)), grid.quant.zero_point) if grid else (None, None)
     dtype = DType.FP32 if value.dtype.is_float else value.dtype
     return Port(
-        name=name, shape=value.shape, dtype=dtype, scale=scale, zero_point=zero_point, dim_order=order, state=state
+        name=name,
+        shape=value.shape,
+        dtype=dtype,
+        scale=scale,
+        zero_point=zero_point,
+        dim_order=order,
+        state=state,
     )

@@ -1,9 +1,9 @@
 """Streaming state: inputs that take, at each call, what an output held at the call before."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tosac.ir.builder import Rebuilder
@@ -44,20 +44,25 @@ def find_ties(model: Model, wanted: Mapping[str, str]) -> list[Tie]:
     return ties + [Tie(state.name, len(inputs) + i, len(outputs) + i) for i, state in enumerate(model.states)]
 
 
+def first_values(model: Model, ties: Sequence[Tie]) -> dict[int, Tensor]:
+    """Of the states, by their inputs. One that the caller passes starts as in the example input.
+
+    Firmware holds these values, so they must not come from the calibration data.
+    """
+    passed = model.example or [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in model.signature.tensors]
+    start = (*passed, *(state.initial for state in model.states))
+    return {tie.input: start[tie.input] for tie in ties}
+
+
 def as_sequence(
     model: Model, graph: Graph, ties: Sequence[Tie], samples: Iterator[Sample]
 ) -> tuple[Graph, Iterator[Sample], list[Tensor]]:
-    """The graph with every state's ports last, the samples without the states, and the states' first values.
-
-    A state that the caller passes starts from the first sample's value.
-    """
-    first = next(samples)
+    """The graph with every state's ports last, the samples without the states, and the states' first values."""
     free = sorted(set(range(len(graph.inputs))) - {tie.input for tie in ties})
     inputs = tuple(graph.inputs[index] for index in (*free, *(tie.input for tie in ties)))
     outputs = (*graph.outputs, *(graph.outputs[tie.output] for tie in ties))
-    start = (*first, *(state.initial for state in model.states))
-    rest = (tuple(sample[index] for index in free) for sample in itertools.chain([first], samples))
-    return Graph(inputs, graph.ops, outputs), rest, [start[tie.input] for tie in ties]
+    rest = (tuple(sample[index] for index in free) for sample in samples)
+    return Graph(inputs, graph.ops, outputs), rest, list(first_values(model, ties).values())
 
 
 def ties_within(part: Graph, whole: Graph, ties: Sequence[Tie]) -> list[Tie]:

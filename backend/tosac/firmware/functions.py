@@ -9,6 +9,27 @@ from tosac.firmware import spelling
 from tosac.ir.structure import unique
 from tosac_schemas.graph import Graph, Op
 
+_EXACT_FLOATS = """\
+#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "The CPU's operators rely on infinities, NaN and the order of sums. Build this file with -fno-fast-math."
+#endif
+
+/* A fused multiply and add would round otherwise than the host did. */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC push_options
+#pragma GCC optimize("fp-contract=off")
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif
+"""
+_USUAL_FLOATS = """\
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC pop_options
+#else
+#pragma STDC FP_CONTRACT DEFAULT
+#endif
+"""
+
 
 class Externs:
     def __init__(self, model: str, joined: Graph) -> None:
@@ -38,8 +59,11 @@ class Kernels:
         self._names = {function: f"{prefix}{function.kind}_{number}" for number, function in enumerate(functions)}
         self._externs = externs
 
-    def definitions(self) -> Iterator[str]:
-        return (function.definition(name) + "\n" for function, name in self._names.items())
+    def definitions(self) -> list[str]:
+        definitions = [function.definition(name) + "\n" for function, name in self._names.items()]
+        if any("float" in definition for definition in definitions):
+            return [_EXACT_FLOATS, *definitions, _USUAL_FLOATS]
+        return definitions
 
     def name_of(self, op: Op) -> str:
         return self._names[op.attrs["function"]] if "function" in op.attrs else self._externs.names[op.attrs["extern"]]

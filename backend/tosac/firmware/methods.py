@@ -3,55 +3,45 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from tosac.compiler.device import OnDevice
 from tosac.compiler.methods.sharing import Shared
 from tosac.cpu.formulas import stored_type
 from tosac.firmware import spelling
-from tosac.firmware.sources import sources_of, with_library
+from tosac.firmware.names import c_name, check_identifiers
+from tosac.firmware.sections import attributes_macro, needs_sram
+from tosac.firmware.sources import Sources, sources_of, with_library
 from tosac.firmware.split import contents_of
 from tosac.firmware.units import Common, Unit
 from tosac.runtime.bundle import Bundle
-from tosac_schemas.errors import TosacError, in_method
-
-
-def c_name(model: str, method: str) -> str:
-    return f"{spelling.prefix(model)}_{spelling.word(method)}"
+from tosac_schemas.errors import in_method
 
 
 def with_methods_in_c(bundle: Bundle, name: str, shared: Shared) -> Bundle:
     model = spelling.prefix(name)
     tables = {contents_of(value): f"{model}_table{number}" for number, value in enumerate(shared.tables)}
     common = Common(model, shared.pool.data if shared.pool else b"", tables, list(shared.states))
-    texts, needed, units = dict[str, str](), [f"{model}_data.c"], list[Unit]()
+    sources: dict[str, Sources] = {}
     for method, build in shared.builds.items():
-        device, sample = build.device if isinstance(build.device, OnDevice) else None, build.analysis.samples[:1]
         blobs = {partition: each for (owner, partition), each in shared.blobs.items() if owner == method}
         with in_method(method):
-            own = sources_of(
-                bundle.of_method(method), c_name(name, method), next(iter(sample), ()), device, common, blobs
-            )
-            if own.model is None:
-                reason = getattr(build.device, "reason", f"{bundle.manifest.target} cannot run its host operators")
-                raise TosacError(f"It has no C form as a whole, so it cannot share a state: {reason}.")
-        texts, needed, units = texts | own.texts, [*needed, *own.needed], [*units, own.model]
-    files = {
-        "_shared.h": _shared_header(common, shared),
-        "_data.h": _header(model, units),
-        "_data.c": _data(common, shared),
+            sources[method] = sources_of(bundle.of_method(method), c_name(name, method), build, common, blobs)
+    check_identifiers({method: own.texts for method, own in sources.items()})
+    texts = {
+        f"{model}_shared.h": "\n".join(_shared_header(common, shared)),
+        f"{model}_data.h": "\n".join(_header(model, [own.model for own in sources.values()])),
+        f"{model}_data.c": "\n".join(_data(common, shared, needs_sram(bundle.manifest))),
     }
-    return with_library(
-        bundle, model, texts | {model + suffix: "\n".join(lines) for suffix, lines in files.items()}, needed
-    )
+    needed = [f"{model}_data.c"]
+    for own in sources.values():
+        texts |= own.texts
+        needed += own.needed
+        bundle = bundle.with_notes(*own.notes)
+    return with_library(bundle, model, texts, needed)
 
 
 def _shared_header(common: Common, shared: Shared) -> Iterator[str]:
     model, upper = common.model, common.model.upper()
     yield f'#ifndef {upper}_SHARED_H\n#define {upper}_SHARED_H\n\n#include "tosac_port.h"\n#include "tosac_state.h"\n'
-    yield "/* Define these to put the NPU's constants, and the CPU's, in sections of their own. */"
-    yield from (
-        f"#ifndef {upper}_{each}\n#define {upper}_{each}\n#endif" for each in ("DATA_ATTRIBUTES", "CPU_DATA_ATTRIBUTES")
-    )
-    yield '\n#ifdef __cplusplus\nextern "C" {\n#endif\n'
+    yield '#ifdef __cplusplus\nextern "C" {\n#endif\n'
     yield f"#define {upper}_WEIGHTS_BYTES {len(common.weights)}\nextern const uint8_t {model}_weights[];"
     yield from (f"extern const {stored_type(v.dtype)} {common.tables[contents_of(v)]}[];" for v in shared.tables)
     yield f"extern tosac_state {model}_states[];"
@@ -75,9 +65,12 @@ def _header(model: str, units: Sequence[Unit]) -> Iterator[str]:
     yield "\n#endif"
 
 
-def _data(common: Common, shared: Shared) -> Iterator[str]:
+def _data(common: Common, shared: Shared, must_be_in_sram: bool) -> Iterator[str]:
     model, upper, count = common.model, common.model.upper(), len(shared.states)
     yield f'#include "{model}_shared.h"\n'
+    yield "/* Define these to put the NPU's constants, and the CPU's, in sections of their own. */"
+    yield from attributes_macro("DATA_ATTRIBUTES", [model], must_be_in_sram)
+    yield from attributes_macro("CPU_DATA_ATTRIBUTES", [model])
     yield from (f"static TOSAC_ALIGNED uint8_t state{n}[{size}];" for n, size in enumerate(shared.states.values()))
     listed = "".join(f"{{state{number}, NULL}}, " for number in range(count))
     yield f"tosac_state {model}_states[] = {{{listed}{{NULL, NULL}}}};"

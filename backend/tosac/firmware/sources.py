@@ -1,25 +1,32 @@
 """The files that firmware is built from. docs/firmware.md describes them."""
 
 import importlib.resources
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from tosac.compiler.device import OnDevice
+from tosac.compiler.packaging import Build
+from tosac.compiler.streaming import first_values
 from tosac.firmware import spelling
 from tosac.firmware.camera import camera_header
 from tosac.firmware.cmake import cmake_lists
 from tosac.firmware.functions import Externs
 from tosac.firmware.resolver import resolver_header
+from tosac.firmware.sections import needs_sram
 from tosac.firmware.split import split_unit
-from tosac.firmware.units import PORT_HEADER, Common, Unit, check_ports, self_test_input
+from tosac.firmware.synthetic import SelfTest, make_self_test
+from tosac.firmware.units import PORT_HEADER, Common, Unit, check_ports
 from tosac.runtime.bundle import Bundle
+from tosac.runtime.ports import encode
+from tosac.runtime.streams import Probe
 from tosac.targets import target_class
-from tosac.targets.base import runners
+from tosac.targets.base import CGlue
 from tosac.targets.custom_operators import custom_codes
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.manifest import Partition
 
 _SHARED = (PORT_HEADER, "tosac_cpu.h", "tosac_camera.h", "tosac_state.h")
 
@@ -27,44 +34,88 @@ _SHARED = (PORT_HEADER, "tosac_cpu.h", "tosac_camera.h", "tosac_state.h")
 class Sources(NamedTuple):
     texts: dict[str, str]
     needed: list[str]  # the files to build
-    model: Unit | None  # None if only its partitions have sources
+    model: Unit
+    notes: list[str]
 
 
-def with_c_sources(bundle: Bundle, name: str, sample: Sequence[Tensor], device: OnDevice | None) -> Bundle:
-    """`sample` is the input for the self-test, and may be empty. `device` is for a split model."""
-    texts, needed, _ = sources_of(bundle, spelling.prefix(name), sample, device, None, {})
-    return with_library(bundle, spelling.prefix(name), texts, needed)
+def with_c_sources(bundle: Bundle, name: str, build: Build) -> Bundle:
+    texts, needed, _, notes = sources_of(bundle, spelling.prefix(name), build, None, {})
+    return with_library(bundle.with_notes(*notes), spelling.prefix(name), texts, needed)
 
 
 def sources_of(
-    bundle: Bundle,
-    name: str,
-    sample: Sequence[Tensor],
-    device: OnDevice | None,
-    common: Common | None,
-    blobs: Mapping[int | None, Mapping[str, bytes]],
+    bundle: Bundle, name: str, build: Build, common: Common | None, blobs: Mapping[int | None, Mapping[str, bytes]]
 ) -> Sources:
     """A method has `common`, and `blobs` in place of each partition's own, or under None of its one file's."""
-    manifest, known = bundle.manifest, dict(enumerate(sample)) | bundle.initial_states()
+    manifest = bundle.manifest
+    is_whole = len(manifest.program.steps) == len(manifest.partitions) == 1
+    steps = {step.partition: step for step in manifest.program.steps if step.partition is not None}
+    names = {index: name if is_whole else f"{name}_partition{index}" for index in steps}
+    c_glue = target_class(manifest.target).c_glue
+    glues = {index: c_glue(own, manifest.partitions[index], bundle.files_of(index)) for index, own in names.items()}
+    device = None if is_whole else _in_c(build)
+    if device:
+        check_ports((*device.joined.inputs, *device.joined.outputs))
+        ports = dict(enumerate(device.joined.inputs))
+    else:
+        ports = dict(zip(steps[0].inputs, manifest.partitions[0].inputs, strict=True))
+    starts = first_values(build.analysis.model, build.analysis.ties)
+    test = make_self_test(bundle, build.analysis, ports)
+    owners = [name, common.model] if common else [name]
 
-    def sharing(unit: Unit, partition: int | None, is_method: bool) -> Unit:
-        glue = replace(unit.glue, blobs={**unit.glue.blobs, **blobs.get(partition, {})})
-        return replace(unit, glue=glue, common=common, has_shared_states=is_method) if common else unit
+    def placed(unit: Unit, partition: int | None) -> Unit:
+        return replace(
+            unit,
+            glue=replace(unit.glue, blobs={**unit.glue.blobs, **blobs.get(partition, {})}),
+            enclosing=[owner for owner in owners if owner != unit.name],
+            needs_sram=needs_sram(manifest),
+            common=common,
+            has_shared_states=bool(common) and unit.name == name,
+        )
 
-    is_whole, units = len(manifest.program.steps) == len(manifest.partitions) == 1, list[Unit]()
-    for step in manifest.program.steps:
-        if step.partition is not None:
-            own = name if is_whole else f"{name}_partition{step.partition}"
-            unit = _partition_unit(own, bundle, step.partition, [known.get(slot) for slot in step.inputs])
-            units.append(sharing(unit, step.partition, is_whole))
-    split = split_unit(name, bundle, sample, device, common) if device and not is_whole else None
-    model = units[0] if is_whole else split and sharing(split, None, True)
-    texts = {file: text for unit in (*units, model) if unit for file, text in unit.files.items()}
-    if model:
-        texts |= camera_header(model, manifest.program)
-    # Where the model has one arena, it needs only the data of its partitions.
-    data = [f"{unit.name}_data.c" for unit in units if device and device.arena]
-    return Sources(texts, [file for file in (*(model.files if model else texts), *data) if file.endswith(".c")], model)
+    units = []
+    for index, step in steps.items():
+        own_starts = {number: starts[slot] for number, slot in enumerate(step.inputs) if slot in starts}
+        probe = test.probes[index] if test else None
+        unit = _partition_unit(names[index], manifest.partitions[index], glues[index], own_starts, probe)
+        units.append(placed(unit, index))
+    model = placed(split_unit(name, bundle, device, starts, test, common), None) if device else units[0]
+    texts = {file: text for unit in (*units, model) for file, text in unit.files.items()}
+    texts |= camera_header(model, manifest.program)
+    needed = [file for file in model.files if file.endswith(".c")]
+    if device and device.arena:
+        needed += [f"{unit.name}_data.c" for unit in units]
+    return Sources(texts, needed, model, list(_notes(name, build, starts, test)))
+
+
+def _in_c(build: Build) -> OnDevice:
+    """Sources for the partitions alone would not be the model."""
+    device = build.device
+    if isinstance(device, OnDevice) and (device.arena or device.file):
+        return device
+    if isinstance(device, Unsupported):
+        raise TosacError(no_whole_form(device))
+    if device is None:
+        raise TosacError("C sources need Vela's output or a .tflite file. Choose an Ethos-U or TFLite target.")
+    raise TosacError(
+        f"{build.target.name} cannot run this model's CPU operators, so it has no C sources. "
+        "Choose tflite-micro, which has kernels for them, or leave out the format c."
+    )
+
+
+def no_whole_form(cause: Unsupported) -> str:
+    return (
+        f"The model cannot run on the device as a whole: {cause.reason}. "
+        "Move that step out of the model, or leave out the formats c and tflite to get the partitions alone."
+    )
+
+
+def _notes(name: str, build: Build, starts: Mapping[int, Tensor], test: SelfTest | None) -> Iterator[str]:
+    for tie in build.analysis.ties:
+        if tie.name in build.analysis.options.tie and starts[tie.input].any():
+            yield f"In C, {tie.name} starts from the example input's value. That is not zero, and the sources hold it."
+    if test is None:
+        yield f"The model does not run on noise, and the sources must not hold your data, so {name} has no self-test."
 
 
 def with_library(bundle: Bundle, name: str, texts: Mapping[str, str], needed: Sequence[str]) -> Bundle:
@@ -100,17 +151,15 @@ def _with_texts(bundle: Bundle, files: Mapping[str, str]) -> Bundle:
     return bundle.with_files({file: text.encode() for file, text in texts.items()})
 
 
-def _partition_unit(name: str, bundle: Bundle, index: int, tensors: Sequence[Tensor | None]) -> Unit:
-    partition, target = bundle.manifest.partitions[index], bundle.manifest.target
-    glue = target_class(target).c_glue(name, partition, bundle.files_of(index))
+def _partition_unit(
+    name: str, partition: Partition, glue: CGlue, starts: Mapping[int, Tensor], test: Probe | None
+) -> Unit:
     check_ports((*partition.inputs, *partition.outputs))
-    inputs = [self_test_input(port, tensor) for port, tensor in zip(partition.inputs, tensors, strict=True)]
-    results = runners(bundle, "default")(index)(inputs)
-    outputs = [result.astype(port.dtype.numpy) for result, port in zip(results, partition.outputs, strict=True)]
+    initial = {number: encode(tensor, partition.inputs[number]) for number, tensor in starts.items()}
     feeding = {port.state: number for number, port in enumerate(partition.outputs) if port.state}
     states = [(number, feeding[port.state]) for number, port in enumerate(partition.inputs) if port.state in feeding]
     for first, second in states:
         ends = partition.inputs[first], partition.outputs[second]
-        if ends[0].model_copy(update={"name": ends[1].name}) != ends[1]:
+        if ends[0].model_copy(update={"name": ends[1].name, "valid_range": ends[1].valid_range}) != ends[1]:
             raise TosacError(f"The state {ends[0].state} shares its new value with another. Keep only one of them.")
-    return Unit(name, {"input": partition.inputs, "output": partition.outputs}, glue, states, inputs, outputs)
+    return Unit(name, {"input": partition.inputs, "output": partition.outputs}, glue, states, initial, test)

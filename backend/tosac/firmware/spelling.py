@@ -1,20 +1,25 @@
 """Names and data as C. Text from a model appears only in identifiers and strings made here, never in a comment."""
 
+import math
 import re
 
 from tosac.cpu.formulas import literal, stored_type
 from tosac_schemas.graph import Value
 
+LONGEST_NAME = 64
+_CACHE_LINE = 32
+_TAKEN = re.compile(r"\d|tosac|ethosu|partition\d+$")
+
 
 def word(name: str) -> str:
     """Safe after a prefix. C++ reserves double underscores, so there are none."""
-    return "_".join(re.findall("[A-Za-z0-9]+", name[:64])).lower() or "unnamed"
+    return "_".join(re.findall("[A-Za-z0-9]+", name[:LONGEST_NAME])).lower() or "unnamed"
 
 
 def prefix(name: str) -> str:
     """Safe at the start of an identifier, and as the name of a file beside the driver's and ours."""
     text = word(name)
-    return f"model_{text}" if text[0].isdigit() or text.startswith(("tosac", "ethosu")) else text
+    return f"model_{text}" if _TAKEN.match(text) else text
 
 
 def string(text: str) -> str:
@@ -30,7 +35,11 @@ def table(declaration: str, value: Value) -> str:
 
 
 def array(declaration: str, data: bytes) -> str:
-    """ISO C has no empty arrays."""
-    data = data or b"\0"
+    """It fills whole cache lines, since the driver invalidates the weights.
+
+    ISO C has no empty arrays, and GCC warns where a port's helper could read a float from a shorter one.
+    """
+    lines = max(math.ceil(len(data) / _CACHE_LINE), 1)
+    data = data.ljust(lines * _CACHE_LINE, b"\0")
     rows = ("    0x" + data[start : start + 20].hex(",").replace(",", ",0x") for start in range(0, len(data), 20))
     return f"TOSAC_ALIGNED {declaration} = {{\n" + ",\n".join(rows) + "\n};"

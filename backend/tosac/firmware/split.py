@@ -11,48 +11,47 @@ from tosac.cpu.arena import COPY, Arena, size_of
 from tosac.cpu.schedule import RESHAPE
 from tosac.firmware import spelling
 from tosac.firmware.functions import Externs, Kernels, starts_from_its_operand
-from tosac.firmware.units import Common, Unit, check_ports, self_test_input
-from tosac.ir.arrays import as_result
-from tosac.ir.signature import InputSignature
+from tosac.firmware.sections import attributes_macro
+from tosac.firmware.synthetic import SelfTest
+from tosac.firmware.units import Common, Unit
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.executor import Executor
-from tosac.runtime.ports import decode
+from tosac.runtime.ports import encode
 from tosac.targets import target_class
-from tosac.targets.base import CGlue, DriverGlue, runners
+from tosac.targets.base import CGlue, DriverGlue
 from tosac.targets.micro_glue import micro_glue
 from tosac_schemas.graph import Array, Op, Value
 
 
 def split_unit(
-    name: str, bundle: Bundle, sample: Sequence[Tensor], device: OnDevice, common: Common | None
-) -> Unit | None:
-    joined, sides = device.joined, {"input": device.joined.inputs, "output": device.joined.outputs}
-    check_ports((*joined.inputs, *joined.outputs))
-    given = dict(enumerate(sample)) | bundle.initial_states() | {state.input: state.initial for state in joined.states}
-    inputs = [self_test_input(port, given.get(index)) for index, port in enumerate(joined.inputs)]
-    signature = InputSignature.from_json(bundle.manifest.program.signature).tensors
-    tensors = [
-        as_result(decode(x, port), wanted.dtype)
-        for x, port, wanted in zip(inputs, joined.inputs, signature, strict=False)
-    ]
-    outputs = joined.stored(Executor(bundle, runners(bundle, "default")).run(tensors))
+    name: str,
+    bundle: Bundle,
+    device: OnDevice,
+    starts: Mapping[int, Tensor],
+    test: SelfTest | None,
+    common: Common | None,
+) -> Unit:
+    """`starts` are the states' first values, by slot."""
+    joined = device.joined
+    sides = {"input": joined.inputs, "output": joined.outputs}
+    initial = {slot: encode(tensor, joined.inputs[slot]) for slot, tensor in starts.items()}
+    probe = None
+    if test:
+        inputs = [encode(test.inputs[slot], port) for slot, port in enumerate(joined.inputs)]
+        probe = inputs, joined.stored(test.results)
     if device.arena:
-        return Unit(
-            name, sides, _in_one_arena(name, bundle, joined, device.arena, inputs, common), None, inputs, outputs
-        )
-    if not device.file:
-        return None
+        glue = _in_one_arena(name, bundle, joined, device.arena, initial, common)
+        return Unit(name, sides, glue, None, initial, probe)
+    assert device.file
     arena = (
         f"#define {name.upper()}_ARENA_BYTES {device.file.arena_bytes} /* measured on a PC, with reference kernels */"
     )
-    defines, files = [arena] if device.file.arena_bytes else [], {"_micro.h": micro_glue(name, None)}
-    return Unit(
-        name, sides, CGlue({"tflite": device.file.data}, defines, files=files), joined.state_places, inputs, outputs
-    )
+    defines = [arena] if device.file.arena_bytes else []
+    glue = CGlue({"tflite": device.file.data}, defines, files={"_micro.h": micro_glue(name, None)})
+    return Unit(name, sides, glue, joined.state_places, initial, probe)
 
 
 def _in_one_arena(
-    name: str, bundle: Bundle, joined: Joined, arena: Arena, start: Sequence[Array], common: Common | None
+    name: str, bundle: Bundle, joined: Joined, arena: Arena, start: Mapping[int, Array], common: Common | None
 ) -> CGlue:
     manifest, graph, externs = bundle.manifest, arena.graph, Externs(name, joined.graph)
     partitions = {f"{name}_partition{index}": partition for index, partition in enumerate(manifest.partitions)}
@@ -71,6 +70,7 @@ def _in_one_arena(
 class _Invoke:
     def __init__(self, name: str, arena: Arena, driver: DriverGlue, externs: Externs, common: Common | None) -> None:
         self.name, self.arena, self.driver = name, arena, driver
+        self.owners = [name, common.model] if common else [name]
         self.kernels, elsewhere = Kernels("run_", arena.graph.ops, externs), dict(common.tables if common else {})
         self.tables = {key: value for value in arena.graph.constants() if (key := contents_of(value)) not in elsewhere}
         self.table_names = {contents: f"table{number}" for number, contents in enumerate(self.tables)} | elsewhere
@@ -79,8 +79,8 @@ class _Invoke:
         """A method's states lie outside the arena, and it gives the addresses of its `ports` to have them copied."""
         name, placement = self.name, f"{self.name.upper()}_CPU_DATA_ATTRIBUTES"
         yield f'#include "{name}_data.h"\n\n#include "tosac_cpu.h"\n{self.driver.preamble}'
-        yield f"/* Define this to put the CPU's constants in a section of their own. */\n#ifndef {placement}"
-        yield f"#define {placement}\n#endif\n"
+        yield "/* Define this to put the CPU's constants in a section of their own. */"
+        yield from attributes_macro("CPU_DATA_ATTRIBUTES", self.owners)
         yield from (
             "static " + spelling.table(f"{self.table_names[key]}[] {placement}", v) for key, v in self.tables.items()
         )

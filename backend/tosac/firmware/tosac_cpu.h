@@ -16,11 +16,28 @@
 #define TOSAC_OPERATOR
 #endif
 
+/* A fused multiply and add would round otherwise than the host did. */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC push_options
+#pragma GCC optimize("fp-contract=off")
+#else
+#pragma STDC FP_CONTRACT OFF
+#endif
+
 /* As in PyTorch, NaN wins. */
 static inline float tosac_greatest(float a, float b) { return a >= b || isnan(a) ? a : b; }
 static inline float tosac_least(float a, float b) { return a <= b || isnan(a) ? a : b; }
 
 static inline int32_t tosac_truncated(float x) { return x >= -0x1p31f && x < 0x1p31f ? (int32_t)x : INT32_MIN; }
+
+/* For a float that is about to be quantized. No integer stands for NaN. */
+static inline float tosac_not_nan(float x, int *status)
+{
+    if (isnan(x)) {
+        *status = TOSAC_BAD_VALUE;
+    }
+    return x;
+}
 
 /* Rounds half to even, and saturates. */
 static inline int32_t tosac_level(float steps, float zero_point, float least, float greatest)
@@ -135,5 +152,11 @@ static inline const float *tosac_fft(float *x, float *y, const float *turns, int
     }
     return x;
 }
+
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC pop_options
+#else
+#pragma STDC FP_CONTRACT DEFAULT
+#endif
 
 #endif

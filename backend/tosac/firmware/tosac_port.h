@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* To a Cortex-M cache line; the NPU itself needs 16. C++ takes alignas only before `static`, and C99 has none. */
 #if defined(__GNUC__) || defined(__ICCARM__)
@@ -15,13 +16,13 @@
 #define TOSAC_ALIGNED _Alignas(32)
 #endif
 
-/* What a split model's invoke may return, beside 0 and the errors of the driver and of your own operators. */
-#define TOSAC_BAD_VALUE (-100)   /* an index was out of range, or an integer was divided by zero */
+/* What an invoke may return, beside 0 and the errors of the driver and of your own operators. */
+#define TOSAC_BAD_VALUE (-100)   /* an index or an integer out of range, NaN for an integer, or a division by zero */
 #define TOSAC_OTHER_ARENA (-101) /* the state lies in the arena of the last call */
 
 #define TOSAC_MAX_RANK 8
 
-typedef enum { TOSAC_BOOL, TOSAC_INT8, TOSAC_UINT8, TOSAC_INT16, TOSAC_INT32, TOSAC_FLOAT32 } tosac_dtype;
+typedef enum { TOSAC_BOOL, TOSAC_INT8, TOSAC_UINT8, TOSAC_INT16, TOSAC_INT32, TOSAC_FLOAT32, TOSAC_INT64 } tosac_dtype;
 
 /* The stored tensor is pytorch_tensor.permute(dim_order), and real = (stored - zero_point) * scale. */
 typedef struct {
@@ -94,41 +95,113 @@ static inline float tosac_stored(const tosac_port *port, const void *data, size_
     case TOSAC_INT8: return ((const int8_t *)data)[index];
     case TOSAC_INT16: return ((const int16_t *)data)[index];
     case TOSAC_INT32: return (float)((const int32_t *)data)[index];
+    case TOSAC_INT64: return (float)((const int64_t *)data)[index];
     case TOSAC_FLOAT32: return ((const float *)data)[index];
     default: return ((const uint8_t *)data)[index];
     }
 }
 
-/* Rounds half to even, and saturates. */
-static inline void tosac_store(const tosac_port *port, void *data, size_t index, float real)
+/* By its bits, since -ffast-math lets a compiler take isnan to be false. */
+static inline int tosac_is_nan(float real)
 {
+    uint32_t bits;
+    memcpy(&bits, &real, sizeof bits);
+    return (bits & 0x7FFFFFFFu) > 0x7F800000u;
+}
+
+static inline int tosac_holds_plain_integers(const tosac_port *port)
+{
+    return port->dtype != TOSAC_FLOAT32 && port->scale == 1.0f && port->zero_point == 0;
+}
+
+/* Rounds half to even, and saturates. Returns 0, or TOSAC_BAD_VALUE for NaN and for a plain integer that the port's
+ * type cannot hold. A float32 port takes anything. */
+static inline int tosac_store(const tosac_port *port, void *data, size_t index, float real)
+{
+    if (port->dtype == TOSAC_FLOAT32) {
+        ((float *)data)[index] = real;
+        return 0;
+    }
+    const int is_nan = tosac_is_nan(real);
     const tosac_grid grid = tosac_grid_at(port, index);
-    const float level = rintf(real / grid.scale) + grid.zero_point;
+    const float level = is_nan ? -0x1p31f : rintf(real / grid.scale) + grid.zero_point;
+    float kept = level;
     switch (port->dtype) {
-    case TOSAC_BOOL: ((uint8_t *)data)[index] = real != 0.0f; break;
-    case TOSAC_INT8: ((int8_t *)data)[index] = (int8_t)fminf(fmaxf(level, -128.0f), 127.0f); break;
-    case TOSAC_UINT8: ((uint8_t *)data)[index] = (uint8_t)fminf(fmaxf(level, 0.0f), 255.0f); break;
-    case TOSAC_INT16: ((int16_t *)data)[index] = (int16_t)fminf(fmaxf(level, -32768.0f), 32767.0f); break;
-    case TOSAC_INT32: ((int32_t *)data)[index] = (int32_t)fminf(fmaxf(level, -0x1p31f), 0x1.fffffep30f); break;
-    case TOSAC_FLOAT32: ((float *)data)[index] = real; break;
+    case TOSAC_INT8:
+        kept = fminf(fmaxf(level, -128.0f), 127.0f);
+        ((int8_t *)data)[index] = (int8_t)kept;
+        break;
+    case TOSAC_UINT8:
+        kept = fminf(fmaxf(level, 0.0f), 255.0f);
+        ((uint8_t *)data)[index] = (uint8_t)kept;
+        break;
+    case TOSAC_INT16:
+        kept = fminf(fmaxf(level, -32768.0f), 32767.0f);
+        ((int16_t *)data)[index] = (int16_t)kept;
+        break;
+    case TOSAC_INT32:
+        kept = fminf(fmaxf(level, -0x1p31f), 0x1.fffffep30f);
+        ((int32_t *)data)[index] = (int32_t)kept;
+        break;
+    case TOSAC_INT64:
+        kept = fminf(fmaxf(level, -0x1p63f), 0x1.fffffep62f);
+        ((int64_t *)data)[index] = (int64_t)kept;
+        break;
+    default: ((uint8_t *)data)[index] = real != 0.0f;
     }
+    return is_nan || (kept != level && tosac_holds_plain_integers(port)) ? TOSAC_BAD_VALUE : 0;
 }
 
-/* From reals in PyTorch's order to the port's order and type. */
-static inline void tosac_quantize(const tosac_port *port, const float *reals, void *data)
+/* From reals in PyTorch's order to the port's order and type. Returns 0, or TOSAC_BAD_VALUE as tosac_store does. Then
+ * do not run the model. */
+static inline int tosac_quantize(const tosac_port *port, const float *reals, void *data)
 {
+    int status = 0;
     for (size_t index = 0; index < port->count; index++) {
-        tosac_store(port, data, index, reals[tosac_pytorch_index(port, index)]);
+        if (tosac_store(port, data, index, reals[tosac_pytorch_index(port, index)]) != 0) {
+            status = TOSAC_BAD_VALUE;
+        }
+    }
+    return status;
+}
+
+/* Of an integer port. */
+static inline int64_t tosac_integer(const tosac_port *port, const void *data, size_t index)
+{
+    switch (port->dtype) {
+    case TOSAC_INT32: return ((const int32_t *)data)[index];
+    case TOSAC_INT64: return ((const int64_t *)data)[index];
+    default: return (int32_t)tosac_stored(port, data, index);
     }
 }
 
-/* From the port's order and type to reals in PyTorch's order. */
-static inline void tosac_dequantize(const tosac_port *port, const void *data, float *reals)
+/* From the port's order and type to reals in PyTorch's order. Returns 0, or TOSAC_BAD_VALUE if a plain integer has
+ * more digits than a float. Then read it with tosac_integer. */
+static inline int tosac_dequantize(const tosac_port *port, const void *data, float *reals)
 {
+    int status = 0;
     for (size_t index = 0; index < port->count; index++) {
         const tosac_grid grid = tosac_grid_at(port, index);
-        reals[tosac_pytorch_index(port, index)] = (tosac_stored(port, data, index) - grid.zero_point) * grid.scale;
+        const float stored = tosac_stored(port, data, index);
+        reals[tosac_pytorch_index(port, index)] = (stored - grid.zero_point) * grid.scale;
+        const int may_be_rounded = fabsf(stored) >= 0x1p24f && tosac_holds_plain_integers(port);
+        if (may_be_rounded && (stored >= 0x1p63f || (int64_t)stored != tosac_integer(port, data, index))) {
+            status = TOSAC_BAD_VALUE;
+        }
     }
+    return status;
+}
+
+/* Returns 0, or TOSAC_BAD_VALUE if an integer port holds a value outside `least` to `greatest`. */
+static inline int tosac_check_range(const tosac_port *port, const void *data, int32_t least, int32_t greatest)
+{
+    for (size_t index = 0; index < port->count; index++) {
+        const int64_t value = tosac_integer(port, data, index);
+        if (value < least || value > greatest) {
+            return TOSAC_BAD_VALUE;
+        }
+    }
+    return 0;
 }
 
 /* The largest difference between two tensors of a port, in stored steps. A NaN on one side counts as infinity. */

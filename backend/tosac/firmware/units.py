@@ -7,18 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
+from tosac.cpu.formulas import literal
 from tosac.firmware import spelling
+from tosac.firmware.sections import attributes_macro
 from tosac.ir.structure import unique
-from tosac.runtime.ports import encode
+from tosac.runtime.streams import Probe
 from tosac.targets.base import CGlue
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType
 from tosac_schemas.manifest import Port
 
 PORT_HEADER = "tosac_port.h"
-_DTYPES = (DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.FP32)
+_DTYPES = (DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64, DType.FP32)
 _MAX_RANK = 8
 
 
@@ -41,8 +42,10 @@ class Unit:
     sides: Mapping[str, Sequence[Port]]  # "input" and "output"
     glue: CGlue
     states: Sequence[tuple[int, int]] | None  # an input, and the output that feeds it. None if the glue keeps them
-    inputs: Sequence[Array]  # for the self-test; a state's is its initial value
-    outputs: Sequence[Array]
+    initial: Mapping[int, Array]  # by its input, each state's first value
+    test: Probe | None
+    enclosing: Sequence[str] = ()  # the names of the method and the model that it is part of
+    needs_sram: bool = False  # for its constants
     common: Common | None = None
     has_shared_states: bool = False  # It is a whole method, and its ports that are marked as states are `common`'s.
 
@@ -53,7 +56,9 @@ class Unit:
 
     @functools.cached_property
     def files(self) -> dict[str, str]:
-        texts = {"_data.h": _header(self), "_data.c": _data(self), "_selftest.c": _self_test(self)}
+        texts = {"_data.h": _header(self), "_data.c": _data(self)}
+        if self.test:
+            texts["_selftest.c"] = _self_test(self, self.test)
         by_suffix = {suffix: "\n".join(lines) for suffix, lines in texts.items()} | dict(self.glue.files)
         return {self.name + suffix: text for suffix, text in by_suffix.items()}
 
@@ -62,17 +67,6 @@ def check_ports(ports: Sequence[Port]) -> None:
     for port in ports:
         if port.dtype not in _DTYPES or len(port.shape) > _MAX_RANK:
             raise TosacError(f"The C sources cannot describe {port.name}, which is {port.dtype}{list(port.shape)}.")
-
-
-def self_test_input(port: Port, tensor: Tensor | None) -> Array:
-    """Without a sample: noise where any value is legal, and zeros for a state or for what may be an index."""
-    if tensor is not None:
-        return encode(tensor, port)
-    generator = np.random.default_rng(0)
-    if port.state or (not port.is_quantized and port.dtype not in (DType.FP32, DType.UINT8)):
-        return np.full(port.shape, port.zero_point or 0, port.dtype.numpy)
-    low, high = (0, 1) if port.dtype.is_float else port.dtype.limits
-    return np.asarray(generator.uniform(low, high, port.shape), port.dtype.numpy)
 
 
 def _header(unit: Unit) -> Iterator[str]:
@@ -99,8 +93,10 @@ def _header(unit: Unit) -> Iterator[str]:
     if unit.states is not None or unit.has_shared_states:
         yield "/* For calling the model yourself. These take one pointer for each port. */"
         yield f"void {name}_load_state(void *const inputs[]);\nvoid {name}_keep_state(void *const outputs[]);"
+        yield "/* Call it once the state is loaded. On TOSAC_BAD_VALUE, for a bad index, do not run the model. */"
+        yield f"int {name}_check_inputs(void *const inputs[]);"
     yield f"""
-/* One input for each port, and what the model must make of them after a reset. */
+/* Synthetic input for each port, and what the model must make of them after a reset. */
 extern const void *const {name}_test_inputs[];
 extern const void *const {name}_test_outputs[];
 """
@@ -109,13 +105,11 @@ extern const void *const {name}_test_outputs[];
 
 
 def _data(unit: Unit) -> Iterator[str]:
-    name, placement = unit.name, f"{unit.name.upper()}_DATA_ATTRIBUTES"
+    name = unit.name
     yield f'#include "{name}_data.h"\n\n#include <string.h>\n'
-    if unit.own_blobs and unit.common:
-        yield f"#ifndef {placement}\n#define {placement} {unit.common.model.upper()}_DATA_ATTRIBUTES\n#endif"
-    elif unit.own_blobs:
-        yield f"/* Define this to put the model in a section that the NPU can read. */\n#ifndef {placement}"
-        yield f"#define {placement}\n#endif"
+    if unit.own_blobs:
+        yield "/* Define this to put the model in a section that the NPU can read. */"
+        yield from attributes_macro("DATA_ATTRIBUTES", (name, *unit.enclosing), unit.needs_sram)
     for side, ports in unit.sides.items():
         offsets = unit.glue.offsets.get(side, [-1] * len(ports))
         labels = [f"{side}{index}" for index in range(len(ports))]
@@ -127,16 +121,28 @@ def _data(unit: Unit) -> Iterator[str]:
         yield from _shared_state(unit, unit.common)
     elif unit.states is not None:
         yield from _state(unit, unit.states)
+    if unit.states is not None or unit.has_shared_states:
+        yield from _check_inputs(unit)
     for blob, data in unit.own_blobs.items():
-        yield spelling.array(f"const uint8_t {name}_{blob}[] {placement}", data)
+        yield spelling.array(f"const uint8_t {name}_{blob}[] {name.upper()}_DATA_ATTRIBUTES", data)
+
+
+def _check_inputs(unit: Unit) -> Iterator[str]:
+    yield f"int {unit.name}_check_inputs(void *const inputs[])\n{{\n    (void)inputs;"
+    for index, port in enumerate(unit.sides["input"]):
+        if port.valid_range:
+            least, greatest = (literal(end, DType.INT32) for end in np.clip(port.valid_range, *DType.INT32.limits))
+            check = f"tosac_check_range(&{unit.name}_inputs[{index}], inputs[{index}], {least}, {greatest})"
+            yield f"    if ({check} != 0) {{\n        return TOSAC_BAD_VALUE;\n    }}"
+    yield "    return 0;\n}\n"
 
 
 def _state(unit: Unit, states: Sequence[tuple[int, int]]) -> Iterator[str]:
     name = unit.name
     yield "\nstatic int has_run;"
     for first, _ in states:
-        yield f"static uint8_t state{first}[{unit.inputs[first].nbytes}];"
-        yield spelling.array(f"static const uint8_t initial{first}[]", unit.inputs[first].tobytes())
+        yield f"static uint8_t state{first}[{unit.initial[first].nbytes}];"
+        yield spelling.array(f"static const uint8_t initial{first}[]", unit.initial[first].tobytes())
     yield f"\nvoid {name}_reset(void)\n{{\n    has_run = 0;\n}}"
     yield f"\nvoid {name}_load_state(void *const inputs[])\n{{\n    (void)inputs;"
     yield from (f"    memcpy(inputs[{i}], has_run ? state{i} : initial{i}, sizeof state{i});" for i, _ in states)
@@ -155,7 +161,7 @@ def _shared_state(unit: Unit, common: Common) -> Iterator[str]:
                 yield index, f"{state}, &{name}_{side}s[{index}], {side}s[{index}]"
 
     for index, arguments in marked("input"):
-        initial = unit.inputs[index].tobytes()
+        initial = unit.initial[index].tobytes()
         if is_varied := len(set(initial)) > 1:
             yield spelling.array(f"static const uint8_t initial{index}[]", initial)
         loads.append(
@@ -190,11 +196,11 @@ def _port(port: Port, label: str, offset: int) -> str:
     )
 
 
-def _self_test(unit: Unit) -> Iterator[str]:
+def _self_test(unit: Unit, test: Probe) -> Iterator[str]:
     """In a file of its own, so that a release build need not spend flash on it."""
     name = unit.name
     yield f'#include "{name}_data.h"\n\n#include <string.h>\n'
-    for side, arrays in (("input", unit.inputs), ("output", unit.outputs)):
+    for side, arrays in zip(("input", "output"), test, strict=True):
         for index, array in enumerate(arrays):
             yield spelling.array(f"static const uint8_t {side}{index}[]", array.tobytes())
         listed = ", ".join(f"{side}{index}" for index in range(len(arrays))) or "NULL"

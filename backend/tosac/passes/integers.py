@@ -20,6 +20,7 @@ from tosac.ir.primitives import Kind, Role, traits
 from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value
 
 _ONLY_COMPARE = (Kind.ARGMAX, Kind.ARGSORT, Kind.EQ, Kind.GT, Kind.GE)
+_LEAVE_SOME_OUT = (Kind.SELECT, Kind.GATHER, Kind.SLICE, Kind.SORT)
 
 
 class Grid(NamedTuple):
@@ -137,10 +138,23 @@ def _wanted_grids(graph: Graph, of_outputs: Mapping[int, Grid]) -> dict[Value, G
 
     for index, value in enumerate(graph.outputs):
         ask(value, of_outputs.get(index))
+    computed = _computed_in_float(graph)
     for op in reversed(graph.ops):
+        if op.kind in _LEAVE_SOME_OUT and op.output in computed:
+            wanted[op.output] = None  # Quantizing NaN is an error, and the operator may be there to leave NaN out.
         for value in _reals(op):
             ask(value, wanted.get(op.output) if _copies(op) else _grid_entered(op))
     return wanted
+
+
+def _computed_in_float(graph: Graph) -> set[Value]:
+    """The results of the CPU's float arithmetic, and their copies. They may hold NaN."""
+    computed: set[Value] = set()
+    for op in graph.ops:
+        is_exact = op.kind == Kind.DEQUANTIZE or (_copies(op) and computed.isdisjoint(op.inputs))
+        if not is_exact:
+            computed.update(value for value in op.outputs if value.dtype.is_float)
+    return computed
 
 
 def _quantize_early(graph: Graph) -> Graph:
@@ -210,6 +224,8 @@ def _as_tables(graph: Graph) -> Graph:
         source, *others = {known[v][0] if v in known else None for v in op.inputs if not is_scalar(v)} or {None}
         if source is None or others or not traits(op).elementwise or op.output.shape != source.shape:
             return None
+        if op.kind == Kind.QUANTIZE and known[op.inputs[0]][1].isnan().any():
+            return None  # A table has no entry for an error.
         (table,) = apply(op, [known[v][1] if v in known else torch.tensor(v.data.flat[0]) for v in op.inputs])
         known[op.output] = source, table
         return None if op.output.dtype.is_float else _looked_up(new[source], table, op.output.dtype)

@@ -41,7 +41,7 @@ def micro_glue(name: str, operators: Sequence[str] | None) -> str:
 
 {f'#include "{name}_resolver.h"' if operators is None else resolver(name, operators)}
 
-/* Runs the model on the interpreter's inputs, and carries the state over. */
+/* Runs the model on the interpreter's inputs, and carries the state over. An index out of range gives kTfLiteError. */
 inline TfLiteStatus {name}_invoke(tflite::MicroInterpreter &interpreter)
 {{
     void *inputs[{upper}_NUM_INPUTS + 1] = {{}}, *outputs[{upper}_NUM_OUTPUTS] = {{}};
@@ -52,6 +52,9 @@ inline TfLiteStatus {name}_invoke(tflite::MicroInterpreter &interpreter)
         outputs[i] = interpreter.output(i)->data.data;
     }}
     {name}_load_state(inputs);
+    if ({name}_check_inputs(inputs) != 0) {{
+        return kTfLiteError;
+    }}
     TF_LITE_ENSURE_STATUS(interpreter.Invoke());
     {name}_keep_state(outputs);
     return kTfLiteOk;

@@ -33,6 +33,7 @@ _TABLE = """
     EXP,LOG                                  1*   2      2       -     -
     FULLY_CONNECTED                          1*   4*     7*      -     -
     GATHER                                   1*   2*     4       1     3
+    GATHER_ND                                1*   1*     -       -     -
     GELU                                     1    2      -       -     -
     GREATER,GREATER_EQUAL                    1*   -      -       1*    -
     HARD_SWISH                               1*   1*     -       -     -

@@ -77,10 +77,11 @@ def _check_placed(ports: Sequence[Port], places: Sequence[VelaPort]) -> None:
 def _declarations(name: str) -> str:
     return f"""struct ethosu_driver;
 
-/* Runs the model on the inputs in the arena, and carries the state over. Returns 0, or the driver's error. */
+/* Runs the model on the inputs in the arena, and carries the state over. Returns 0, TOSAC_BAD_VALUE if an index is out
+ * of range, or the driver's error. */
 int {name}_invoke(struct ethosu_driver *driver, uint8_t *arena);
 
-/* Runs the test input and resets the state. Returns the largest error in steps, or -1 if the driver failed. */
+/* Runs the test input and resets the state. Returns the largest error in steps, or -1 if the call failed. */
 float {name}_self_test(struct ethosu_driver *driver, uint8_t *arena);
 """
 
@@ -107,6 +108,9 @@ int {name}_invoke(struct ethosu_driver *driver, uint8_t *arena)
         outputs[i] = arena + {name}_outputs[i].offset;
     }}
     {name}_load_state(inputs);
+    if ({name}_check_inputs(inputs) != 0) {{
+        return TOSAC_BAD_VALUE;
+    }}
     const int status = ethosu_invoke_v3(driver, {name}_commands, {upper}_COMMANDS_BYTES, bases, sizes, 3, NULL);
     if (status == 0) {{
         {name}_keep_state(outputs);
