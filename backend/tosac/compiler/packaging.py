@@ -182,7 +182,7 @@ def _wire(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> tuple
 def _preprocessing(options: Options) -> dict[str, Any]:
     given = {"mean": options.mean, "std": options.std}
     listed = {name: np.ravel(values).tolist() for name, values in given.items() if values is not None}
-    return {**listed, "pixel_input": options.pixel_input}
+    return {**listed, "pixel_input": options.pixel_input, "sample_rate": options.sample_rate}
 
 
 def _ports(

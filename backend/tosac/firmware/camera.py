@@ -9,8 +9,9 @@ from tosac.firmware import spelling
 from tosac.firmware.units import Unit
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import unique
+from tosac.runtime.file_grids import holds_pixels, normalization_to_bytes
 from tosac_schemas.graph import DType
-from tosac_schemas.manifest import Port, Program
+from tosac_schemas.manifest import FileGrid, Port, Program
 
 _MeanAndStd = tuple[Sequence[float], Sequence[float]]
 _CHANNELS = (1, 3)
@@ -43,8 +44,10 @@ def camera_notes(program: Program) -> list[str]:
     """How to get the function, for each input that could have one."""
     notes = []
     for wanted in InputSignature.from_json(program.signature).tensors:
-        axis = _channel_axis(wanted.shape, takes_pixels=False)
-        if axis and wanted.dtype.is_floating_point and not _normalization(program, wanted.shape[axis]):
+        grid = program.byte_grids.get(wanted.name)
+        needs_it = not holds_pixels(grid) if grid else wanted.dtype.is_floating_point
+        axis = _channel_axis(wanted.shape, takes_pixels=bool(grid))
+        if axis and needs_it and not _normalization(program, wanted.shape[axis]):
             notes.append(
                 f"If {wanted.name} is an image, mean= and std= (--mean, --std), with one value or one for each "
                 "channel, add a C function that writes a camera's frame to it."
@@ -60,11 +63,23 @@ def _image(port: Port, program: Program) -> str | None:
     axis = _channel_axis(shape, takes_pixels)
     if port.state or not axis or not (takes_pixels or holds_reals):
         return None
-    normalization = _RAW_PIXELS if takes_pixels else _normalization(program, shape[axis])
+    normalization = _normalization(program, shape[axis])
+    if takes_pixels:
+        normalization = _for_bytes(program.byte_grids.get(port.name), normalization)
     if normalization is None:
         return None
     lists = (", ".join(map(literal, np.resize(values, 3))) for values in normalization)
     return "{{{}, {{{}}}, {{{}}}}}".format("2, 3, 1" if axis == 1 else "1, 2, 3", *lists)
+
+
+def _for_bytes(grid: FileGrid | None, normalization: _MeanAndStd | None) -> _MeanAndStd | None:
+    """They are the pixels, unless a quantized model file has a scale and zero point for them."""
+    if grid and normalization:
+        mean, std = normalization_to_bytes(grid, *normalization)
+        return mean.tolist(), std.tolist()
+    if grid and not holds_pixels(grid):
+        return None
+    return _RAW_PIXELS
 
 
 def _channel_axis(shape: Sequence[int], takes_pixels: bool) -> int | None:

@@ -8,8 +8,10 @@ from PIL import Image
 from tosac.frontend.data.image_files import LOW_BYTES, WHITE, upright
 from tosac.ir.arrays import dtype_name
 from tosac.ir.signature import InputTensor
+from tosac.runtime.file_grids import normalization_to_bytes
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array
+from tosac_schemas.manifest import FileGrid
 
 PerChannel = float | Sequence[float] | None
 FORMULA = (
@@ -28,8 +30,13 @@ def takes_pixels(wanted: InputTensor) -> bool:
     return dtype_name(wanted.dtype) == "uint8"
 
 
-def image_to_array(image: Image.Image, wanted: InputTensor, mean: PerChannel, std: PerChannel, place: str) -> Array:
-    """Upright, stretched to the input's size, and as (pixels / 255 - mean) / std. A uint8 input gets the pixels."""
+def image_to_array(
+    image: Image.Image, wanted: InputTensor, mean: PerChannel, std: PerChannel, grid: FileGrid | None, place: str
+) -> Array:
+    """Upright, stretched to the input's size, and as (pixels / 255 - mean) / std. A uint8 input gets the pixels.
+
+    With `grid`, a quantized file's scale and zero point for that input, it gets the normalized image in those terms.
+    """
     shape = wanted.shape[-3:]
     channels_first = shape[0] in _MODES and not (takes_pixels(wanted) and shape[2] in _MODES)
     channels, height, width = shape if channels_first else (shape[2], *shape[:2])
@@ -41,11 +48,13 @@ def image_to_array(image: Image.Image, wanted: InputTensor, mean: PerChannel, st
         planes = [Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in levels]
     resized = [np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes]
     pixels: Array = np.stack(resized, -1).reshape(height, width, channels)
-    if takes_pixels(wanted):
-        pixels = pixels.round().astype(np.uint8)
-    else:
+    if not takes_pixels(wanted) or (grid and mean is not None):
         means, deviations = normalization(mean, std, channels)
+        if grid:
+            means, deviations = normalization_to_bytes(grid, means, deviations)
         pixels = (pixels.astype(np.float32) / 255 - means) / deviations
+    if takes_pixels(wanted):
+        pixels = pixels.round().clip(0, 255).astype(np.uint8)
     return pixels.transpose(2, 0, 1) if channels_first else pixels
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tosac.frontend.data.files import ARRAY_SUFFIXES
 from tosac.frontend.data.image_files import image_formats
-from tosac.frontend.data.images import could_be_image, takes_pixels
+from tosac.frontend.data.images import could_be_image
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.recordings import AUDIO_SUFFIXES
 from tosac.frontend.data.series import listed, long_axes
@@ -62,7 +62,7 @@ def _kinds(files: Sequence[Path], inputs: Sequence[InputTensor], reading: Readin
     others = {name for file in (*arrays, *images, *recordings) for name in (file.name, file.stem)}
     others = {name for name in others if not name.isdecimal()}
     tables = [table for table in having(TABLE_SUFFIXES) if not _lists_any(table, others)]
-    knows_images = reading.mean is not None or any(map(takes_pixels, inputs))
+    knows_images = any(map(reading.knows_images_for, inputs))
     kinds = [
         _Kind("arrays", arrays, True, True),
         _Kind("images", images, any(map(could_be_image, inputs)), knows_images),

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from tosac.compiler.options import Options
-from tosac.frontend.data.images import PerChannel
+from tosac.frontend.data.images import PerChannel, could_be_image, takes_pixels
 from tosac.ir.model import Model
+from tosac.ir.signature import InputTensor
 from tosac.runtime.bundle import Bundle
+from tosac.runtime.file_grids import holds_pixels
 from tosac_schemas.errors import DataWarning
 from tosac_schemas.manifest import FileGrid, Manifest
 
@@ -25,6 +27,7 @@ class Reading:
     columns: tuple[str, ...] = ()  # of the first table that had a header
     tied: Mapping[str, Tensor] = field(default_factory=dict)  # the first values of the states that a caller passes
     grids: Mapping[str, FileGrid] = field(default_factory=dict)  # of the inputs whose integers stand for reals
+    byte_grids: Mapping[str, FileGrid] = field(default_factory=dict)  # the same, where the input stays uint8
     is_for_a_bundle: bool = False  # and not for the compile that makes one
     warns: bool = True  # A compile puts the remarks into its report instead.
     _remarks: dict[str, None] = field(default_factory=dict)
@@ -48,6 +51,7 @@ class Reading:
             sample_rate=program.sample_rate,
             columns=program.columns,
             grids=program.input_grids,
+            byte_grids=program.byte_grids,
             is_for_a_bundle=True,
         )
         if not program.pixel_input:
@@ -62,6 +66,16 @@ class Reading:
         if self.warns and text not in self._remarks:
             warnings.warn(text, DataWarning, stacklevel=2)
         self._remarks[text] = None
+
+    def can_normalize(self, wanted: InputTensor) -> bool:
+        """Whether `mean` and `std` have a meaning for this input."""
+        return could_be_image(wanted) and (not takes_pixels(wanted) or wanted.name in self.byte_grids)
+
+    def knows_images_for(self, wanted: InputTensor) -> bool:
+        if self.mean is not None and self.std is not None:
+            return True
+        grid = self.byte_grids.get(wanted.name)
+        return takes_pixels(wanted) and (grid is None or holds_pixels(grid))
 
     def asking_for(self, *options: str) -> str:
         """A sentence on how to supply these options of `tosac.compile`."""

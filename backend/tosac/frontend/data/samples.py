@@ -15,7 +15,7 @@ from tosac.frontend.data.files import read_file
 from tosac.frontend.data.folders import find_files
 from tosac.frontend.data.frames import Cutter
 from tosac.frontend.data.image_files import image_formats
-from tosac.frontend.data.images import FORMULA, could_be_image, image_to_array, takes_pixels
+from tosac.frontend.data.images import FORMULA, could_be_image, image_to_array
 from tosac.frontend.data.items import batched_shape, fits, pick_inputs
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.series import Series, long_array
@@ -202,7 +202,7 @@ def _rows(item: Any, place: str, signature: InputSignature, reading: Reading) ->
         array = value
         if isinstance(value, Image.Image):
             _check_image_input(wanted, signature, place, reading)
-            array = image_to_array(value, wanted, reading.mean, reading.std, place)
+            array = image_to_array(value, wanted, reading.mean, reading.std, reading.byte_grids.get(wanted.name), place)
         array = array.to_dense() if isinstance(array, torch.Tensor) else np.asarray(array)
         row = _row_shape(wanted, signature)
         if not math.prod(row):
@@ -224,14 +224,17 @@ def _check_image_input(wanted: InputTensor, signature: InputSignature, place: st
     """That it takes images, and that their normalization is known. Nothing in a model or a picture shows it."""
     if not could_be_image(wanted):
         raise TosacError(f"The data has images, but the input {wanted} does not look like one. Give arrays instead.")
-    if takes_pixels(wanted):
-        has_a_use = any(could_be_image(each) and not takes_pixels(each) for each in signature.tensors)
-        if reading.mean is not None and not has_a_use and not reading.is_for_a_bundle:
-            raise TosacError(f"The input {wanted} takes raw pixels, so mean and std cannot apply. Leave them out.")
-    elif reading.mean is None or reading.std is None:
+    if (
+        reading.mean is not None
+        and not reading.is_for_a_bundle
+        and not any(map(reading.can_normalize, signature.tensors))
+    ):
+        raise TosacError(f"The input {wanted} takes raw pixels, so mean and std cannot apply. Leave them out.")
+    if not reading.knows_images_for(wanted):
+        grid = reading.grids.get(wanted.name) or reading.byte_grids.get(wanted.name)
         raise TosacError(
             f"{place} is an image, and it is not known how images were normalized in training. "
-            f"{reading.asking_for('mean', 'std')} {FORMULA}{_file_range(reading.grids.get(wanted.name))}"
+            f"{reading.asking_for('mean', 'std')} {FORMULA}{_file_range(grid)}"
         )
 
 
