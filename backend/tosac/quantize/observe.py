@@ -24,6 +24,7 @@ class Statistics:
     def __init__(self, may_hold_mask: bool = False, keep_rows: bool = False, mask_below: float = MASK_BELOW) -> None:
         self.may_hold_mask, self.mask_below, self.is_masked = may_hold_mask, mask_below, False
         self.is_whole = True  # whole numbers held as floats, such as pixels, labels or a mask of zeros and ones
+        self.least = np.inf  # with its masks, which tells minus infinity from a stand-in such as -1e9
         self.tail = 0.0  # of attention scores: the probability that lies in terms too small for eight bits
         self.has_flat_rows = False  # of logits: in some row, no probability reaches one step of int8
         self.samples = self.count = 0  # the second counts rows
@@ -37,6 +38,7 @@ class Statistics:
     def add(self, tensor: Tensor, with_mean: bool = False) -> None:
         rows = tensor.reshape(-1, *tensor.shape[-1:] or (1,))
         peaks = _peaks(rows)
+        self.least = min(self.least, -float(peaks[0].max()))
         if not np.isfinite(peaks).all() or (self.may_hold_mask and -peaks[0].max() < self.mask_below):
             rows = self._without_masks(rows)
             peaks = _peaks(rows)
