@@ -20,7 +20,8 @@ from tosac.quantize.channels import PortRanges
 from tosac.quantize.equalize import equalize
 from tosac.quantize.intervals import bounds
 from tosac.quantize.observe import observe
-from tosac.quantize.rules import Precision, Precisions
+from tosac.quantize.probabilities import find_probabilities
+from tosac.quantize.rules import Precision, Precisions, QuantRules
 from tosac.quantize.scales import Evidence, Quantized, Quantizer
 from tosac.quantize.weights import Rounding, nearest, round_weights
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
@@ -49,24 +50,52 @@ class Analysis:
         results = in_order(Evaluator(self.graph), self.model.states, samples)
         return [list(map(as_result, each, self.model.output_dtypes)) for each in results]
 
+    @property
+    def probability_masks(self) -> dict[int, Tensor]:
+        """By the position of an output, its elements that are a class's probability."""
+        if self.evidence.returns_a_flat_softmax(self.graph):
+            return {}
+        masks = self.evidence.probabilities.masks
+        return {position: masks[value] for position, value in enumerate(self.graph.outputs) if value in masks}
+
+    def watch_ports(self, value: Value, tensor: Tensor) -> None:
+        if value in self.port_ranges:
+            self.port_ranges[value].add(tensor)
+
+    def with_scales(self, precisions: Precisions | None = None) -> Quantized:
+        """The weights are still real."""
+        placer = self.placer
+
+        def takes_int16(op: Op) -> bool:
+            return placer.trial(op, Precision(DType.INT16, placer.precisions.of(op).weights)) is None
+
+        precisions = precisions or placer.precisions
+        method = self.options.calibration_method
+        return Quantizer(self.graph, self.evidence, self._rules, precisions, method, takes_int16).run()
+
+    @property
+    def _rules(self) -> QuantRules:
+        return functools.reduce(operator.or_, (target.rules for target in self.placer.targets))
+
     def quantize(
         self,
         precisions: Precisions | None = None,
         rounding: Rounding = nearest,
         coarse: Mapping[Value, Array] | None = None,
     ) -> Quantized:
-        graph, placer = self.graph, self.placer
-        if placer.numbers is Numbers.FLOAT:
-            return Quantized(graph, {}, ())
-        rules = functools.reduce(operator.or_, (target.rules for target in placer.targets))
-
-        def takes_int16(op: Op) -> bool:
-            return placer.trial(op, Precision(DType.INT16, placer.precisions.of(op).weights)) is None
-
-        precisions = precisions or placer.precisions
-        scaled = Quantizer(graph, self.evidence, rules, precisions, self.options.calibration_method, takes_int16).run()
+        if self.placer.numbers is Numbers.FLOAT:
+            return Quantized(self.graph, {}, ())
+        precisions = precisions or self.placer.precisions
+        scaled = self.with_scales(precisions)
         graph = round_weights(
-            scaled.graph, rules, precisions, self.model.weight_scales, scaled.input_means, rounding, coarse or {}
+            scaled.graph,
+            self._rules,
+            precisions,
+            self.model.weight_scales,
+            scaled.input_means,
+            rounding,
+            coarse or {},
+            scaled.keeping_zeros,
         )
         return replace(scaled, graph=after_pass("quantize", graph))
 
@@ -78,29 +107,31 @@ def analyze(
     options: Options,
     on_host: Rejections,
     units: ChannelPorts | None = None,
+    also_on_host: Rejections | None = None,
 ) -> Analysis:
-    graph, _, host_ops = placer.place(model, on_host, units)
+    graph, _, host_ops = placer.place(model, {**on_host, **(also_on_host or {})}, units)
     if options.fallback == "error":
         forbid(host_ops)
     graph = with_conversions(graph, units) if units else graph
     ties = find_ties(model, options.tie)
     tied = [(graph.inputs[tie.input], graph.outputs[tie.output]) for tie in ties]
     evidence = Evidence(tied=tied, units=without_conversions(graph)[1].keys())
-    if samples is None:
-        evidence = replace(evidence, bounds=bounds(graph)) if placer.numbers is Numbers.PREQUANTIZED else evidence
-        return Analysis(model, placer, graph, host_ops, ties, evidence, (), (), {}, options)
+    if placer.numbers is Numbers.PREQUANTIZED:
+        evidence = replace(evidence, bounds=bounds(graph))
+    if placer.numbers is Numbers.CALIBRATED:
+        evidence = replace(evidence, probabilities=find_probabilities(graph, tied))
     ports = {*graph.inputs, *graph.outputs}.difference(*tied)
     ranges = {value: PortRanges() for value in ports if value.dtype.is_float}
-
-    def watch(value: Value, tensor: Tensor) -> None:
-        if value in ranges:
-            ranges[value].add(tensor)
+    analysis = Analysis(model, placer, graph, host_ops, ties, evidence, (), (), ranges, options)
+    if samples is None:
+        return analysis
 
     few = Sampler(model, graph, for_a_search=False)
     many = Sampler(model, graph, for_a_search=True)
     passing = few.passing(many.passing(samples) if options.has_a_goal else samples)
-    statistics = observe(*as_sequence(model, graph, ties, passing), options.calibration_method == "percentile", watch)
+    keeps_rows = options.calibration_method == "percentile"
+    statistics = observe(*as_sequence(model, graph, ties, passing), keeps_rows, analysis.watch_ports)
     if options.equalize and not model.weight_scales:
         graph = after_pass("equalize", equalize(graph, statistics))
     evidence = replace(evidence, statistics=statistics)
-    return Analysis(model, placer, graph, host_ops, ties, evidence, few.samples, many.samples, ranges, options)
+    return replace(analysis, graph=graph, evidence=evidence, samples=few.samples, search_samples=many.samples)

@@ -18,6 +18,7 @@ from tosac.passes.peepholes import (
 from tosac.passes.phases import angles_by_polynomial, skip_angles
 from tosac.passes.running import Pass, run_passes
 from tosac.passes.slices import hoist_slices
+from tosac.passes.softmaxes import find_sigmoids, find_softmaxes
 from tosac_schemas.graph import Graph, Op
 
 
@@ -39,6 +40,8 @@ def simplify(
         in_integers(find_norms),  # while their arithmetic is as the model wrote it
         in_integers(functools.partial(find_magnitudes, takes=takes)),  # those that are not part of a norm
         in_integers(find_gains),
+        in_integers(functools.partial(find_softmaxes, takes=takes)),
+        in_integers(find_sigmoids),
         affine.merge_affines,
         affine.fold_into_producers,  # before a chain can swallow a batch norm
         in_integers(functools.partial(merge_chains, worth_merging=worth_a_table)),

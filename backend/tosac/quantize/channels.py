@@ -1,11 +1,13 @@
 """The range of each channel of a port, along the axis where one scale would serve worst."""
 
+import copy
 import math
 from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
+from tosac.ir.grids import Range
 from tosac.passes.channel_ports import Channels
 from tosac.quantize.fidelity import by_channel
 from tosac_schemas.graph import Array
@@ -19,6 +21,7 @@ _CENTRE_STEPS = 128  # A centre on this grid is a whole zero point in 8 bits and
 class PortRanges:
     def __init__(self) -> None:
         self._peaks: dict[int, Array] = {}  # by axis: -minimum, then maximum
+        self._bounded: dict[int, Array] = {}  # by axis: the channels that cannot pass their peaks
         self._count = 0
 
     def add(self, tensor: Tensor) -> None:
@@ -26,6 +29,16 @@ class PortRanges:
         for axis, rows in by_channel(tensor):
             peaks = np.array([-rows.amin(1).numpy(), rows.amax(1).numpy()], np.float64)
             self._peaks[axis] = np.maximum(self._peaks.get(axis, peaks), peaks)
+
+    def covering(self, bounds: Range, mask: Tensor) -> "PortRanges":
+        """As if the elements in `mask` had been seen at both their `bounds`."""
+        wider = copy.deepcopy(self)
+        ends = np.array([[-bounds.low], [bounds.high]])
+        for axis, rows in by_channel(mask):
+            some = rows.any(1).numpy()
+            wider._peaks[axis][:, some] = np.maximum(self._peaks[axis][:, some], ends)
+            wider._bounded[axis] = rows.all(1).numpy()
+        return wider
 
     def unlike_axis(self, with_zero: bool) -> int | None:
         """The one along which a quarter of the channels span far less than the port does."""
@@ -43,7 +56,8 @@ class PortRanges:
     def channels(self, axis: int, parts: Sequence[Array] = ()) -> Channels:
         """Like channels in one of the `parts` share a range, so that one table can make them all."""
         peaks = self._peaks[axis].copy()
-        for part in parts:
+        is_bounded = self._bounded.get(axis, np.zeros(peaks.shape[1], bool))
+        for part in (each for each in parts if not is_bounded[each].any()):
             if len(part) < peaks.shape[1] and peaks[:, part].max(1).sum() < _UNLIKE * peaks[:, part].sum(0).min():
                 peaks[:, part] = peaks[:, part].max(1, keepdims=True)
         spreads = peaks.sum(0)
@@ -51,6 +65,7 @@ class PortRanges:
         # Of a channel that never moved, only its size is known.
         usual = np.median(spreads[spreads > 0]) if spreads.any() else 1.0
         room = np.where(spreads > 0, room, np.maximum(abs(peaks[1]), usual))
+        room = np.where(is_bounded, 0, room)
         keeps_sign = (peaks <= 0) & (spreads > 0)
         below, above = np.where(keeps_sign, np.minimum(peaks + room, 0), peaks + room)
         centre = (above - below) / 2

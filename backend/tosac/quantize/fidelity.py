@@ -1,9 +1,10 @@
 """Whether an output still says what the model's does. Plain signal to noise can be high when it does not."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tosac.quantize.noise import EXACT_DB, Noise, decibels
@@ -13,6 +14,8 @@ _BAND = 16  # channels within this factor of each other are judged together
 _LEAST_BAND_SHARE = 0.1  # of the channels; any layer has a few that barely wake
 _LEAST_VALUES = 8  # of a channel, to tell its range
 _MOST_CHANNELS = 1024
+_ABSENT = 1 / 32  # A class with a lower probability is not there.
+_PROBABILITY_STEP = 1 / 250  # in int8
 
 
 def class_axis(tensor: Tensor) -> int | None:
@@ -42,15 +45,22 @@ def by_channel(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
 
 
 class Fidelity:
-    """Of one output, over samples."""
+    """Of one output, over samples.
 
-    def __init__(self) -> None:
+    `probabilities` marks the elements whose scale spans 0 to 1. Where their class is absent, one step is no noise.
+    """
+
+    def __init__(self, probabilities: Tensor | None = None) -> None:
+        self._probabilities = probabilities
         self.plain, self._centred = Noise(), Noise()
         self._channels: dict[tuple[int, int], Array] = {}  # by axis and size: signal, noise, nonzero values, values
         self._is_unit = True
         self._same_class, self._same_mask = np.zeros(2, int), np.zeros(2, int)  # how many agree, of how many
 
     def add(self, expected: Tensor, actual: Tensor) -> None:
+        if self._probabilities is not None and self._probabilities.shape == expected.shape == actual.shape:
+            is_right = (expected < _ABSENT) & ((actual - expected).abs() <= _PROBABILITY_STEP)
+            actual = torch.where(self._probabilities & is_right, expected, actual)
         self.plain.add(expected, actual)
         if not expected.is_floating_point() or expected.shape != actual.shape:
             return
@@ -75,9 +85,16 @@ class Fidelity:
         if not self._is_unit:
             if self._centred.signal > 1e-9 * self.plain.signal:
                 found[" without its common offset"] = self._centred.db
-            bands = (db for sums in self._channels.values() for db in _quiet_bands(*sums))
-            found[" in its channels of small range"] = min(bands, default=EXACT_DB)
+            found[" in its channels of small range"] = min(self._bands(), default=EXACT_DB)
         return found
+
+    @property
+    def figures(self) -> list[float]:
+        """The views, and each band of channels apart. Which ones there are depends only on what was expected."""
+        return [*self.views.values(), *self._bands()]
+
+    def _bands(self) -> list[float]:
+        return [] if self._is_unit else [db for sums in self._channels.values() for db in _quiet_bands(*sums)]
 
     @property
     def db(self) -> float:
@@ -112,12 +129,17 @@ def _quiet_bands(signal: Array, noise: Array, nonzero: Array, count: Array) -> I
             yield decibels(signal[members].sum(), noise[members].sum())
 
 
-def fidelities(expected: Iterable[Sequence[Tensor]], actual: Iterable[Sequence[Tensor]]) -> list[Fidelity]:
-    """Of each output, from each sample's outputs."""
+def fidelities(
+    expected: Iterable[Sequence[Tensor]],
+    actual: Iterable[Sequence[Tensor]],
+    probabilities: Mapping[int, Tensor] | None = None,
+) -> list[Fidelity]:
+    """Of each output, from each sample's outputs. `probabilities` has `Fidelity`'s masks, by position."""
+    masks = probabilities or {}
     found: dict[int, Fidelity] = {}
     for wanted, got in zip(expected, actual, strict=True):
         for index, pair in enumerate(zip(wanted, got, strict=False)):
-            found.setdefault(index, Fidelity()).add(*pair)
+            found.setdefault(index, Fidelity(masks.get(index))).add(*pair)
     return list(found.values())
 
 

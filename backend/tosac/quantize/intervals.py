@@ -51,14 +51,14 @@ def _kept_bound(op: Op, operands: list[Range | None]) -> Range | None:
         ends = np.clip(operands[0] or (-math.inf, math.inf), op.attrs["low"], op.attrs["high"])
         return Range(*ends.tolist())
     if traits(op).has_weights:
-        return operands[0] if _only_averages(*op.inputs[1:]) else None
+        return operands[0] if only_averages(*op.inputs[1:]) else None
     if (traits(op).role is not Role.COMPUTES or op.kind == Kind.MEAN) and all(operands):
         values = [op.attrs.get("value", 0), *itertools.chain(*filter(None, operands))]
         return Range(min(values), max(values))
     return None
 
 
-def _only_averages(weight: Value, bias: Value) -> bool:
+def only_averages(weight: Value, bias: Value) -> bool:
     """As the layers that stand in for pools and resizes do."""
     if bias.data.any() or weight.data.min() < 0:
         return False

@@ -10,6 +10,7 @@ from tosac.ir.evaluate import Evaluator, Watcher
 from tosac.ir.primitives import Kind, Role, only_copies, traits
 from tosac.passes.affine import MASK_BELOW
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks
+from tosac.quantize.noise import Noise
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Op, Value
 
@@ -27,6 +28,7 @@ class Statistics:
         self.least = np.inf  # with its masks, which tells minus infinity from a stand-in such as -1e9
         self.tail = 0.0  # of attention scores: the probability that lies in terms too small for eight bits
         self.has_flat_rows = False  # of logits: in some row, no probability reaches one step of int8
+        self.softmax_in_int8 = Noise()  # of logits: what steps of 1/256 would leave of their probabilities
         self.samples = self.count = 0  # the second counts rows
         self.peaks: Array = np.full((), -np.inf)
         self._peak_sums: Array = np.zeros(())
@@ -59,8 +61,10 @@ class Statistics:
         self.tail = max(self.tail, float(shares[shares < shares.amax(-1, True) / 510].sum()) / len(shares))
 
     def add_logits(self, logits: Tensor) -> None:
+        shares = logits.softmax(-1)
+        self.softmax_in_int8.add(shares, (shares * _INT8_STEPS).round() / _INT8_STEPS)
         if logits.shape[-1] > _INT8_STEPS:
-            self.has_flat_rows |= bool((logits.softmax(-1).amax(-1) < 1 / _INT8_STEPS).any())
+            self.has_flat_rows |= bool((shares.amax(-1) < 1 / _INT8_STEPS).any())
 
     def _without_masks(self, rows: Tensor) -> Tensor:
         """Neither an infinity nor a mask's stand-in for one may set a range. A mask lies far below all else."""
@@ -152,7 +156,7 @@ class Observer:
             if value.dtype.is_float and value.type.size and not value.is_constant
             if value in joined or not all(map(only_copies, ops))
         }
-        self._averaged = {op.inputs[0] for op in graph.ops if traits(op).has_weights}
+        self._averaged = {op.inputs[0] for op in graph.ops if traits(op).has_weights or op.kind == Kind.SOFTMAX}
         self._scores = {op.inputs[0] for op in graph.ops if op.kind == Kind.ATTEND} & self.statistics.keys()
         self._logits = {op.inputs[0] for op in graph.ops if op.kind == Kind.SOFTMAX} & self.statistics.keys()
         self._evaluate, self._also, self._count = Evaluator(graph), also, 0

@@ -5,6 +5,7 @@ make: a convolution in front of a ReLU gets the ReLU's range, and saturating doe
 differ, a `requantize` goes between them.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,18 +18,24 @@ from tosac.ir.builder import Builder
 from tosac.ir.grids import Range, grid_for, quantize_constant, range_of, scale_of
 from tosac.ir.primitives import Kind, grid_of, only_copies, traits
 from tosac.passes.groups import Groups
+from tosac.quantize.logits import find_logits
 from tosac.quantize.markers import grid_with_marker, markers_of
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
 from tosac.quantize.observe import Statistics, wide_before_clamp
+from tosac.quantize.probabilities import Probabilities
 from tosac.quantize.ranges import METHODS, where_it_matters
 from tosac.quantize.rules import Precisions, QuantRules
 from tosac.quantize.weights import tame_bias
+from tosac.quantize.zeros import passing_zeros_out
 from tosac_schemas.graph import Array, DType, Graph, Op, Quant, TensorType, Value
 
 Grid = tuple[DType, Quant]
 _LONG_TAIL = 0.03  # losing more than this of the probability is worth a second matrix product
 _NARROWING = 16
 _UNLIKE = 3  # a tensor with readers of its own is not coarsened further than this to share a grid
+_FLAT_DB = 25.0  # A softmax that int8 would leave less of is spread too thinly for it.
+# Logits that have other readers too are not coarsened further than this. No classifier's are so close to zero.
+_MOST_FOR_SHARED_LOGITS = {DType.INT8: 16, DType.INT16: 1024}
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,13 @@ class Evidence:
     tied: Sequence[tuple[Value, Value]] = ()  # a state's input and output
     units: Collection[Value] = ()  # ports that span -1 to 1, whatever was seen
     pinned: Mapping[Value, Grid] = field(default_factory=dict)  # where several methods must agree
+    probabilities: Probabilities = field(default_factory=Probabilities)
+
+    def returns_a_flat_softmax(self, graph: Graph) -> bool:
+        """One that no class stands out of, as a heat map or the weights of attention."""
+        softmaxes = (op for op in graph.ops if op.kind == Kind.SOFTMAX and op.output in self.probabilities.sources)
+        seen = (self.statistics.get(op.inputs[0]) for op in softmaxes)
+        return any(each and each.softmax_in_int8.db < _FLAT_DB for each in seen)
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,7 @@ class Quantized:
     values: Mapping[Value, Value]  # for each tensor of the float graph, its counterpart
     crowded: Sequence[tuple[Op, float]]  # joins whose operands differ widely in range, and by what factor
     input_means: Mapping[Value, Array] = field(default_factory=dict)  # by channel, for each layer's result
+    keeping_zeros: Collection[Value] = ()  # the results of layers in which a bias of zero must stay zero
 
 
 class Quantizer:
@@ -71,6 +86,8 @@ class Quantizer:
         self.builder = Builder()
         self.values: dict[Value, Value] = {}
         self.input_means: dict[Value, Array] = {}
+        self.passing_zeros_out = passing_zeros_out(graph)
+        self.keeping_zeros: set[Value] = set()
         self.converted: dict[tuple[Value, Grid], Value] = {}
         self.tables: dict[Value, Value] = {}  # as a lookup reads them, for a product that is tied to it
         self.ranges: dict[tuple[Statistics | Value, DType], Range] = {}
@@ -92,7 +109,8 @@ class Quantizer:
             self._rebuild(op)
         tied = {leaving: self._grid(entering) for entering, leaving in self.evidence.tied}
         outputs = [self._on_grid(value, tied.get(value) or self._grid(value)) for value in self.graph.outputs]
-        return Quantized(self.builder.graph(inputs, outputs), self.values, self.crowded, self.input_means)
+        graph = self.builder.graph(inputs, outputs)
+        return Quantized(graph, self.values, self.crowded, self.input_means, self.keeping_zeros)
 
     # Which tensors share a grid.
 
@@ -143,11 +161,26 @@ class Quantizer:
     def _choose_widths(self) -> set[Value]:
         """The groups that an operator with 16-bit activations makes or reads."""
         wide = [op for op in self.ops if self.precisions.of(op).activations is DType.INT16]
-        return {self.groups.find(value) for op in wide for value in (*_reals(op), op.output)}
+        values = [value for op in wide for value in (*_reals(op), op.output)]
+        if not self.rules.one_width and self.evidence.returns_a_flat_softmax(self.graph):
+            # Only 16 bits both hold its small probabilities and reach 1.
+            makers = [op for op in self.ops if op.output in self.evidence.probabilities.ranges]
+            values += [op.output for op in makers] if all(map(self.takes_int16, makers)) else []
+        return set(map(self.groups.find, values))
 
     # What each grid covers.
 
     def _range(self, value: Value, width: DType) -> Range:
+        probabilities = self.evidence.probabilities
+        if value not in probabilities.ranges:
+            return self._calibrated(value, width)
+        bounds = probabilities.ranges[value]
+        if value in probabilities.mixed:
+            return bounds | self._calibrated(value, width)
+        seen = self._seen(value)  # It may hold a filler, but needs no headroom.
+        return bounds | METHODS["minmax"](seen, width) if seen else bounds
+
+    def _calibrated(self, value: Value, width: DType) -> Range:
         key = self.evidence.statistics.get(value, value), width
         if key not in self.ranges:
             seen = self._seen(value)
@@ -173,12 +206,32 @@ class Quantizer:
 
     def _is_whole(self, value: Value) -> bool:
         seen = self.evidence.statistics.get(value)
+        if value in self.evidence.probabilities.ranges:  # Calibration may have seen only certainties.
+            return False
         return seen is not None and seen.is_whole and bool(seen.peaks.any()) and value not in self.masked
+
+    def _logit_ranges(self, width: DType) -> dict[Value, Range]:
+        """What each logit must cover beyond its calibrated range, for a probability to reach 0 and 1."""
+        logits = find_logits(self.graph, self.evidence.probabilities.sources, self.evidence.statistics, width)
+        groups = set(map(self.groups.find, logits.ranges))
+        shared: dict[Value, float] = {}  # by group, the span that its other readers need
+        for value, readers in self.readers.items():
+            group = self.groups.find(value)
+            if group not in groups or value in self.evidence.probabilities.ranges:
+                continue
+            if any(op not in logits.readers and not self._copies_within(op, group) for op in readers):
+                shared[group] = max(shared.get(group, 0.0), self._range(value, width).span)
+        most = {group: span * _MOST_FOR_SHARED_LOGITS[width] for group, span in shared.items() if span}
+        return {v: r for v, r in logits.ranges.items() if r.span <= most.get(self.groups.find(v), math.inf)}
+
+    def _copies_within(self, reader: Op | None, group: Value) -> bool:
+        return reader is not None and only_copies(reader) and self.groups.find(reader.output) is group
 
     def _choose_grids(self, wide: set[Value]) -> dict[Value, Grid]:
         needs: defaultdict[Value, list[Range]] = defaultdict(list)
         asked: defaultdict[Value, set[Grid]] = defaultdict(set)
         symmetric, fractional, markers = set[Value](), set[Value](), dict[Value, float]()
+        logit_ranges = functools.cache(self._logit_ranges)
         for value in reversed([*self.graph.inputs, *self.producers]):
             readers = self.readers[value]
             if not value.dtype.is_float:
@@ -188,8 +241,9 @@ class Quantizer:
             for op in dict.fromkeys(readers):
                 if op and op.kind == Kind.REQUANTIZE:
                     asked[group].add(grid_of(op))
-                elif not (op and only_copies(op) and self.groups.find(op.output) is group):
+                elif not self._copies_within(op, group):
                     covered = self._with_mask(value, width)
+                    covered |= logit_ranges(width).get(value, covered)
                     later = needs.get(self.groups.find(op.outputs[0]), ()) if op else ()
                     if op and not self._is_whole(value):
                         covered = where_it_matters(op, covered, max((r.span for r in later), default=math.inf), width)
@@ -273,6 +327,8 @@ class Quantizer:
         self.values[op.output] = self._convert(result, grid)
         if traits(op).has_weights and seen and seen.mean is not None:
             self.input_means[result] = seen.mean
+            if op.output in self.passing_zeros_out:
+                self.keeping_zeros.add(result)
 
     def _operands(self, op: Op) -> tuple[list[Value], DType]:
         """An operator works in 16 bits if it was asked to, or if an operand has them and the target agrees."""

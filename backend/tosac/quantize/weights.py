@@ -1,7 +1,7 @@
 """Rounding the layers' weights: symmetric, with a scale for each output channel."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -39,6 +39,7 @@ def round_weights(
     means: Mapping[Value, Array],
     rounding: Rounding,
     coarse: Mapping[Value, Array],
+    keeping_zeros: Collection[Value] = (),
 ) -> Graph:
     """`scales` are those that the program has chosen, by node, and `coarse` the least for each weight's channels.
 
@@ -47,11 +48,19 @@ def round_weights(
     def rounded(op: Op) -> Op:
         stored, per_tensor = scales.get(op.origin.node), op.kind in rules.per_tensor_weights
         mean = means.get(op.output) if stored is None else None
-        return _round_layer(
+        layer = _round_layer(
             op, precisions.of(op).weights, per_tensor, stored, mean, rounding, coarse.get(op.inputs[1], 0.0)
         )
+        return _with_zero_biases_of(op, layer) if op.output in keeping_zeros else layer
 
     return replace(graph, ops=tuple(rounded(op) if traits(op).has_weights else op for op in graph.ops))
+
+
+def _with_zero_biases_of(original: Op, layer: Op) -> Op:
+    """The correction for drift suits the usual input. Where the input is all zeros, it would be the whole result."""
+    x, weight, bias = layer.inputs
+    offsets = np.where(original.inputs[2].data == 0, 0, bias.data)
+    return replace(layer, inputs=(x, weight, constant(offsets, DType.FP32)))
 
 
 def _round_layer(

@@ -25,7 +25,8 @@ _KEPT_SAMPLES = 2  # They are run from the first state, and many might fill a ca
 
 def calibrated(analyses: Mapping[str, Analysis], calls: Iterable[Call]) -> dict[str, Analysis]:
     options = next(iter(analyses.values())).options
-    observers = {name: Observer(a.graph, options.calibration_method == "percentile") for name, a in analyses.items()}
+    keeps_rows = options.calibration_method == "percentile"
+    observers = {name: Observer(each.graph, keeps_rows, each.watch_ports) for name, each in analyses.items()}
     states, firsts = dict[str, Tensor](), {name: list[Sample]() for name in analyses}
     for call in calls:
         buffers = analyses[call.method].model.states

@@ -19,6 +19,7 @@ from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build
 from tosac.compiler.placement import Placer
 from tosac.compiler.precisions import overrides_of_each
+from tosac.compiler.scores import Change, keeping_scores
 from tosac.compiler.tied_tables import is_as_good, sharing_tables
 from tosac.ir.model import Model, Rejections
 from tosac.runtime.report import Report
@@ -101,11 +102,15 @@ def _analyses(
     on_host: Mapping[str, Rejections],
 ) -> dict[str, Analysis]:
     def analyzed(placers: Mapping[str, Placer]) -> dict[str, Analysis]:
-        found = {}
-        for name, model in models.items():
-            with in_method(name):
-                found[name] = replace(analyze(model, placers[name], None, options, on_host[name]), shares_states=True)
-        return calibrated(found, calls) if calls else found
+        def with_changes(changes: Mapping[str, Change]) -> dict[str, Analysis]:
+            found = {}
+            for name, model in models.items():
+                with in_method(name):
+                    alone = analyze(model, placers[name], None, options, on_host[name], *changes.get(name, Change()))
+                found[name] = replace(alone, shares_states=True)
+            return calibrated(found, calls) if calls else found
+
+        return keeping_scores(with_changes({}), with_changes).analyses
 
     overrides = overrides_of_each(options.overrides, models)
     plain = {

@@ -1,0 +1,104 @@
+"""A softmax or a sigmoid that is written out, found as one operator. Its inner tensors then need no calibrated ranges.
+
+exp(x) / sum(exp(x)),  exp(log_softmax(x))  and  exp(x - logsumexp(x))      become      softmax(x)
+1 / (1 + exp(-x))  and  exp(x) / (1 + exp(x))                           become      sigmoid(x)
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from tosac.ir.builder import Rebuilder, as_pass
+from tosac.ir.evaluate import is_scalar
+from tosac.ir.expr import Expr
+from tosac.ir.primitives import Kind
+from tosac_schemas.graph import Op, Value
+
+Makers = Mapping[Value, Op]
+
+
+class _Softmax(NamedTuple):
+    logits: Value
+    axis: int
+
+
+@as_pass
+def find_softmaxes(new: Rebuilder, op: Op, takes: Callable[[Op], bool]) -> Expr | None:
+    found = None
+    if op.kind == Kind.DIV:
+        found = _as_a_quotient(op, new.makers)
+    if op.kind == Kind.EXP:
+        found = _as_an_exponential(op, new.makers)
+    if found is None:
+        return None
+    logits = _without_offset(found, new.makers)
+    result = new[logits].move(found.axis, -1).op(Kind.SOFTMAX)
+    if result.is_constant or not takes(new.producers[result.value]):
+        return None
+    return result.move(-1, found.axis)
+
+
+@as_pass
+def find_sigmoids(new: Rebuilder, op: Op) -> Expr | None:
+    addition = _made_by(op.inputs[-1], Kind.ADD, new.makers) if op.kind in (Kind.RECIPROCAL, Kind.DIV) else None
+    if addition is None:
+        return None
+    terms = [value for value in addition.inputs if not _is_one(value)]
+    exponential = _made_by(terms[0], Kind.EXP, new.makers) if len(terms) == 1 else None
+    if exponential is None:
+        return None
+    x = new[exponential.inputs[0]]
+    if op.kind == Kind.RECIPROCAL or _is_one(op.inputs[0]):
+        return (-x).op(Kind.SIGMOID)
+    return x.op(Kind.SIGMOID) if op.inputs[0] is exponential.output else None
+
+
+def _is_one(value: Value) -> bool:
+    return is_scalar(value) and value.data.item() == 1
+
+
+def _made_by(value: Value, kind: Kind, makers: Makers) -> Op | None:
+    op = makers.get(value)
+    return op if op and op.kind == kind else None
+
+
+def _behind_a_total(total: Value, makers: Makers) -> _Softmax | None:
+    """x, if `total` is the sum of exp(x) along one axis."""
+    summing = _made_by(total, Kind.SUM, makers)
+    if summing is None or len(summing.attrs["axes"]) != 1:
+        return None
+    exponential = _made_by(summing.inputs[0], Kind.EXP, makers)
+    return _Softmax(exponential.inputs[0], summing.attrs["axes"][0]) if exponential else None
+
+
+def _as_a_quotient(op: Op, makers: Makers) -> _Softmax | None:
+    found = _behind_a_total(op.inputs[1], makers)
+    exponential = _made_by(op.inputs[0], Kind.EXP, makers)
+    return found if found and exponential and exponential.inputs[0] is found.logits else None
+
+
+def _as_an_exponential(op: Op, makers: Makers) -> _Softmax | None:
+    difference = _made_by(op.inputs[0], Kind.SUB, makers)
+    if difference is None:
+        return None
+    x, total = difference.inputs
+    peak = None
+    if addition := _made_by(total, Kind.ADD, makers):  # logsumexp takes the peak off, and adds it again
+        total, peak = addition.inputs
+    logarithm = _made_by(total, Kind.LOG, makers)
+    found = _behind_a_total(logarithm.inputs[0], makers) if logarithm else None
+    if found is None:
+        return None
+    if peak is None:
+        return found if found.logits is x else None
+    shift = _made_by(found.logits, Kind.SUB, makers)
+    return found if shift and shift.inputs == (x, peak) and peak.shape[found.axis] == 1 else None
+
+
+def _without_offset(found: _Softmax, makers: Makers) -> Value:
+    """A softmax takes each row's maximum off by itself."""
+    shift = _made_by(found.logits, Kind.SUB, makers)
+    if shift is None or shift.inputs[1].is_constant:
+        return found.logits
+    x, offset = shift.inputs
+    is_peak = offset in makers and makers[offset].kind in (Kind.AMAX, Kind.CLAMP)
+    return x if is_peak and offset.shape[found.axis] == 1 and x.shape == found.logits.shape else found.logits
