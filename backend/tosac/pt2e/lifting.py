@@ -51,11 +51,27 @@ def _is_counter(node: Node) -> bool:
     return written is not None and written.op == "get_attr" and len(written.users) + len(node.users) == 1
 
 
+def _states(model: GraphModule) -> set[Any]:
+    """The targets of the nodes that are written back to."""
+    return {node.all_input_nodes[0].target for node in model.graph.nodes if _is_write_back(node)}
+
+
+def shield_states(model: GraphModule) -> None:
+    """`convert_pt2e` takes a state for a constant where it is read as an item of a list, so a copy goes there."""
+    states = _states(model)
+    for state in [node for node in model.graph.find_nodes(op="get_attr") if node.target in states]:
+        for reader in [user for user in state.users if state not in user.args]:
+            with model.graph.inserting_before(reader):
+                copy = model.graph.call_function(torch.ops.aten.clone.default, (state,))
+            copy.meta = {**reader.meta, "val": state.meta["val"]}
+            reader.replace_input_with(state, copy)
+
+
 def lift(model: GraphModule, only: Sequence[Node] = ()) -> ExportedProgram:
     """The model as it will run in eval mode, with its tensors as constants. Or `only` a node and its constants."""
     nodes = list(only or model.graph.nodes)
     updates = [node for node in nodes if _is_write_back(node)]
-    states = {node.all_input_nodes[0].target for node in updates}
+    states = _states(model)
     calls = [n for n in nodes if n.op == "call_function" and n not in updates and not _is_counter(n)]
     results = only[-1:] or [*model.graph.output_node().all_input_nodes, *(n.all_input_nodes[-1] for n in updates)]
     results = [node.all_input_nodes[-1] if node in updates else node for node in results]

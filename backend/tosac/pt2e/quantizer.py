@@ -20,7 +20,7 @@ from tosac.passes.groups import Groups
 from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms, standardize_epsilons
 from tosac.pt2e.decompositions import WRITTEN_OUT, replace_node, write_out
 from tosac.pt2e.equalizing import GAINS, connect_observers, mark_groups
-from tosac.pt2e.lifting import is_real, lift, without_in_place_writes
+from tosac.pt2e.lifting import is_real, lift, shield_states, without_in_place_writes
 from tosac.pt2e.observers import activation_spec, weight_spec
 from tosac.pt2e.survey import Survey, computes
 from tosac.targets import get_target
@@ -62,6 +62,7 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         self._training = not is_post_training(model)
         model = without_in_place_writes(model)
+        shield_states(model)
         if self._training:
             standardize_epsilons(model)
             shield_batch_norms(model)
