@@ -24,6 +24,7 @@ class Grid:
     zero_point: Array
     dtype: torch.dtype
     axis: int = 0
+    levels: tuple[int, int] | None = None  # the least and the greatest integer, if the file's type is narrower
 
     def is_like(self, other: Grid) -> bool:
         pairs = (self.scale, other.scale), (self.zero_point, other.zero_point)
@@ -42,7 +43,8 @@ class Grid:
         """Of a constant."""
         scale, zero_point = (self._along(each, reals.ndim).float() for each in (self.scale, self.zero_point))
         limits = torch.iinfo(self.dtype)
-        return ((reals.float() / scale).round().double() + zero_point).clamp(limits.min, limits.max).to(self.dtype)
+        least, greatest = self.levels or (limits.min, limits.max)
+        return ((reals.float() / scale).round().double() + zero_point).clamp(least, greatest).to(self.dtype)
 
     def _signed(self) -> tuple[float, int, int, int, torch.dtype]:
         """Unsigned levels become the signed ones that stand for the same numbers."""
@@ -52,7 +54,8 @@ class Grid:
         dtype = torch.int8 if is_unsigned else self.dtype
         require(dtype in (torch.int8, torch.int16), f"its activations are {self.dtype}", "use 8 bits, or signed 16")
         zero_point, limits = int(self.zero_point.item()) - _UNSIGNED_OFFSET * is_unsigned, torch.iinfo(dtype)
-        return float(self.scale.item()), zero_point, limits.min, limits.max, dtype
+        least, greatest = self.levels or (limits.min, limits.max)
+        return float(self.scale.item()), zero_point, least, greatest, dtype
 
     def snap(self, x: Tensor) -> Tensor:
         """To the nearest reals on the grid."""

@@ -24,6 +24,7 @@ from tosac_schemas.graph import Array
 Ints = Sequence[int]
 Operator = Callable[..., Any]
 MOST_STEPS = 50_000
+NARROW_INTEGERS = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
 
 
 @dataclass(eq=False)
@@ -32,12 +33,17 @@ class Known:
 
     example: Tensor
     stored: tuple[Tensor, Grid] | None = None
+    narrow_type: str = ""  # the file's own, such as int4, if `example` has a wider one
 
     @classmethod
     def of(cls, array: Any) -> Known:
         array = np.array(array, order="C")
-        is_exotic_float = array.dtype.kind == "V" and "float" in array.dtype.name
-        return cls(torch.from_numpy(array.astype(np.float32) if is_exotic_float else array))
+        name = array.dtype.name
+        if name in NARROW_INTEGERS:
+            return cls(torch.from_numpy(array.astype(np.int8)), narrow_type=name)
+        if "float" in name and name not in ("float16", "float32", "float64"):
+            return cls(torch.from_numpy(array.astype(np.float32)), narrow_type=name)
+        return cls(torch.from_numpy(array))
 
     @classmethod
     def dequantized(cls, integers: Tensor, grid: Grid) -> Known:

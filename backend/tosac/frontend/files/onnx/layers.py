@@ -65,6 +65,11 @@ def _transposed(
         if output_shape or auto_pad.startswith("SAME"):
             whole = stride * (size - 1) + extra + (window.kernel[axis] - 1) * window.dilations[axis] + 1
             total = whole - (output_shape[axis - len(sizes)] if output_shape else size * stride)
+            require(
+                total >= 0 or output_shape,
+                "its padding is SAME and its kernel is shorter than its stride, which runtimes take in different ways",
+                "give it explicit pads and output_padding",
+            )
             before = max(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
             after = total - before
         pads.append((before, after - extra))

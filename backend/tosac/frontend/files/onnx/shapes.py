@@ -75,12 +75,17 @@ def _split(x: Tensor, split: Ints | None = None, *, outputs: int, axis: int = 0,
     return x.split(list(split) if split else math.ceil(x.shape[axis] / (num_outputs or outputs)), axis)
 
 
+_WITHOUT_END = (2**31 - 1, 2**63 - 1)  # ONNX Runtime takes these for the far end in either direction.
+
+
 @operator("Slice")
 def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     for start, end, axis, step in zip(
         starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
     ):
         size = x.shape[axis]
+        if step < 0 and end in _WITHOUT_END:
+            end = -size - 1
         x = common.sliced(x, axis % x.ndim, range(size)[max(start, -size) : end : max(min(step, size + 1), -size - 1)])
     return x
 
@@ -117,7 +122,11 @@ def _pad(
     given = {axis % x.ndim: (pads[i], pads[count + i]) for i, axis in enumerate(axes or range(count))}
     pairs = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
     check_size("its result", [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)], x.dtype.itemsize)
-    return common.padded(x, pairs, value or 0) if mode == "constant" else common.mirrored(x, pairs, mode)
+    if mode == "constant":
+        return common.padded(x, pairs, value or 0)
+    # ONNX Runtime cuts first, and then repeats what is left.
+    x = common.padded(x, [(min(before, 0), min(after, 0)) for before, after in pairs])
+    return common.mirrored(x, [(max(before, 0), max(after, 0)) for before, after in pairs], mode)
 
 
 @operator("DepthToSpace")

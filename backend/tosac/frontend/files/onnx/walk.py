@@ -19,7 +19,7 @@ from tosac.frontend.files.onnx import OPERATORS, arithmetic, layers, recurrent, 
 from tosac.frontend.files.onnx.resize import resize
 from tosac.frontend.files.onnx.types import dtype_of
 from tosac.frontend.files.source import check_size, reading
-from tosac.frontend.files.tape import Held, Known, Tape, Varying, known
+from tosac.frontend.files.tape import NARROW_INTEGERS, Held, Known, Tape, Varying, known
 from tosac_schemas.errors import Unsupported, require
 
 OWN_DOMAINS = ("", "ai.onnx")
@@ -44,11 +44,22 @@ def constant_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Known:
     if isinstance(tensor, onnx.TensorProto):
         array = numpy_helper.to_array(tensor)
         require(array.dtype.kind not in "OSU", "tosac has no tensors of text")
-        return Known.of(array.astype(np.int8) if array.dtype.name in ("int4", "uint4") else array)
+        return Known.of(array)
     values, places = numpy_helper.to_array(tensor.values), numpy_helper.to_array(tensor.indices)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
     return Known.of(dense)
+
+
+def _name_of_levels(grid: Grid) -> str:
+    return next((name for name, levels in NARROW_INTEGERS.items() if levels == grid.levels), "")
+
+
+def _narrow_type(value: Value | None) -> str:
+    """The file's type for a tensor that is held in a wider one."""
+    if isinstance(value, OnGrid):
+        return _name_of_levels(value.grid)
+    return value.narrow_type if isinstance(value, Known) else ""
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
@@ -93,6 +104,8 @@ class Walk:
         outputs = []
         for output in graph.output:
             with reading(self._tape, output.name, "output"):
+                narrow = _narrow_type(scope[output.name])
+                require(outer or narrow not in NARROW_INTEGERS, f"tosac has no tensors of the type {narrow}")
                 outputs.append(self._held(scope[output.name]))
         return outputs
 
@@ -110,6 +123,8 @@ class Walk:
         values = [scope[name] if name else None for name in _without_absent(node.input)]
         if is_quantization:
             return [self._quantization(kind, values, attributes)]
+        if kind == "CastLike":
+            require(not _narrow_type(values[1]), f"tosac has no tensors of the type {_narrow_type(values[1])}")
         operands = [None if value is None else self._held(value) for value in values]
         if kind in ("If", "Loop", "Scan"):
             results: Sequence[Held] = getattr(self, f"_{kind.lower()}")(operands, attributes, scope)
@@ -121,9 +136,11 @@ class Walk:
             raise Unsupported("tosac does not know this operator", _IN_INTEGERS * works_in_integers)
         context = {"opset": self._opset, "outputs": len(_without_absent(node.output))}
         wanted = inspect.signature(OPERATORS[kind]).parameters
-        return self._tape.call(
-            OPERATORS[kind], *operands, **attributes, **{k: v for k, v in context.items() if k in wanted}
-        )
+        context = {name: given for name, given in context.items() if name in wanted}
+        results = self._tape.call(OPERATORS[kind], *operands, **attributes, **context)
+        if values and kind != "Cast" and isinstance(results[0], Known):  # A zero point keeps its type when reshaped.
+            results[0].narrow_type = _narrow_type(values[0])
+        return results
 
     def _special(self, kind: str, operands: Operands, attributes: Mapping[str, Any]) -> Held | None:
         """Those that go by an operand's type, or by whether it is a constant."""
@@ -159,12 +176,18 @@ class Walk:
         zero_points = known(offset, "zero point") if offset else np.zeros(scales.shape, int)
         require(zero_points.dtype.kind in "iu", "it quantizes to floats")
         if kind == "QuantizeLinear":
-            dtype = (
-                offset.example.dtype if offset else dtype_of(attributes.get("output_dtype") or onnx.TensorProto.UINT8)
-            )
-            grid, reals = Grid(scales, zero_points, dtype, attributes.get("axis", 1)), self._held(x)
+            number = attributes.get("output_dtype") or onnx.TensorProto.UINT8
+            narrow = _narrow_type(offset) if offset else onnx.TensorProto.DataType.Name(number).lower()
+            if narrow in NARROW_INTEGERS:
+                dtype = torch.int8
+            elif offset:
+                dtype = offset.example.dtype
+            else:
+                dtype = dtype_of(number)
+            grid = Grid(scales, zero_points, dtype, attributes.get("axis", 1), NARROW_INTEGERS.get(narrow))
+            reals = self._held(x)
             if isinstance(reals, Known):
-                return Known(grid.to_integers(reals.example))
+                return Known(grid.to_integers(reals.example), narrow_type=_name_of_levels(grid))
             return OnGrid(self._tape.one(grid.snap, reals), grid)
         dtype = x.grid.dtype if isinstance(x, OnGrid) else x.example.dtype
         require(not dtype.is_floating_point, "it dequantizes floats")

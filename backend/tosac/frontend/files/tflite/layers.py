@@ -33,6 +33,7 @@ operator.binary({name: getattr(torch, name.lower()) for name in _AS_IN_PYTORCH.s
 operator.binary(
     {"DIV": common.divide, "FLOOR_DIV": torch.floor_divide, "FLOOR_MOD": torch.remainder, "EQUAL": torch.eq}
 )
+operator.binary({"BITWISE_XOR": torch.bitwise_xor})
 operator.binary({"SQUARED_DIFFERENCE": lambda a, b: (a - b).square(), "PRELU": common.prelu})
 
 

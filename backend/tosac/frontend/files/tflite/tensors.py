@@ -25,9 +25,14 @@ _TYPES = names_of(schema.TensorType)
 
 def dtype_of(number: int) -> torch.dtype:
     name = _TYPES.get(number, str(number))
-    require(name in (*_PLAIN_TYPES, "INT4"), f"tosac has no tensors of the type {name}")
-    dtype: torch.dtype = getattr(torch, "int8" if name == "INT4" else name.lower())
+    require(name != "INT4", "only its constants may be int4", "quantize activations to 8 or 16 bits")
+    require(name in _PLAIN_TYPES, f"tosac has no tensors of the type {name}")
+    dtype: torch.dtype = getattr(torch, name.lower())
     return dtype
+
+
+def _stored_dtype(tensor: Any) -> torch.dtype:
+    return torch.int8 if tensor.type == schema.TensorType.INT4 else dtype_of(tensor.type)
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
@@ -35,7 +40,7 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
 
 
 def grid_of(tensor: Any) -> Grid | None:
-    quantization = tensor.quantization
+    quantization = None if tensor.type == schema.TensorType.RESOURCE else tensor.quantization
     if (
         quantization is None
         or quantization.scale is None
@@ -44,16 +49,18 @@ def grid_of(tensor: Any) -> Grid | None:
     ):
         require(quantization is None or not quantization.detailsType, "it has a scale for each block")
         return None
-    dtype, scale = dtype_of(tensor.type), np.array(quantization.scale)
+    dtype, scale = _stored_dtype(tensor), np.array(quantization.scale)
     zero_point = np.resize(np.array(0 if quantization.zeroPoint is None else quantization.zeroPoint), scale.shape)
     axis = (
         quantization.quantizedDimension if len(shape_of(tensor)) > 1 else 0
     )  # Some converters give a bias its weights' axis.
-    return None if dtype.is_floating_point else Grid(scale, zero_point, dtype, axis)
+    if dtype not in (torch.int8, torch.uint8, torch.int16):  # Kernels take wider integers for plain ones.
+        return None
+    return Grid(scale, zero_point, dtype, axis)
 
 
 def constant_of(tensor: Any, data: bytes) -> Known:
-    shape, dtype = shape_of(tensor), torch.zeros(0, dtype=dtype_of(tensor.type)).numpy().dtype
+    shape, dtype = shape_of(tensor), torch.zeros(0, dtype=_stored_dtype(tensor)).numpy().dtype
     check_size("a constant", shape, 4)
     values = np.frombuffer(data, dtype)
     if _TYPES[tensor.type] == "INT4":

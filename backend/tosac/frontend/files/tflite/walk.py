@@ -12,11 +12,17 @@ from tosac.frontend.files import resampling
 from tosac.frontend.files.source import reading
 from tosac.frontend.files.tape import Held, Known, Tape, Varying, known
 from tosac.frontend.files.tflite import OPERATORS, layers, shapes  # noqa: F401 (they register)
+from tosac.frontend.files.tflite.scales import as_the_kernel_reads, check_same_scales, held_as
 from tosac.frontend.files.tflite.tensors import constant_of, dtype_of, grid_of, names_of, shape_of
 from tosac_schemas.errors import Unsupported, require
 
 _BUILTINS, _ACTIVATIONS = names_of(schema.BuiltinOperator), names_of(schema.ActivationFunctionType)
 _LSTM, _LSTM_STATES = "UNIDIRECTIONAL_SEQUENCE_LSTM", slice(18, 20)
+_CALLED = {
+    "IF": ("thenSubgraphIndex", "elseSubgraphIndex"),
+    "WHILE": ("condSubgraphIndex", "bodySubgraphIndex"),
+    "STABLEHLO_COMPOSITE": ("decompositionSubgraphIndex",),
+}
 _MOST_TURNS, _DEEPEST = 4096, 16
 
 
@@ -34,6 +40,7 @@ class Walk:
         self._tape, self._model, self._data, self._depth = tape, model, data, 0
         self._is_initializing = False
         self._handles: dict[Held, str] = {}
+        self._variable_tensors: dict[str, Any] = {}
         self.states: dict[str, tuple[Varying, Held]] = {}
 
     def subgraph(self, number: int, inputs: Sequence[Held]) -> list[Held]:
@@ -54,14 +61,19 @@ class Walk:
             kind, made = self._kind(op), indices(op.outputs)
             with reading(self._tape, (made and name_of(graph.tensors[made[0]])) or f"operator {position}", kind):
                 operands = [None if index < 0 else value(index) for index in indices(op.inputs)]
-                results = self._operator(kind, op, operands, graph.tensors[made[0]] if made else None)
+                taken = [None if index < 0 else graph.tensors[index] for index in indices(op.inputs)]
+                given = [graph.tensors[index] for index in made]
+                self._check_tensors(kind, op, operands, taken, given)
+                result = given[0] if given else None
+                operands = as_the_kernel_reads(self._tape, kind, operands, taken, result)
+                results = self._operator(kind, op, operands, result)
+                results = self._activated(kind, op, results, taken)
                 if kind == _LSTM:
                     require(not grid_of(graph.tensors[made[0]]), "it is quantized", "use the float file")
                     for index, last in zip(indices(op.inputs)[_LSTM_STATES], results[1:], strict=True):
                         self.states[f"{number}_{index}"] = self.states[f"{number}_{index}"][0], last
-                values |= {
-                    i: self._on_grid(y, graph.tensors[i]) for i, y in zip(made, results[: len(made)], strict=True)
-                }
+                for index, y in zip(made, results[: len(made)], strict=True):
+                    values[index] = held_as(self._tape, y, grid_of(graph.tensors[index]))
         self._depth -= 1
         with reading(self._tape, f"of subgraph {number}", "output"):
             return list(map(value, indices(graph.outputs)))
@@ -80,10 +92,34 @@ class Walk:
             self.states[name] = (first := Varying(initial)), first
         return self.states[name][1]
 
-    def _on_grid(self, y: Held, tensor: Any) -> Held:
-        grid = None if tensor.type == schema.TensorType.RESOURCE else grid_of(tensor)
-        is_new = isinstance(y, Varying) and y.example.is_floating_point()
-        return self._tape.one(grid.snap, y) if grid and is_new else y
+    def _check_tensors(self, kind: str, op: Any, operands: Sequence[Any], taken: list[Any], given: list[Any]) -> None:
+        is_narrow = kind != "DENSIFY" and any(tensor.type == schema.TensorType.INT4 for tensor in given)
+        require(not is_narrow, "its result is int4", "quantize activations to 8 or 16 bits")
+        if kind in ("ASSIGN_VARIABLE", "READ_VARIABLE"):
+            tensor = (*taken, *given)[1]
+            first = self._variable_tensors.setdefault(self._handles[operands[0]], tensor)
+            check_same_scales([first], [tensor])
+        if kind in _CALLED:
+            options = op.builtinOptions or op.builtinOptions2
+            passed = taken[1:] if kind == "IF" else taken
+            for field in _CALLED[kind]:
+                graph = self._model.subgraphs[getattr(options, field)]
+                check_same_scales(passed, [graph.tensors[index] for index in indices(graph.inputs)])
+                if field != "condSubgraphIndex":
+                    check_same_scales(given, [graph.tensors[index] for index in indices(graph.outputs)])
+        if kind == "WHILE":
+            check_same_scales(taken, given)
+
+    def _activated(self, kind: str, op: Any, results: Sequence[Held], taken: Sequence[Any]) -> Sequence[Held]:
+        """Kernels skip a fused activation that is no clamp, but for that of float inputs and integer weights."""
+        activation = _ACTIVATIONS[getattr(op.builtinOptions, "fusedActivationFunction", 0)]
+        if activation == "NONE" or kind == _LSTM:
+            return results
+        is_hybrid = kind == "FULLY_CONNECTED" and grid_of(taken[0]) is None and grid_of(taken[1]) is not None
+        if not activation.startswith("RELU") and not is_hybrid:
+            return results
+        require(activation in OPERATORS, f"tosac does not know its fused activation, {activation}")
+        return self._tape.call(OPERATORS[activation], *results)
 
     def _kind(self, op: Any) -> str:
         code = self._model.operatorCodes[op.opcodeIndex]
@@ -102,9 +138,7 @@ class Walk:
             raise Unsupported("tosac does not know this operator", advice)
         wanted = inspect.signature(OPERATORS[kind]).parameters
         context = {name: given for name, given in (("o", options), ("result", result)) if name in wanted}
-        results = self._tape.call(OPERATORS[kind], *operands, **context)
-        activation = _ACTIVATIONS[getattr(options, "fusedActivationFunction", 0)]
-        return results if activation == "NONE" or kind == _LSTM else self._tape.call(OPERATORS[activation], *results)
+        return self._tape.call(OPERATORS[kind], *operands, **context)
 
     def _special(self, kind: str, options: Any, operands: Sequence[Any], result: Any) -> Sequence[Held] | None:
         match kind:
