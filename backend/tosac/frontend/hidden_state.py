@@ -1,152 +1,176 @@
-"""Finding state that a module keeps in plain attributes. torch.export would freeze it at its first value.
+"""State that torch.export would freeze at its first value. It is moved into buffers, or refused by name."""
 
-Many modules write to an attribute without harm, as a cache or a record. So a copy is run, and an attribute counts as
-state only if putting its new value into a fresh copy changes the result.
-"""
-
-import contextlib
-from collections import deque
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.export import ExportedProgram
 
-from tosac.frontend.copies import call, copy_of
-from tosac.frontend.rebinding import write_in_place
+from tosac.frontend.isolation import attributes_restored
+from tosac.frontend.probing import Probe, agree
+from tosac.frontend.rebinding import Link, add_link, links_of, owner_of, write_in_place
+from tosac.frontend.snapshots import Place, SavedTensor, Variable
 from tosac_schemas.errors import TosacError
 
-_PYTORCHS_OWN = frozenset(vars(nn.Module()))
-_DEEPEST = 6
-_FIRST_SEED = 1
-_LATER_COUNTS = (1, 2, 3, 100_003)  # A counter may matter only at some of its values.
+_ADVICE = "Keep it in a tensor of a fixed shape from register_buffer, or pass it in and return it."
+_MOST_COMPARED_CALLS = 32
 
 
-def expose_hidden_state(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int = 0) -> None:
-    """Makes a buffer of each such attribute that is a tensor of fixed shape. The caller must undo that.
+class HiddenState:
+    """Finds a module's state by running it. The caller must undo what the methods do to the module.
 
     The user's own modules lie `depth` names below `module`.
     """
 
-    probe = _Probe(module, args, kwargs)
+    def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int = 0) -> None:
+        self._module = module
+        self._depth = depth
+        self._probe = Probe(module, args, kwargs)
+        self._buffers = {Variable(name) for name in _buffer_names(module)}
+        self._fixed_buffers = {each for each in self._buffers if self._keeps_its_type(Place(each))}
+        written = {place.variable for place in self._probe.written}
+        self._state = self._probe.state(known=written & self._fixed_buffers)
 
-    def hidden() -> dict[str, Any]:
-        with contextlib.suppress(Exception):  # Export will say what is wrong with a model that does not run.
-            return probe.state()
-        return {}
+    def expose(self) -> None:
+        """Gives a buffer to each tensor of state that has none."""
+        places = [place for place in self._probe.written if place.variable in self._state]
+        places.sort(key=repr)
+        if stuck := sorted({place.variable for place in places if not self._can_be_carried(place)}):
+            raise self._refusal(stuck)
+        if not self._probe.is_repeatable:
+            raise TosacError(
+                "The model gives other results when the same calls are repeated. So it keeps state outside its own "
+                f"attributes, as in an iterator, a queue or a library, and export would freeze that. {_ADVICE}"
+            )
+        for place in places:
+            self._give_a_buffer(place)
 
-    names = hidden()
-    while movable := [name for name, later in names.items() if _is_alike(_attributes(module).get(name), later)]:
-        for owner, _, attribute in (name.rpartition(".") for name in movable):
-            holder = module.get_submodule(owner)
-            holder.register_buffer(attribute, vars(holder).pop(attribute).detach().clone())
-        names = hidden()
-    if buffers := [name for name in names if name in _buffers(module)]:
-        raise TosacError(
-            f"The model keeps state between calls in {', '.join(buffers)}, whose shape or dtype changes. Give each "
-            "such buffer a fixed shape and dtype from the start, or pass it in and return it."
-        )
-    if names:
-        listed = ", ".join(name.split(".", depth)[-1] for name in names)
-        raise TosacError(
-            f"The model keeps state between calls in the plain attribute{'s' * (len(names) > 1)} {listed}, "
-            "which would stay at the first value for ever. Keep it in a tensor of a fixed shape from "
-            "register_buffer, or pass it in and return it."
-        )
-    if probe.rebound:
-        write_in_place(module, probe.rebound)
+    def rewire(self) -> None:
+        """Spells the writes so that export sees them."""
+        probe = self._probe
+        buffers = [name for name in _buffer_names(self._module) if self._is_assigned(Variable(name))]
+        scratch = [place for place in probe.before.owned if self._is_scratch(place)]
+        if buffers or scratch or probe.reached_through_data or any(map(links_of, self._module.modules())):
+            write_in_place(self._module, buffers, scratch, uses_data=bool(probe.reached_through_data))
 
+    def check(self, program: ExportedProgram) -> None:
+        """Compares the export with the module over several calls, unless its only writes are plain ones to buffers."""
+        probe = self._probe
+        written = {place.variable for place in probe.written}
+        unusual = [each for each in written if each not in self._fixed_buffers or self._is_assigned(each)]
+        if not unusual and not probe.reached_through_data:
+            return
+        expected = probe.results[:_MOST_COMPARED_CALLS]
+        exported = program.module(check_guards=False)
+        with attributes_restored(exported):
+            results = probe.run(exported, len(expected))
+        if not agree(results, expected[: len(results)]):
+            written_names = self._names(self._state or sorted(unusual)) or "a tensor's .data"
+            raise TosacError(
+                f"The model writes to {written_names} in a way that export cannot follow: over several calls, the "
+                f"module and its export give different results. {_ADVICE}"
+            )
 
-class _Probe:
-    def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._module, self._inputs = module, (args, kwargs)
-        self.rebound: list[str] = []  # the buffers that `state` saw replaced by tensors like them
+    def _saved(self, place: Place) -> list[Any]:
+        probe = self._probe
+        return [snapshot.leaves.get(place) for snapshot in (probe.before, probe.after_one, probe.after_all)]
 
-    def state(self) -> dict[str, Any]:
-        """The attributes that matter, and the buffers that do and change their type, each with a later value."""
-        if (used := copy_of(self._module)) is None:
-            return {}
-        held = _buffers(used)
-        self._call(used, seed=_FIRST_SEED)
-        replaced = {name: value for name, value in _buffers(used).items() if value is not held.get(name)}
-        self.rebound = [name for name, value in replaced.items() if _is_alike(held.get(name), value)]
-        for name, buffer in self._module.named_buffers():  # What a plain object shares with a buffer is not hidden.
-            held[name].data = buffer.data.clone()
-        before, after = _attributes(self._module), _attributes(used)
-        written = {name: value for name, value in after.items() if name not in before or not _same(before[name], value)}
-        written |= {name: value for name, value in replaced.items() if name not in self.rebound}
-        if not written:
-            return {}
-        counters = {name: value for name, value in written.items() if type(value) is type(before.get(name)) is int}
-        unchanged = self._result_with({})
-        for count in _LATER_COUNTS if counters else (1,):
-            values = written | {name: before[name] + count * (value - before[name]) for name, value in counters.items()}
-            if not _same(self._result_with(values), unchanged):
-                alone = {name: self._result_with({name: value}) for name, value in values.items()}
-                culprits = [name for name, result in alone.items() if result and not _same(result, unchanged)]
-                return {name: values[name] for name in culprits or values}
-        return {}
+    def _keeps_its_type(self, place: Place) -> bool:
+        saved = self._saved(place)
+        if not all(isinstance(each, SavedTensor) for each in saved):
+            return False
+        is_resized = self._stays(place) and id(saved[0].tensor) not in self._probe.reached_through_data
+        if is_resized and place.variable in self._buffers:  # as an observer's is, which export sees
+            return True
+        return len({(each.values.shape, each.values.dtype) for each in saved}) == 1
 
-    def _result_with(self, values: Mapping[str, Any]) -> list[Tensor] | None:
-        """Of a fresh copy. None if it fails."""
-        fresh, holder = copy_of(self._module), nn.Module()
-        vars(holder)["values"] = values  # The call may write to the values too, so it gets copies of them.
-        copies = copy_of(holder)
-        assert fresh is not None and copies is not None
-        for name, value in vars(copies)["values"].items():
-            owner, _, attribute = name.rpartition(".")
-            part = fresh.get_submodule(owner)
-            (part._buffers if attribute in part._buffers else vars(part))[attribute] = value
-        with contextlib.suppress(Exception):
-            return self._call(fresh, seed=_FIRST_SEED + 1)
-        return None
+    def _stays(self, place: Place) -> bool:
+        """Whether it is always the same tensor, so that any write is in place."""
+        saved = self._saved(place)
+        return all(isinstance(each, SavedTensor) and each.tensor is saved[0].tensor for each in saved)
 
-    def _call(self, module: nn.Module, seed: int) -> list[Tensor]:
-        """With noise on the example, which is often all zeros and would then leave a state at zero too."""
-        generator = torch.Generator().manual_seed(seed)
-
-        def noisy(x: Tensor) -> Tensor:
-            return x + torch.rand(x.shape, generator=generator).to(x.dtype) if x.is_floating_point() else x.clone()
-
-        args, kwargs = tree_map_only(Tensor, noisy, self._inputs)
-        if seed == _FIRST_SEED:  # Only later calls are compared, and most models need none.
-            return call(module, args, kwargs)
-        with torch.random.fork_rng(devices=[]):  # so that a model which draws numbers gets the same ones each time
-            torch.default_generator.manual_seed(seed)
-            return call(module, args, kwargs)
-
-
-def _is_alike(a: Any, b: Any) -> bool:
-    return isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype)
-
-
-def _buffers(module: nn.Module) -> dict[str, Any]:
-    """With those that are None so far."""
-    held = ((path, *item) for path, part in module.named_modules() for item in part._buffers.items())
-    return {f"{path}.{name}".lstrip("."): value for path, name, value in held}
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    held = ((path, *item) for path, part in module.named_modules() for item in vars(part).items())
-    return {f"{path}.{name}".lstrip("."): value for path, name, value in held if name not in _PYTORCHS_OWN}
-
-
-def _same(a: Any, b: Any, depth: int = 0) -> bool:
-    """Of a value and its copy. What cannot be compared counts as the same."""
-    if a is b or depth > _DEEPEST or isinstance(a, nn.Module | nn.Parameter):
+    def _can_be_carried(self, place: Place) -> bool:
+        if place.variable.kind != "attribute" or not self._keeps_its_type(place):
+            return False
+        if not self._stays(place):
+            return True
+        # A write in place also reaches each view of the tensor, and a buffer of its own would not.
+        own = self._probe.before.leaves[place]
+        for other, saved in self._probe.before.leaves.items():
+            is_shared = isinstance(saved, SavedTensor) and saved.storage == own.storage and self._stays(other)
+            if is_shared and (saved is not own or other.variable.kind != "attribute"):
+                return False
         return True
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return _is_alike(a, b) and torch.allclose(a.to_dense(), b.to_dense(), rtol=1e-5, atol=1e-7, equal_nan=True)
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, np.ndarray | np.generic):
-        return bool(a.tobytes() == b.tobytes())
-    if isinstance(a, int | float | str | bytes | set):
-        return bool(a == b)
-    if isinstance(a, Mapping):
-        return _same(list(a.items()), list(b.items()), depth)
-    if isinstance(a, list | tuple | deque):
-        return len(a) == len(b) and all(_same(x, y, depth + 1) for x, y in zip(a, b, strict=True))
-    return _same(getattr(a, "__dict__", None), getattr(b, "__dict__", None), depth)
+
+    def _give_a_buffer(self, place: Place) -> None:
+        saved = self._probe.before.leaves[place]
+        places = [place]
+        if self._stays(place):
+            places = [each for each, other in self._probe.before.leaves.items() if other is saved and self._stays(each)]
+        if any(map(self._has_a_buffer, places)):
+            return
+        buffer = saved.values.clone()
+        for variable, keys in places:
+            owner, attribute = owner_of(self._module, variable.name)
+            if keys:
+                _link(owner, attribute, keys, buffer)
+            else:
+                delattr(owner, attribute)
+                owner.register_buffer(attribute, buffer)
+
+    def _has_a_buffer(self, place: Place) -> bool:
+        owner, attribute = owner_of(self._module, place.variable.name)
+        is_linked = any((link.attribute, link.keys) == (attribute, place.keys) for link in links_of(owner))
+        return is_linked or attribute in owner._buffers
+
+    def _is_assigned(self, variable: Variable) -> bool:
+        """Whether that buffer is replaced, or its `.data` is."""
+        place = Place(variable)
+        if place not in self._probe.written or not self._keeps_its_type(place):
+            return False
+        return not self._stays(place) or id(self._probe.before.leaves[place].tensor) in self._probe.reached_through_data
+
+    def _is_scratch(self, place: Place) -> bool:
+        """Whether it is written in place and yet is no state, as a weight that each call masks or clamps."""
+        if place.variable.kind != "attribute" or not self._stays(place) or self._has_a_buffer(place):
+            return False
+        first, _, last = self._saved(place)
+        is_written = place in self._probe.written or first.writes != last.writes
+        return is_written or id(first.tensor) in self._probe.reached_through_data
+
+    def _names(self, variables: Sequence[Variable]) -> str:
+        names = []
+        for name, kind in variables:
+            if kind == "attribute":
+                names.append(name.split(".", self._depth)[-1])
+            else:
+                names.append(f"the {kind} {name}")
+        return ", ".join(names)
+
+    def _refusal(self, variables: Sequence[Variable]) -> TosacError:
+        if buffers := [each for each in variables if each in self._buffers]:
+            return TosacError(
+                f"The model keeps state between calls in {self._names(buffers)}, whose shape or dtype changes. Give "
+                "each such buffer a fixed shape and dtype from the start, or pass it in and return it."
+            )
+        listed = self._names(variables)
+        if all(each.kind == "attribute" for each in variables):
+            noun = "attribute" if len(variables) == 1 else "attributes"
+            listed = f"the plain {noun} {listed}"
+        return TosacError(
+            f"The model keeps state between calls in {listed}, which would stay at the first value for ever. {_ADVICE}"
+        )
+
+
+def _buffer_names(module: nn.Module) -> list[str]:
+    """With those that are None so far."""
+    return [f"{path}.{name}".lstrip(".") for path, part in module.named_modules() for name in part._buffers]
+
+
+def _link(owner: nn.Module, attribute: str, keys: tuple[Any, ...], buffer: Tensor) -> None:
+    name = "_".join(re.findall(r"\w+", " ".join(map(str, (attribute, *keys)))))
+    while hasattr(owner, name):
+        name += "_"
+    owner.register_buffer(name, buffer)
+    add_link(owner, Link(name, attribute, keys))

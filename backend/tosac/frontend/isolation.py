@@ -1,14 +1,14 @@
 """Run PyTorch's tracer and the user's code without leaving a mark on the process or on the user's module."""
 
-import copy
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from tosac.frontend.silence import silenced
+from tosac.frontend.snapshots import Snapshot
 from tosac.ir.randomness import is_the_only_thread, random_state, random_state_kept, set_random_state
 
 T = TypeVar("T")
@@ -26,25 +26,15 @@ def quiet_tracing() -> Iterator[None]:
 
 @contextmanager
 def attributes_restored(model: torch.nn.Module) -> Iterator[None]:
-    """Undo what `forward` assigns to its modules or adds to their lists, dicts and sets, and what it writes to buffers.
+    """Undo what `forward` writes, wherever that is. Export has stand-ins for the parameters, so they are not saved.
 
     Export writes to the real buffer if the model reaches it through a plain object, such as a key-value cache.
     """
-    writable = (each for each in model.buffers() if not torch.nn.parameter.is_lazy(each) and not each.is_inference())
-    buffers = [(buffer, buffer._version, buffer.detach().clone()) for buffer in writable]
-    attributes = [vars(module) for module in model.modules()]
-    containers = [value for held in attributes for value in held.values() if isinstance(value, list | dict | set)]
-    saved: list[tuple[Any, Any]] = [(container, copy.copy(container)) for container in [*attributes, *containers]]
+    snapshot = Snapshot(model, with_parameters=False)
     try:
         yield
     finally:
-        for buffer, version, values in buffers:
-            if buffer._version != version:
-                buffer.data.copy_(values)
-        for container, contents in saved:
-            if _identities(container) != _identities(contents):
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
+        snapshot.restore()
 
 
 def with_private_randomness(items: Iterable[T]) -> Iterator[T]:
@@ -68,7 +58,3 @@ def with_private_randomness(items: Iterable[T]) -> Iterator[T]:
                 private = random_state()
                 set_random_state(public)
         yield item
-
-
-def _identities(container: Any) -> list[int]:
-    return [id(item) for item in (container.values() if isinstance(container, dict) else container)]

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_map_only
 
 from tosac.frontend.copies import copy_of
 from tosac.frontend.data.images import PerChannel
 from tosac.frontend.entry_points import EntryPoint
-from tosac.frontend.hidden_state import expose_hidden_state
+from tosac.frontend.hidden_state import HiddenState
 from tosac.frontend.importer import import_program
 from tosac.frontend.isolation import attributes_restored, quiet_tracing
 from tosac.frontend.models import as_call, export_model, with_tensors
@@ -95,14 +94,11 @@ class _Together(nn.Module):
 def _expose_shared_attributes(together: _Together, examples: Mapping[str, Any]) -> None:
     """What one method leaves in a plain attribute for another is state, although neither shows that alone."""
     calls = [(name, with_tensors(together, as_call(args, kwargs or {}))) for name, (args, kwargs) in examples.items()]
+    if any(map(nn.parameter.is_lazy, together.parameters())):  # A call would give them values, and export refuses them.
+        return
     for first in range(len(calls)):
         ordered = dict(calls[first:] + calls[:first])
-        # The module may hold what the examples gave already, and the probe puts noise only on floats.
-        zeroed = tree_map_only(Tensor, lambda x: x if x.is_floating_point() else torch.zeros_like(x), ordered)
-        for each in (ordered, zeroed):
-            expose_hidden_state(together, (each,), {}, depth=2)
-            # A wrapper for export, which never sees `together`. From the next probe's copy it would run the original.
-            vars(together).pop("forward", None)
+        HiddenState(together, (ordered,), {}, depth=2).expose()
 
 
 def _identities(model: object, program: ExportedProgram) -> dict[str, object]:

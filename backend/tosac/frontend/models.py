@@ -18,12 +18,13 @@ from tosac.frontend.checks import check_module, check_program
 from tosac.frontend.eager_quantization import check_for_packed_kernels, freeze_fake_quantizers
 from tosac.frontend.files.opening import is_a_model_file, open_model_file
 from tosac.frontend.files.source import program_of
-from tosac.frontend.hidden_state import expose_hidden_state
+from tosac.frontend.hidden_state import HiddenState
 from tosac.frontend.interface import signature_of
 from tosac.frontend.isolation import attributes_restored, quiet_tracing
 from tosac.frontend.limits import check_model_bytes, check_sample
 from tosac.frontend.named_objects import find_object
 from tosac.frontend.packed_sequences import ConstantLengths
+from tosac.frontend.pt2_files import read_program
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
 from tosac_schemas.errors import TosacError
 
@@ -115,8 +116,10 @@ def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
         check_module(model)  # under the lock: while another thread traces this module, its weights are fakes
         args, kwargs = with_tensors(model, (args, kwargs))
         check_for_packed_kernels(model)
-        expose_hidden_state(model, args, kwargs)
         freeze_fake_quantizers(model)
+        hidden = HiddenState(model, args, kwargs)
+        hidden.expose()
+        hidden.rewire()
         try:
             program = _export(model, args, kwargs)
         except TosacError:
@@ -124,6 +127,7 @@ def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
         except Exception as error:
             raise _export_failure(error, pytree.tree_leaves((args, kwargs))) from error
         read_buffers_by_name(program, model)
+        hidden.check(program)
     # Running a program with state updates its buffers, which so far are the user's own.
     for table in (program.state_dict, program.constants):
         for name, value in table.items():
@@ -208,8 +212,8 @@ def _load_program(path: Path) -> ExportedProgram:
             raise TosacError(f"{path} {_TORCHSCRIPT}")
         if "data.pkl" in members or path.suffix.lower() == ".safetensors":
             raise TosacError(f"{path} is a state_dict or checkpoint, which {_STATE_DICT}")
-        with quiet_tracing(), path.open("rb") as file:
-            return torch.export.load(file)
+        with quiet_tracing():
+            return read_program(path)
     except TosacError:
         raise
     except Exception as error:
