@@ -48,7 +48,7 @@ def warming_up(self, x):
     [
         (smoothed, None),
         (smoothed, torch.zeros(1)),
-        (delayed, [torch.zeros(4, 4)]),
+        (delayed, [torch.zeros(1)]),
         (warming_up, 0),
     ],
 )
