@@ -152,3 +152,11 @@ def test_of_equal_values_the_first_wins_in_a_long_sort(order):
     ranked = scores.gather(1, indices)
     ties = ranked.diff() == 0
     assert ties.sum() > 5 and (indices.diff()[ties] > 0).all()
+
+
+def test_a_wake_word_that_never_fires_gives_no_warning():
+    model, samples = settled(nn.Sequential(nn.Linear(16, 1), nn.Sigmoid())), draw((1, 16), count=16)
+    model[0].bias.fill_(-8)
+    with warnings.catch_warnings(action="error", category=tosac.TosacWarning):
+        compiled = tosac.compile(model, samples[0], target=INTEGER, calibration=samples)
+    assert compiled(*samples[0]) < 0.01

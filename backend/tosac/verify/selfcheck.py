@@ -17,6 +17,7 @@ from tosac.compiler.search.goals import scored_outputs
 from tosac.ir.randomness import random_state_kept
 from tosac.ir.structure import output_names
 from tosac.quantize.fidelity import Fidelity, fidelities
+from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import States
 from tosac.runtime.litert import RuntimeMissing
@@ -136,14 +137,19 @@ class _Judgement:
         self._expected = expected
         self._actual = [aligned(wanted, got, ranked) for wanted, got in zip(expected, actual, strict=True)]
         self._names = list(output_names(manifest.program.output_structure))
-        self._judged = fidelities(expected, self._actual)
+        self._judged = fidelities(expected, self._actual, build.analysis.probability_masks)
         self._poor_db = poor_db(manifest)
         self._is_quantized = self._poor_db <= POOR_IN_INTEGERS_DB
         if self._options.min_sqnr_db is not None:
             self._poor_db = min(self._poor_db, self._options.min_sqnr_db)
 
     def figures(self) -> dict[str, float]:
-        return {name: round(each.plain.db, 1) for name, each in zip(self._names, self._judged, strict=False)}
+        """Plain signal to noise, in which the rounding of an absent class's probability counts too."""
+        noises = {name: Noise() for name in self._names} if self._expected else {}
+        for wanted, got in zip(self._expected, self._actual, strict=True):
+            for name, *pair in zip(self._names, wanted, got, strict=True):
+                noises[name].add(*pair)
+        return {name: round(noise.db, 1) for name, noise in noises.items()}
 
     def refuse_faults(self, explanation: Explanation) -> None:
         for index, output in enumerate(self._judged):

@@ -99,7 +99,8 @@ def _run(
             continue
         for op in ops:
             if "partition" in op.attrs:
-                results = probes[op.attrs["partition"]][1]
+                stored = zip(probes[op.attrs["partition"]][1], op.outputs, strict=True)
+                results = [y.astype(value.dtype.numpy) for y, value in stored]  # TOSA has int8 for any kind of byte.
             else:
                 operands = [torch.tensor(values[value]) for value in op.inputs]
                 results = [rounded(y.numpy()) for y in apply(op, operands)]
