@@ -1,6 +1,7 @@
 """How images and recordings were prepared in training is given or refused, through each entry point."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 import tosac
+from model_files import TfliteFile, schema
 from toolkit import FLOAT, INTEGER
 from tosac.cli import main
 from tosac.frontend.data import replay
@@ -94,6 +96,38 @@ def test_a_quantized_files_error_gives_the_values_for_plain_pixels(photo):
     reading = Reading(grids={"x": FileGrid(dtype="int8", scale=1 / 255, zero_point=-128)})
     with pytest.raises(tosac.TosacError, match=r"mean is 0 and std 1\.$"):
         list(iter_samples(photo, signature, reading))
+
+
+def test_a_files_uint8_input_gets_plain_pixels_only_for_a_plain_range(photo, tmp_path, capsys):
+    def bundle(name, scale, zero_point, **options):
+        file = TfliteFile()
+        quantization = schema.QuantizationParametersT()
+        quantization.scale = [scale]
+        quantization.zeroPoint = [zero_point]
+        x = file.tensor((1, 8, 8, 3), "uint8", quantization=quantization)
+        y = file.op(
+            "TRANSPOSE", x, [0, 2, 1, 3], results=[file.tensor((1, 8, 8, 3), "uint8", quantization=quantization)]
+        )
+        path = file.save(tmp_path, [x], [y])
+        tosac.compile(path, target="ethos-u55-128", formats="c", check=False, **options).save(tmp_path / name)
+        return tmp_path / name
+
+    def received(folder, *flags):
+        with pytest.raises(SystemExit, match="0"):
+            main(["run", str(folder), "--data", str(photo), "-o", str(tmp_path / "y.npz"), *flags])
+        (stacked,) = np.load(tmp_path / "y.npz").values()
+        return stacked[0, 0].swapaxes(0, 1)
+
+    plain = bundle("plain", 1 / 128, 128)
+    assert np.array_equal(received(plain), PIXELS) and (plain / "model_camera.h").exists()
+    unknown = bundle("unknown", 0.02, 114)
+    assert "--mean" in run(capsys, unknown, "--data", photo) and not (unknown / "model_camera.h").exists()
+    wanted = IMAGE[0].permute(1, 2, 0) / 0.02 + 114
+    np.testing.assert_allclose(received(unknown, "--mean=0.45", "--std=0.225"), wanted, atol=0.501)
+    told = bundle("told", 0.02, 114, calibration=photo, **SCALING)
+    np.testing.assert_allclose(received(told), wanted, atol=0.501)
+    mean, std = map(float, re.findall(r"\{(-?[\d.e-]+)f,", (told / "model_camera.h").read_text()))
+    np.testing.assert_allclose((PIXELS / 255 - mean) / std, wanted, atol=1e-3)
 
 
 def test_a_mean_is_not_silently_left_off_a_table(tmp_path):

@@ -27,7 +27,7 @@ from tosac.firmware.spelling import prefix
 from tosac.frontend.data.reading import Reading
 from tosac.frontend.data.replay import recorded
 from tosac.frontend.data.samples import count_samples, iter_samples
-from tosac.frontend.files.source import with_file_grids
+from tosac.frontend.files.source import byte_grids_of, with_file_grids
 from tosac.frontend.importer import import_program
 from tosac.frontend.limits import check_float_constants
 from tosac.frontend.models import export_model
@@ -119,6 +119,7 @@ def _compile(
     imported = import_program(original.program)
     check_calibration(imported, targets, options, has_data=calibration is not None)
     reading = Reading.for_calibration(imported, options)
+    reading.byte_grids = byte_grids_of(program)
     samples = None if calibration is None else Samples(calibration, imported.signature, options, reading)
     is_read_once = isinstance(calibration, Iterator)
     with recorded(samples) if samples and is_read_once else contextlib.nullcontext(samples) as replayable:

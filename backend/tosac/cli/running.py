@@ -45,11 +45,11 @@ def _load(path: Path, mean: str | None, std: str | None, sample_rate: int | None
 
 
 def _takes_normalized_images(program: Program) -> bool:
-    from tosac.frontend.data.images import could_be_image, takes_pixels
+    from tosac.frontend.data.reading import Reading
     from tosac.ir.signature import InputSignature
 
     inputs = InputSignature.from_json(program.signature).tensors
-    return not program.pixel_input and any(could_be_image(each) and not takes_pixels(each) for each in inputs)
+    return not program.pixel_input and any(map(Reading(byte_grids=program.byte_grids).can_normalize, inputs))
 
 
 def run(

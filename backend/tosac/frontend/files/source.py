@@ -20,7 +20,7 @@ from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.manifest import FileGrid
 
 REFERENCE = "tosac_reference"  # in a program's metadata: a function that starts the file's own runtime
-_GRIDS = "tosac_grids"  # there too: the fields of the manifest that let a call pass the file's integers
+_GRIDS = "tosac_grids"  # there too: the fields of the manifest that say what the file's integers stand for
 MOST_TENSOR_BYTES = 1 << 30
 Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
 
@@ -112,10 +112,26 @@ def program_of(file: ModelFile, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return lambda sample: run(examples | dict(zip(names, sample, strict=True)))
 
     program.graph_module.meta[REFERENCE] = start
-    named = zip(identifiers(examples), file.inputs, strict=True)
-    if grids := {name: each.grid for name, each in named if each.grid and examples[each.name].is_floating_point()}:
-        program.graph_module.meta[_GRIDS] = {"input_grids": grids, "output_grids": dict(file.output_grids)}
+    program.graph_module.meta[_GRIDS] = _grids(file, examples)
     return program
+
+
+def _grids(file: ModelFile, examples: Mapping[str, Tensor]) -> dict[str, Any]:
+    of_reals: dict[str, FileGrid] = {}
+    of_bytes: dict[str, FileGrid] = {}
+    for name, each in zip(identifiers(examples), file.inputs, strict=True):
+        if each.grid and examples[each.name].is_floating_point():
+            of_reals[name] = each.grid
+        elif each.grid:
+            of_bytes[name] = each.grid
+    if not of_reals:
+        return {"byte_grids": of_bytes}
+    return {"byte_grids": of_bytes, "input_grids": of_reals, "output_grids": dict(file.output_grids)}
+
+
+def byte_grids_of(program: ExportedProgram) -> dict[str, FileGrid]:
+    """By name, the scale and zero point of each input that keeps a quantized file's uint8."""
+    return dict(program.graph_module.meta.get(_GRIDS, {}).get("byte_grids", {}))
 
 
 def with_file_grids(bundle: Bundle, program: ExportedProgram) -> Bundle:
