@@ -266,9 +266,9 @@ EVERYWHERE = {
     "where": (lambda a, b, c: torch.where(c, a, b * 3), ROWS, (12,), lambda: torch.rand(7, 1) > 0.5),
     "boolean_logic": (lambda a, b: ((a > 3) & ~(b == 2) | (a <= b)).any(1), ids(5, 4, 2), ids(5, 4, 2)),
     "integer_arithmetic": (
-        lambda a, b: (a * 3 - b).t() // 4 % 5,
+        lambda a, b: (a * 3 - b % 9).t() // 4 % 5,
         signed_ids(10**6, 3, 4),
-        lambda: signed_ids(9, 4)().short(),
+        signed_ids(9, 4),
     ),
     "attention_boolean_mask": (
         lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask),

@@ -89,12 +89,22 @@ def test_executorchs_decompositions_leave_no_tensor_without_a_range():
     assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 30
 
 
-def test_indices_cross_the_boundary_as_int32():
+def test_indices_are_checked_and_cross_the_boundary_as_int32():
     model = Wired(lambda table, ids: table(ids).argmax(-1), nn.Embedding.from_pretrained(torch.eye(9).roll(2, 1)))
     ids = torch.randint(9, (1, 5))
     lowered = lower(quantize(model, [(ids,)], Quantizer(U85)), U85)
-    assert calls(lowered) == ["_to_dim_order_copy", "EthosUBackend", "_to_dim_order_copy"]
+    assert calls(lowered) == ["arange", "unsqueeze_copy", "embedding", "EthosUBackend", "_to_dim_order_copy"]
     assert torch.equal(on_host(lowered)(ids), (ids + 2) % 9)
+    for index in (-1, 9, 2**32):
+        with pytest.raises(IndexError):
+            on_host(lowered)(torch.full_like(ids, index))
+
+
+def test_an_index_that_nothing_checks_is_not_delegated():
+    model, samples = Wired(lambda x, i: x.tanh()[i].tanh()), [(torch.randn(9, 4), torch.tensor([-1, 8]).int())]
+    lowered = lower(quantize(model, samples, Quantizer(U85)), U85)
+    assert "index" in calls(lowered)
+    assert sqnr(model(*samples[0]), on_host(lowered)(*samples[0])) > 30
 
 
 class Accumulator(nn.Module):

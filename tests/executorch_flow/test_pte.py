@@ -12,6 +12,7 @@ pytest.importorskip("executorch")
 
 import torch
 from executorch.exir import to_edge_transform_and_lower
+from executorch.runtime import Runtime
 from torch import nn
 
 import sensor
@@ -36,6 +37,25 @@ def check_as_the_runtime_does(pte):
         for port, (dtype, sizes, _) in zip(raw.inputs + raw.outputs, arguments, strict=True):
             assert (port.element_size, math.prod(port.shape)) == (BYTES[dtype], math.prod(sizes))
             assert port.offset + port.element_size * math.prod(sizes) <= raw.scratch_bytes
+
+
+def test_a_pte_checks_the_range_of_an_index():
+    class Entrance(nn.Module):
+        def forward(self, x):
+            return _encode(x, port)
+
+    ids = torch.tensor([-9, 8])
+    model, sample = Wired(lambda x, i: x[i].tanh()), (torch.randn(9, 4), ids)
+    compiled = tosac.compile(model.eval(), sample, target="tosa-1.0+int", calibration=[sample], formats="pte")
+    port = compiled.report.partitions[0].inputs[1]
+    for ports in ("int8", "float"):
+        assert "aten::embedding" in Pte(build_pte(compiled._bundle, ports)).operators
+    data = to_edge_transform_and_lower(torch.export.export(Entrance(), (ids,))).to_executorch().buffer
+    method = Runtime.get().load_program(data).load_method("forward")
+    assert method.execute([ids])[0].tolist() == [-9, 8]
+    for index in (-10, 9, 2**32):
+        with pytest.raises(RuntimeError):
+            Runtime.get().load_program(data).load_method("forward").execute([torch.tensor([0, index])])
 
 
 def test_channels_last_ports_need_no_transpose():

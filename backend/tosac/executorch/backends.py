@@ -120,7 +120,7 @@ def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Del
     arguments = [node.meta["val"] for node in inputs]
     results = [node.meta["val"] for node in program.graph.output_node().args[0]]
     _with_ports_as_stored(program, inputs)
-    model = import_disguised(program, (), nested=True)
+    model = replace(import_disguised(program, (), nested=True), is_a_delegate=True)
     model = replace(model, example=_made_up_inputs(model.signature))
     (build,) = compile_model(model, [job.target], None, job.options, is_whole_program=False)
     job.bundle = build.bundle

@@ -27,7 +27,7 @@ _quantized = torch.ops.quantized_decomposed
 
 
 def build_pte(bundle: Bundle, ports: str) -> bytes:
-    """With "int8" ports, `forward` takes and returns the manifest's ports as they are stored, and runs only the NPU.
+    """With "int8" ports, `forward` takes and returns the manifest's ports as they are stored, and only checks indices.
 
     With "float" it takes and returns what the model does, and converts on the CPU. Any state is then kept inside.
     """
@@ -37,7 +37,9 @@ def build_pte(bundle: Bundle, ports: str) -> bytes:
         signature = InputSignature.from_json(manifest.program.signature)
         module, examples = _Model(bundle), [torch.zeros(each.shape, dtype=each.dtype) for each in signature.tensors]
     elif len(manifest.program.steps) == len(manifest.partitions) == 1:
-        module, examples = _Whole(_lowered(bundle, manifest.partitions[0])), _zeros(manifest.partitions[0].inputs)
+        (partition,) = manifest.partitions
+        module = _Whole(_lowered(bundle, partition), partition.inputs)
+        examples = _zeros(partition.inputs)
     else:
         raise TosacError('Part of the model runs on the host, so its .pte needs pte_ports="float" (--pte-ports float).')
     with quiet_tracing():
@@ -86,12 +88,23 @@ def _lowered(bundle: Bundle, partition: Partition) -> nn.Module:
 
 
 class _Whole(nn.Module):
-    def __init__(self, delegate: nn.Module) -> None:
+    def __init__(self, delegate: nn.Module, ports: tuple[Port, ...]) -> None:
         super().__init__()
         self.delegate = delegate
+        self.ports = ports
 
     def forward(self, *inputs: Tensor) -> Any:
-        return self.delegate(*inputs)
+        return self.delegate(*map(_checked, inputs, self.ports))
+
+
+def _checked(x: Tensor, port: Port) -> Tensor:
+    """A .pte has no assertions, so a lookup in a table of one row fails instead if a value is out of range."""
+    if port.valid_range is None:
+        return x
+    wide = x.long()
+    valid = wide.clamp(*port.valid_range)
+    zeros = nn.functional.embedding(wide - valid, torch.zeros(1, 1, dtype=torch.int64))
+    return (valid + zeros.squeeze(-1)).to(x.dtype)
 
 
 def _encode(x: Tensor, port: Port) -> Tensor:
@@ -100,7 +113,7 @@ def _encode(x: Tensor, port: Port) -> Tensor:
         scale, zero_point = map(torch.from_numpy, grid_in_pytorch_order(port))
         x = ((x.float() / scale).round() + zero_point).clamp(*port.dtype.limits).to(_dtype(port))
     elif port.scale is None:
-        x = x.to(_dtype(port))
+        x = _checked(x, port).to(_dtype(port))
     else:
         x = _quantized.quantize_per_tensor(x.float(), port.scale, port.zero_point, *port.dtype.limits, _dtype(port))
     return x if list(port.dim_order) == sorted(port.dim_order) else x.permute(port.dim_order).contiguous()

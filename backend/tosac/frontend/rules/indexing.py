@@ -62,9 +62,19 @@ def _look_up(x: Expr, axis: int, indices: Expr) -> Expr:
     return take(x, axis, indices.data.ravel()).reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
+def _only_counts(table: Expr) -> bool:
+    """Whether each row is its own number, as in the quantizer's check of indices."""
+    if not table.is_constant or not table.dtype.is_integer:
+        return False
+    return np.array_equal(table.data, np.arange(table.shape[0])[:, None])
+
+
 @rule("embedding")
 def _embedding(table: Expr, indices: Expr, *_: Any) -> Expr:
-    return _look_up(table, 0, in_range(indices, 0, table.shape[0] - 1))
+    indices = in_range(indices, 0, table.shape[0] - 1)
+    if _only_counts(table):
+        return indices.reshape(*indices.shape, 1)
+    return _look_up(table, 0, indices)
 
 
 @rule("index_select")
