@@ -161,6 +161,25 @@ def test_the_energy_of_a_loud_frame_reaches_the_npu(tmp_path):
     assert_c_agrees(compiled, samples, tmp_path)
 
 
+class Total(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2, dtype=torch.long))
+
+    def forward(self, pcm):
+        self.total += (pcm.long() ** 2).sum(1)
+        return (self.total.float() / 1e11).tanh(), self.total + 1
+
+
+def test_a_running_total_keeps_64_bits_from_call_to_call(tmp_path):
+    model, samples = Total(), draw(loud)
+    compiled = build(Total(), samples, U55, npu_compiler=True, check=True, formats="c")
+    for sample in samples:
+        torch.testing.assert_close(compiled(*sample), model(*sample), rtol=0, atol=0.02)
+    compiled.reset()
+    assert_c_agrees(compiled, samples, tmp_path)
+
+
 def test_the_cpu_checks_each_axis_and_all_64_bits(tmp_path):
     def lookups(x, i, j, k):
         return x[i, i + 1], F.one_hot(j, 3), x[k * k]

@@ -31,7 +31,7 @@ def find_miscompile(bundle: Bundle, parts: Sequence[Part], target: Target, sampl
     for index, (part, partition) in enumerate(zip(parts, bundle.manifest.partitions, strict=True)):
         streams, graph = Streams(bundle.files_of(index), partition.estimate), part.laid_out.graph
         simulate = functools.partial(simulate_once, part.lowered.graph)
-        for probe in probes([value.type for value in graph.inputs], simulate, real.get(index)):
+        for probe in probes([value.type for value in graph.inputs], partition.inputs, simulate, real.get(index)):
             if symptom := streams.compare(probe).symptom:
                 chosen = next((each.name for each in partition.candidates[1:] if each.chosen), None)
                 layer = _first_wrong_layer(graph, target, partition.vela_flags, probe[0])

@@ -26,7 +26,7 @@ def check_moved_streams(build: Build) -> None:
         streams = Streams({"ethos_u": write_payload(raw)}, as_stored)
         types = [value.type for value in parts[index].laid_out.graph.inputs]
         simulate = functools.partial(simulate_once, parts[index].lowered.graph)
-        for probe in probes(types, simulate, None):
+        for probe in probes(types, manifest.partitions[index].inputs, simulate, None):
             if symptom := streams.compare(probe).symptom:
                 raise TosacError(
                     f"In the model's {file.suffix} file, the command stream of partition {index} {symptom}. "

@@ -127,6 +127,7 @@ class _Importer:
             is_quantized=self.is_quantized(),
             has_floats=any(dtype is not None and dtype.to_real().is_floating_point for dtype in dtypes),
             import_for_cpu=import_for_cpu,
+            shares_states=bool(varying),
             narrows_floats=any(_is_double(node) for node in self.meanings if node.name not in constant),
         )
 

@@ -67,6 +67,7 @@ class Model:
     import_for_cpu: CpuImporter
     narrows_floats: bool = False  # it computes in float64 or complex128, which the mid operators lack
     converts_at_ports: bool = True  # A delegate of ExecuTorch does not: its ports must have the program's own types.
+    shares_states: bool = False  # with other methods, which must all give them one type
     is_a_delegate: bool = False  # Its integers were reviewed with the whole program, which knows their bounds.
 
     def port_names(self) -> tuple[list[str], list[str]]:

@@ -5,7 +5,7 @@ the CPU, which checks its indices and has 64 bits. Only the model's inputs and t
 every path into a partition starts at one of those.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,26 +49,45 @@ def review_integers(model: Model, on_host: Container[str], in_floats: bool) -> R
     has_work = any(node.makes_int64 or any(_index_checks(node.body)) for node in nodes)
     if not has_work or model.is_a_delegate:
         return Review({}, {}, {}, ())
-    return _Reviewer(model, nodes, on_host, in_floats).run()
+    review = _Reviewer(model, nodes, on_host, in_floats, ()).run()
+    if totals := _wide_states(model, review):
+        return _Reviewer(model, nodes, on_host, in_floats, totals).run()
+    return review
+
+
+def _wide_states(model: Model, review: Review) -> list[Value]:
+    """The inputs of those that need 64 bits, as a running total does. A position does not, and ports check it."""
+    if model.shares_states or not model.states:
+        return []
+    found = []
+    count = len(model.states)
+    for entering, leaving in zip(model.inputs[-count:], model.outputs[-count:], strict=True):
+        is_an_index = not review.ranges.get(entering, INT32).holds(_ROOM_FOR_IDS)
+        if leaving in review.wide and entering.dtype is DType.INT32 and not is_an_index:
+            found.append(entering)
+    return found
 
 
 def with_wide_calls(model: Model, review: Review) -> Model:
-    """Its host calls say how the CPU is to treat their integers, and their results have the types that they need."""
+    """Its host calls say how the CPU is to treat their integers, and its values have the types that they need."""
+    wide = [value for value in model.inputs if value in review.wide]
+    for name in review.calls:
+        pairs = zip(model.nodes[name].results, model.nodes[name].fallback.outputs, strict=True)
+        wide += [inner for result, inner in pairs if result in review.wide and inner.dtype is DType.INT32]
+    retyped = {value: Value(replace(value.type, dtype=DType.INT64), value.name) for value in wide}
+
+    def widened(values: tuple[Value, ...]) -> tuple[Value, ...]:
+        return tuple(retyped.get(value, value) for value in values)
+
     nodes = dict(model.nodes)
     for name, integers in review.calls.items():
-        node = nodes[name]
-        wide = [
-            inner for result, inner in zip(node.results, node.fallback.outputs, strict=True) if result in review.wide
-        ]
-        retyped = {v: Value(replace(v.type, dtype=DType.INT64), v.name) for v in wide if v.dtype is DType.INT32}
+        fallback = nodes[name].fallback
         ops = []
-        for op in node.fallback.ops:
-            if op.attrs["call"].name == node.fallback.ops[-1].attrs["call"].name:
-                op = replace(op, attrs={"call": replace(op.attrs["call"], integers=integers)})
-            ops.append(replace(op, outputs=tuple(retyped.get(value, value) for value in op.outputs)))
-        outputs = tuple(retyped.get(value, value) for value in node.fallback.outputs)
-        nodes[name] = replace(node, fallback=Graph((), tuple(ops), outputs))
-    return replace(model, nodes=nodes)
+        for op in fallback.ops:
+            attrs = {"call": replace(op.attrs["call"], integers=integers)}
+            ops.append(replace(op, inputs=widened(op.inputs), outputs=widened(op.outputs), attrs=attrs))
+        nodes[name] = replace(nodes[name], fallback=Graph((), tuple(ops), widened(fallback.outputs)))
+    return replace(model, inputs=widened(model.inputs), nodes=nodes, outputs=widened(model.outputs))
 
 
 def valid_ranges(model: Model, graph: Graph, in_floats: bool) -> dict[Value, tuple[int, int]]:
@@ -120,20 +139,22 @@ class _Trace(NamedTuple):
 
 
 class _Reviewer:
-    def __init__(self, model: Model, nodes: list[Node], on_host: Container[str], in_floats: bool) -> None:
+    def __init__(
+        self, model: Model, nodes: list[Node], on_host: Container[str], in_floats: bool, wide_inputs: Sequence[Value]
+    ) -> None:
         self.model = model
         self.nodes = nodes
         self.in_floats = in_floats
         # A node without a host call only picks one of another's results.
         self.hosted = {node.origin.node for node in nodes if node.origin.node in on_host and node.fallback.ops}
-        self.bounds: dict[Value, Bounds] = {}
+        self.bounds = dict.fromkeys(wide_inputs, INT64)
         self.aliases: dict[Value, Value] = {}
         self.makers: dict[Value, Op] = {}  # on the target
         self.tracer = Tracer(self.makers, self.bounds_of)
         self.rejections: dict[str, Unsupported | None] = {}
         self.ranges: dict[Value, Bounds] = {}
         self.calls: dict[str, Integers] = {}
-        self.wide: set[Value] = set()
+        self.wide = set(wide_inputs)
 
     def run(self) -> Review:
         """The first sweep assumes nothing. The second may rely on the ranges of indices, as in `row * 8 + column`."""
@@ -149,6 +170,7 @@ class _Reviewer:
             elif node.makes_int64 and op.output.dtype is DType.INT32 and not INT32.holds(bounds):
                 self._guard_width(node, op, bounds)
             self.bounds[op.output] = self._as_held(node, op, bounds)
+        self.wide.update(alias for alias, value in self.aliases.items() if value in self.wide)
         return Review(self.rejections, self.ranges, self.calls, self.wide)
 
     def bounds_of(self, value: Value) -> Bounds:

@@ -13,7 +13,7 @@ from tosac.runtime.npu import FunctionalModel, StreamError
 from tosac.runtime.simulator import Unpredictable
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType, TensorType
-from tosac_schemas.manifest import Estimate, Partition
+from tosac_schemas.manifest import Estimate, Partition, Port
 from tosac_serializer.ethos_u import VelaRaw, read_payload, read_vela_tflite
 
 Probe = tuple[Sequence[Array], Sequence[Array]]  # inputs, and the outputs that they must give
@@ -82,10 +82,10 @@ class Streams:
         return Comparison(None, expected)
 
 
-def probes(types: Sequence[TensorType], simulate: Runner, real: Probe | None) -> Iterator[Probe]:
-    """The real sample, or a likeness of one, and then one that covers each input's whole range."""
+def probes(types: Sequence[TensorType], ports: Sequence[Port], simulate: Runner, real: Probe | None) -> Iterator[Probe]:
+    """The real sample, or a likeness of one, and then one that covers each input's whole valid range."""
     rng = np.random.default_rng(0)
-    likely = real[0] if real else [_likely(type, rng) for type in types]
+    likely = real[0] if real else _made_valid([_likely(type, rng) for type in types], ports)
     with contextlib.suppress(Unpredictable):
         yield real or (likely, simulate(likely))
     # An integer that is not quantized may be an index, and then most of its range is forbidden.
@@ -94,9 +94,15 @@ def probes(types: Sequence[TensorType], simulate: Runner, real: Probe | None) ->
             x if type.dtype.bits > 16 or (keeps_plain and not type.quant) else _whole_range(type, rng)
             for type, x in zip(types, likely, strict=True)
         ]
+        inputs = _made_valid(inputs, ports)
         with contextlib.suppress(Unpredictable):
             yield inputs, simulate(inputs)
             return
+
+
+def _made_valid(arrays: Sequence[Array], ports: Sequence[Port]) -> list[Array]:
+    pairs = zip(arrays, ports, strict=True)
+    return [np.asarray(x.clip(*port.valid_range), x.dtype) if port.valid_range else x for x, port in pairs]
 
 
 def _likely(type: TensorType, rng: np.random.Generator) -> Array:

@@ -27,7 +27,8 @@ class StreamAudit:
             nonlocal is_first
             real: Probe = arrays, reference(arrays)
             simulate = runners(self._bundle, "default")(index) if is_first else None
-            chosen = probes(list(map(_type_of, partition.inputs)), simulate, real) if simulate else [real]
+            types = list(map(_type_of, partition.inputs))
+            chosen = probes(types, partition.inputs, simulate, real) if simulate else [real]
             comparisons, is_first = list(map(streams.compare, chosen)), False
             for symptom in filter(None, (each.symptom for each in comparisons)):
                 self._symptoms.setdefault(index, symptom)

@@ -1,5 +1,6 @@
 """What methods hold in common on the device: one block of constants, the CPU's tables and the states."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -92,7 +93,8 @@ def _with_files(bundle: Bundle, index: int, by_kind: Mapping[str, bytes]) -> Bun
 def _check_stream(name: str, build: Build, index: int) -> None:
     part, partition = _parts(build)[index], build.bundle.manifest.partitions[index]
     streams, types = Streams(build.bundle.files_of(index), partition.estimate), part.laid_out.graph.inputs
-    for probe in probes([value.type for value in types], lambda xs: simulate_once(part.lowered.graph, xs), None):
+    simulate = functools.partial(simulate_once, part.lowered.graph)
+    for probe in probes([value.type for value in types], partition.inputs, simulate, None):
         if symptom := streams.compare(probe).symptom:
             raise TosacError(
                 f"Over the shared weights, the command stream of {name} {symptom}. This is a bug in tosac; please "
