@@ -91,6 +91,12 @@ def test_on_every_target_and_in_both_widths(name, target, width):
     assert_whole(assert_reaches_one(model, NOTHING, target, activations=width))
 
 
+@pytest.mark.parametrize("target", [U55, MICRO])
+def test_a_log_probability_can_reach_zero(target):
+    model = Net(lambda layer, x: against_background(layer(x)).log_softmax(1), classifier())
+    assert_reaches_one(model, NOTHING, target, lambda y: y[:, 1:].exp())
+
+
 def test_a_probability_that_calibration_saw_only_high_can_reach_zero():
     model = Net(lambda layer, x: layer(x).sigmoid(), classifier(-14, 8))
     compiled = build(model, NOTHING, U55)

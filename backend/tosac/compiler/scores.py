@@ -12,12 +12,11 @@ from tosac.ir.primitives import Kind
 from tosac.passes.channel_ports import ChannelPorts, Channels, parts_of, without_conversions
 from tosac.passes.inline import inline_nodes
 from tosac.quantize.fidelity import by_channel
-from tosac.quantize.probabilities import only_selects
+from tosac.quantize.probabilities import LEAST_STEPS, only_selects
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Value
 
 _PORT_STEPS = 100  # from 0 to 1. With fewer, a port gets a scale for each channel, which costs no cycles.
-_LEAST_STEPS = 32  # With fewer, the tensor goes to the CPU.
 _LOSES_SCORES = Unsupported(
     "its tensor holds probabilities and far greater numbers, and one scale would lose the probabilities",
     "keep the scores in a tensor of their own, or join them to the rest as the model's last step",
@@ -79,7 +78,7 @@ def _ports_for_scores(analysis: Analysis) -> ChannelPorts | None:
 
 def _nodes_that_lose_scores(analysis: Analysis) -> Rejections:
     """Those that touch a tensor whose scale is too coarse. A view may only be a layer's change of layout."""
-    coarse = _with_fewer_steps(analysis, _LEAST_STEPS)
+    coarse = _with_fewer_steps(analysis, LEAST_STEPS)
     ops = (op for op in analysis.graph.ops if op.kind not in (Kind.HOST, Kind.VIEW))
     nodes = {op.origin.node for op in ops if not coarse.isdisjoint((*op.inputs, op.output))}
     if not nodes:

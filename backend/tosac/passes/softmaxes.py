@@ -76,6 +76,17 @@ def _as_a_quotient(op: Op, makers: Makers) -> _Softmax | None:
     return found if found and exponential and exponential.inputs[0] is found.logits else None
 
 
+def parts_of_a_log_softmax(op: Op, makers: Makers) -> tuple[Value, Value, Value] | None:
+    """If `op` is the last step of one: the logits, the sum of their exponentials, and its logarithm."""
+    logarithm = _made_by(op.inputs[-1], Kind.LOG, makers) if op.kind == Kind.SUB else None
+    if logarithm is None:
+        return None
+    found = _behind_a_total(logarithm.inputs[0], makers)
+    if found is None or found.logits is not op.inputs[0]:
+        return None
+    return _without_offset(found, makers), logarithm.inputs[0], logarithm.output
+
+
 def _as_an_exponential(op: Op, makers: Makers) -> _Softmax | None:
     difference = _made_by(op.inputs[0], Kind.SUB, makers)
     if difference is None:

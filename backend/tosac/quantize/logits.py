@@ -9,11 +9,14 @@ import numpy as np
 from tosac.ir.grids import Range
 from tosac.ir.primitives import Kind, traits
 from tosac.passes.affine import MASK_BELOW, linear_terms
+from tosac.passes.softmaxes import parts_of_a_log_softmax
 from tosac.quantize.observe import Statistics
 from tosac.quantize.probabilities import is_host_sigmoid, is_plain_arithmetic, is_softmax, only_selects
 from tosac.quantize.saturation import saturation_of
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
 
+# Logits that have other readers too are not coarsened further than this. No classifier's are so close to zero.
+MOST_COARSENING = {DType.INT8: 16, DType.INT16: 1024}
 _LEAST_GAIN = 1 / 16  # of the greatest. A channel that is all but switched off must not set the range of the others.
 
 
@@ -28,10 +31,19 @@ def find_logits(
 ) -> Logits:
     """`sources` are the results of the sigmoids and softmaxes."""
     found = Logits()
-    readers = graph.readers() if sources else {}
+    if not sources:
+        return found
+    readers = graph.readers()
+    makers = graph.producers()
     for op in reversed(graph.ops):
         wishes: list[tuple[Value, Range]] = []
-        if op.outputs[0] in sources:
+        if op.outputs[0] in sources and (parts := parts_of_a_log_softmax(op, makers)):
+            logits, total, logarithm = parts
+            found.ranges[logits] = _for_a_softmax(statistics.get(logits), width)
+            found.ranges[total] = Range(0, 2)  # as when two classes tie
+            found.ranges[logarithm] = Range(0, math.log(2))
+            found.readers.update((op, makers[logarithm], makers.get(op.inputs[0], op)))
+        elif op.outputs[0] in sources:
             wishes += [(value, _for_a_source(op, statistics.get(value), width)) for value in _variables(op)]
         for result in found.ranges.keys() & op.outputs:
             wishes += _for_operands(op, found.ranges[result], readers, width)
@@ -48,18 +60,18 @@ def _variables(op: Op) -> list[Value]:
 
 
 def _for_a_source(op: Op, seen: Statistics | None, width: DType) -> Range:
-    lead = (width.bits + 1) * math.log(2)  # over a rival, which then has half a step of the probability
     if is_host_sigmoid(op):
-        return Range(-lead, lead)
+        return _for_a_softmax(None, width)
     if is_softmax(op):
-        return _for_a_softmax(seen, lead)
+        return _for_a_softmax(seen, width)
     saturation = saturation_of(op)
     assert saturation
     return saturation.operands_for(saturation.ends, width)
 
 
-def _for_a_softmax(seen: Statistics | None, lead: float) -> Range:
+def _for_a_softmax(seen: Statistics | None, width: DType) -> Range:
     """A class wins by rising above the others' usual level, or by their falling below its own."""
+    lead = (width.bits + 1) * math.log(2)  # over a rival, which then has half a step of the probability
     if seen is None:
         return Range(-lead, lead)
     lows, highs = seen.typical_peaks[0] * [[-1], [1]]

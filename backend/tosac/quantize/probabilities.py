@@ -18,10 +18,12 @@ from torch import Tensor
 from tosac.ir.evaluate import apply, results_of, scalar_function
 from tosac.ir.grids import Range
 from tosac.ir.primitives import Kind, Role, traits
+from tosac.passes.softmaxes import parts_of_a_log_softmax
 from tosac.quantize.intervals import only_averages
 from tosac.quantize.saturation import is_monotonic, is_real_function, saturation_of
 from tosac_schemas.graph import DType, Graph, Op, Value
 
+LEAST_STEPS = 32  # from 0 to 1. With fewer, a score is lost.
 _CERTAINTIES = (1.0, 100.0, 255.0)  # as a fraction, a percentage or a byte
 _ARITHMETIC = (Kind.ADD, Kind.SUB, Kind.MUL, Kind.AFFINE, Kind.SUM, Kind.MEAN, Kind.PROD)
 _HOST_SOFTMAXES = frozenset({"softmax", "_softmax", "_safe_softmax", "special_softmax"})
@@ -43,7 +45,7 @@ class Probabilities:
     ranges: Mapping[Value, Range] = field(default_factory=dict)  # what each must cover
     masks: Mapping[Value, Tensor] = field(default_factory=dict)  # the elements that need it
     mixed: Collection[Value] = ()  # those that hold other things too, such as boxes
-    sources: Collection[Value] = ()  # the results of the sigmoids and softmaxes themselves
+    sources: Collection[Value] = ()  # the results of the sigmoids, softmaxes and log-softmaxes themselves
 
 
 class _Bounds(NamedTuple):
@@ -89,6 +91,8 @@ def find_probabilities(graph: Graph, tied: Sequence[tuple[Value, Value]] = ()) -
     sources = trace.sources.intersection(masks)
     # The CPU's results may have a size that depends on the data, and then they have no bounds to follow.
     sources.update(op.outputs[0] for op in deciders if is_softmax(op) or is_host_sigmoid(op))
+    makers = graph.producers()
+    sources.update(op.output for op in ops if op.outputs[0] not in inner and parts_of_a_log_softmax(op, makers))
     return Probabilities(ranges, masks, mixed, sources)
 
 

@@ -18,7 +18,7 @@ from tosac.ir.builder import Builder
 from tosac.ir.grids import Range, grid_for, quantize_constant, range_of, scale_of
 from tosac.ir.primitives import Kind, grid_of, only_copies, traits
 from tosac.passes.groups import Groups
-from tosac.quantize.logits import find_logits
+from tosac.quantize.logits import MOST_COARSENING, find_logits
 from tosac.quantize.markers import grid_with_marker, markers_of
 from tosac.quantize.masks import KNOWN_MASK_BELOW, holding_masks, may_hold_masks, with_room_for_mask
 from tosac.quantize.observe import Statistics, wide_before_clamp
@@ -34,8 +34,6 @@ _LONG_TAIL = 0.03  # losing more than this of the probability is worth a second 
 _NARROWING = 16
 _UNLIKE = 3  # a tensor with readers of its own is not coarsened further than this to share a grid
 _FLAT_DB = 25.0  # A softmax that int8 would leave less of is spread too thinly for it.
-# Logits that have other readers too are not coarsened further than this. No classifier's are so close to zero.
-_MOST_FOR_SHARED_LOGITS = {DType.INT8: 16, DType.INT16: 1024}
 
 
 @dataclass(frozen=True)
@@ -221,7 +219,7 @@ class Quantizer:
                 continue
             if any(op not in logits.readers and not self._copies_within(op, group) for op in readers):
                 shared[group] = max(shared.get(group, 0.0), self._range(value, width).span)
-        most = {group: span * _MOST_FOR_SHARED_LOGITS[width] for group, span in shared.items() if span}
+        most = {group: span * MOST_COARSENING[width] for group, span in shared.items() if span}
         return {v: r for v, r in logits.ranges.items() if r.span <= most.get(self.groups.find(v), math.inf)}
 
     def _copies_within(self, reader: Op | None, group: Value) -> bool:
