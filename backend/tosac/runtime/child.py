@@ -4,6 +4,7 @@ A child stays for later calls, so its imports are paid for once. It runs this fi
 Only what every system has is used: a new interpreter, two pipes, and a timer in the parent.
 """
 
+import atexit
 import contextlib
 import os
 import pickle
@@ -142,6 +143,7 @@ def borrowed(purpose: str, most_calls: int = sys.maxsize) -> Iterator[Child]:
         child.close()
 
 
+@atexit.register
 def end_idle_children() -> None:
     for (parent, _, _), idle in _idle.copy().items():
         with contextlib.suppress(IndexError):  # Another thread may take the last one.

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.resources
-import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +9,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
+from tosac.targets.ethos_u.vela_config import SYSTEM_KEYS, fault_in_setting
 from tosac.targets.sizes import parse_size
 from tosac_schemas.errors import TosacError, did_you_mean
 
 _Size = Annotated[int, BeforeValidator(parse_size)]
-_MEMORIES = "Sram|Dram|OnChipFlash|OffChipFlash"
-_TIMINGS = "clock_scale|burst_length|read_latency|write_latency|max_reads|max_writes|ports_used"
 
 
 class Board(BaseModel):
@@ -40,10 +38,10 @@ class Board(BaseModel):
     def _has_known_keys(cls, system: dict[str, str | int | float]) -> dict[str, str | int | float]:
         """Vela would ignore a misspelt one."""
         for key, value in system.items():
-            if not re.fullmatch(f"axi[01]_port|({_MEMORIES})_({_TIMINGS})", key):
-                raise ValueError(f"Vela has no key {key!r}" + "; give clock_mhz instead" * (key == "core_clock"))
-            if not re.fullmatch(_MEMORIES if key.startswith("axi") else r"[\d.e+-]+", str(value)):
-                raise ValueError(f"{key} cannot be {value!r}")
+            if key == "core_clock":
+                raise ValueError("give clock_mhz in place of core_clock")
+            if fault := fault_in_setting(key, str(value), SYSTEM_KEYS):
+                raise ValueError(f"{key} cannot be {value!r}. {fault}")
         return system
 
 
@@ -83,6 +81,7 @@ def _checked(keys: Mapping[str, Any], subject: str) -> Board:
         return Board.model_validate(keys)
     except ValidationError as error:
         first = error.errors()[0]
-        raise TosacError(
-            f"{subject} is wrong at {first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}."
-        ) from None
+        reason = first["msg"].removeprefix("Value error, ")
+        if not reason.endswith((".", "?")):
+            reason += "."
+        raise TosacError(f"{subject} is wrong at {first['loc'][0]}: {reason}") from None

@@ -98,6 +98,7 @@ class Vela:
             check_section(self._config, section, path.name)
         if board and board_decides and (board.system or board.clock_mhz):
             self._describe(board, prefix)
+            self._check_system_of(board)
 
     def _describe(self, board: Board, prefix: str) -> None:
         """Vela's estimates change if a system's name does not start with its NPU's."""
@@ -109,6 +110,18 @@ class Vela:
             keys = {"inherit": f"System_Config.{self.system_config}", **keys}  # It overwrites the keys before it.
         self.system_config = "_".join([prefix, *re.findall("[A-Za-z0-9]+", board.name), "Board"])
         self._config[f"System_Config.{self.system_config}"] = keys
+
+    def _check_system_of(self, board: Board) -> None:
+        section = f"System_Config.{self.system_config}"
+        attached = [self._setting(section, port) for port in ("axi0_port", "axi1_port")]
+        for key in board.system:
+            memory = key.partition("_")[0]
+            if not key.startswith("axi") and memory not in attached:
+                raise TosacError(
+                    f"The system of {board.name} has {key}, but its AXI ports are {attached[0]} and {attached[1]}, "
+                    "so Vela would ignore it. Set system.axi1_port, or name one of those memories."
+                )
+        check_section(self._config, section, f"the system of {board.name}")
 
     def _setting(self, section: str, key: str) -> str | None:
         for _ in self._config.sections():  # which bounds a circle of sections that inherit from each other
