@@ -20,6 +20,7 @@ from tosac.passes.groups import Groups
 from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms, standardize_epsilons
 from tosac.pt2e.decompositions import WRITTEN_OUT, replace_node, write_out
 from tosac.pt2e.equalizing import GAINS, connect_observers, mark_groups
+from tosac.pt2e.index_checks import check_indices
 from tosac.pt2e.lifting import is_real, lift, shield_states, without_in_place_writes
 from tosac.pt2e.observers import activation_spec, weight_spec
 from tosac.pt2e.survey import Survey, computes
@@ -177,6 +178,8 @@ def _narrow_indices(model: GraphModule, node: Node, survey: Survey) -> None:
     """ExecuTorch's delegates have no int64 ports, so an index crosses their boundary as int32, which holds any."""
     kinds = {op.kind for op in survey.operators(node)}
     indices = node.all_input_nodes if Kind.GATHER in kinds else []
+    if indices and not survey.is_constant(indices[-1]) and check_indices(model, node):
+        return
     edges = [(source, node) for source in indices if not survey.is_constant(source)]
     for item in [node, *(user for user in node.users if user.target is operator.getitem)] * (Kind.ARGMAX in kinds):
         edges += [(item, user) for user in item.users]
