@@ -36,10 +36,14 @@ class Calibrator(MinMaxObserver):  # type: ignore[misc]
         self.method, self.may_hold_mask = method, may_hold_mask
         self.channel_axes: dict[Shape, int] = {}  # where they are known, by a tensor's shape without its batch
         self.before_scales: Callable[[], None] | None = None
+        self.widen: Callable[[Range, DType], Range] | None = None  # for a probability that the model returns
         self._seen: dict[Shape | int, Statistics] = {}  # tensors that share a grid may differ in their channels
 
     def seen_with(self, shapes: Iterable[Shape]) -> list[Statistics]:
         return [self._seen[shape] for shape in shapes if shape in self._seen]
+
+    def widest_seen(self) -> Statistics | None:
+        return max(self._seen.values(), key=lambda seen: float(seen.peaks.max()), default=None)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.numel():
@@ -57,6 +61,8 @@ class Calibrator(MinMaxObserver):  # type: ignore[misc]
         width = DType.INT16 if self.dtype == torch.int16 else DType.INT8
         lows, highs = zip(*(METHODS[self.method](seen, width) for seen in self._seen.values()), strict=True)
         covered = Range(min(lows), max(highs))
+        if self.widen:
+            covered = self.widen(covered, width)
         is_masked = any(seen.is_masked for seen in self._seen.values())
         grid = grid_for(_below_masked_scores(covered) if is_masked else covered, width)
         return torch.tensor([grid.scale]), torch.tensor([grid.zero_point], dtype=torch.int32)

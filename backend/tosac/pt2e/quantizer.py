@@ -23,6 +23,7 @@ from tosac.pt2e.equalizing import GAINS, connect_observers, mark_groups
 from tosac.pt2e.index_checks import check_indices
 from tosac.pt2e.lifting import is_real, lift, shield_states, without_in_place_writes
 from tosac.pt2e.observers import activation_spec, weight_spec
+from tosac.pt2e.probabilities import widen_observers
 from tosac.pt2e.survey import Survey, computes
 from tosac.targets import get_target
 from tosac_schemas.errors import TosacError
@@ -86,6 +87,7 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
 
     def annotate(self, model: GraphModule) -> GraphModule:
         survey = self._survey(model)
+        self._as_written = survey.as_written
         nodes = [node for node in model.graph.nodes if survey.is_delegated(node)]
         absorbed = {node for node in nodes if node.meta.get(GAINS) or survey.is_absorbed(node)}
         for node in nodes:
@@ -133,6 +135,7 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
         for observer in map(groups.find, maskable):
             getattr(observer, "activation_post_process", observer).may_hold_mask = True
         connect_observers(model, observers)
+        widen_observers(self._as_written, observers)
 
     def validate(self, model: GraphModule) -> None:
         """What is annotated has passed the trial of the real lowering, so there is nothing left to check."""

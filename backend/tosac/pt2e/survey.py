@@ -51,6 +51,7 @@ class Survey:
         self.placer = Placer.of(imported, targets, options, calibrated=True)
         planned = self.placer.place(imported)
         as_written = inline_nodes(imported, planned.rejections)
+        self.as_written = as_written
         self._written, self._planned = _by_node(as_written), _by_node(planned.graph)
         self._order = {node.name: index for index, node in enumerate(model.graph.nodes)}
         self._lifted = {node.name: node for node in program.graph.nodes}
