@@ -132,6 +132,15 @@ def test_tensors_of_a_fixed_shape_are_carried(name):
     assert_follows(model, twin)
 
 
+@torch.no_grad()
+def test_a_program_that_writes_to_a_parameter_keeps_that_state():
+    model, twin = (Keeping(written, nn.Parameter(zeros())) for _ in range(2))
+    compiled = tosac.compile(torch.export.export(model, (zeros(),)), target=FLOAT)
+    assert not model.kept.any()
+    for x in FRAMES:
+        torch.testing.assert_close(compiled(x), twin(x))
+
+
 def test_state_that_only_feeds_other_state_is_carried():
     def chained(self, x):
         values = [x, *(getattr(self, f"stage{index}") for index in range(7))]

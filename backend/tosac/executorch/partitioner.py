@@ -34,6 +34,15 @@ _BETTER_WHOLE = (
 _OPTIONS = ("vela", "sram_budget", "flash_budget", "fallback", "weights", "check")
 
 
+def _store_initial_states(program: ExportedProgram) -> None:
+    """ExecuTorch would otherwise start each buffer that is written from whatever its memory holds."""
+    signature = program.graph_signature
+    written = set(signature.buffers_to_mutate.values())
+    for node in program.graph.find_nodes(op="placeholder"):
+        if signature.inputs_to_buffers.get(node.name) in written:
+            node.meta["et_init_buffer"] = True
+
+
 class Partitioner(executorch.Partitioner):  # type: ignore[misc]
     """For `to_edge_transform_and_lower` and `EdgeProgramManager.to_backend`.
 
@@ -74,6 +83,7 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
         for node, name in tagging.tags.items():
             node.meta["delegation_tag"] = name
         tag_constant_data(exported_program)
+        _store_initial_states(exported_program)
         jobs = {name: Job(self._target, self._options, self._jobs) for name in dict.fromkeys(tagging.tags.values())}
         self._jobs += jobs.values()
         self._host_ops += tagging.host_ops

@@ -93,8 +93,8 @@ class HiddenState:
     def _can_be_carried(self, place: Place) -> bool:
         if place.variable.kind != "attribute" or not self._keeps_its_type(place):
             return False
-        if not self._stays(place):
-            return True
+        if not self._stays(place):  # No parameter can be assigned to a buffer.
+            return not isinstance(self._probe.after_all.leaves[place].tensor, nn.Parameter)
         # A write in place also reaches each view of the tensor, and a buffer of its own would not.
         own = self._probe.before.leaves[place]
         for other, saved in self._probe.before.leaves.items():

@@ -1,5 +1,6 @@
 """Reading an ExportedProgram: its operators, its weights and where each node came from."""
 
+import copy
 import functools
 import itertools
 import operator
@@ -13,7 +14,7 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from tosac.frontend.aliases import may_alias_undeclared, repeated_axes_written, with_aliases_declared
@@ -77,21 +78,45 @@ def writes_are_private(program: ExportedProgram) -> bool:
 def functional(program: ExportedProgram) -> ExportedProgram:
     """`program`, retraced only if it writes through views or to buffers, or has regions such as `no_grad`."""
     if writes_are_private(program):
-        return program
+        return _with_written_parameters_as_buffers(program)
     try:
         with quiet_tracing():
             modules = (module for module in program.graph_module.modules() if isinstance(module, GraphModule))
             nodes = (node for module in modules for node in module.graph.nodes)
             if any(may_alias_undeclared(node.target) or repeated_axes_written(node) for node in nodes):
                 program = program._update(with_aliases_declared(program.graph_module), program.graph_signature)
-            return cast(ExportedProgram, program.run_decompositions({}))
+            return _with_written_parameters_as_buffers(program.run_decompositions({}))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise TosacError(f"PyTorch could not remove the model's in-place writes: {reason}") from error
 
 
+def _written_parameters(program: ExportedProgram) -> set[str]:
+    specs = program.graph_signature.output_specs
+    return {str(spec.target) for spec in specs if spec.kind == OutputKind.PARAMETER_MUTATION}
+
+
+def _with_written_parameters_as_buffers(program: ExportedProgram) -> ExportedProgram:
+    """They are state like any other."""
+    written = _written_parameters(program)
+    if not written:
+        return program
+    signature = copy.deepcopy(program.graph_signature)
+    for entering in signature.input_specs:
+        if entering.target in written:
+            entering.kind = InputKind.BUFFER
+            entering.persistent = True
+    for leaving in signature.output_specs:
+        if leaving.kind == OutputKind.PARAMETER_MUTATION:
+            leaving.kind = OutputKind.BUFFER_MUTATION
+    state_dict = program.state_dict | {name: program.state_dict[name].detach().clone() for name in written}
+    return cast(ExportedProgram, program._update(program.graph_module, signature, state_dict=state_dict))
+
+
 def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
     """The parameters, buffers and constants, by placeholder name."""
+    if written := _written_parameters(program):
+        raise TosacError(f"The model keeps state between calls in the parameter {min(written)}. Make it a buffer.")
     found = {}
     for spec in program.graph_signature.input_specs:
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):

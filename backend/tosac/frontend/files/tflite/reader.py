@@ -19,6 +19,8 @@ from tosac.runtime.litert import OutsideFile
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.manifest import FileGrid
 
+_MAIN = 0
+
 
 class File(ModelFile):
     def __init__(self, path: Path) -> None:
@@ -28,8 +30,9 @@ class File(ModelFile):
             raise TosacError(f"{path} is not a .tflite file: it lacks the format's identifier. Download it again.")
         try:
             self._model = schema.ModelT.InitFromPackedBuf(self._data, 0)
-            signature = next(iter(self._model.signatureDefs or ()), None)
-            self._main = signature.subgraphIndex if signature else 0
+            # The first subgraph is the one that TFLite Micro runs, and LiteRT unless it is told otherwise.
+            signatures = (each for each in self._model.signatureDefs or () if each.subgraphIndex == _MAIN)
+            signature = next(signatures, None)
             self._entering, self._leaving = (self._ports(side, signature) for side in ("inputs", "outputs"))
             self._inputs = [_input(name, tensor) for name, tensor in self._entering.items()]
             self._output_grids = list(map(_file_grid, self._leaving.values()))
@@ -43,7 +46,7 @@ class File(ModelFile):
 
     def _ports(self, side: str, signature: Any) -> dict[str, Any]:
         """In the subgraph's order, and by the signature's names."""
-        graph = self._model.subgraphs[self._main]
+        graph = self._model.subgraphs[_MAIN]
         given = {each.tensorIndex: each.name.decode(errors="replace") for each in getattr(signature, side, None) or ()}
         places = indices(getattr(graph, side))
         names = unique(given.get(index) or name_of(graph.tensors[index]) for index in places)
@@ -70,7 +73,7 @@ class File(ModelFile):
                     tape.one(grid.snap if x.example.is_floating_point() else grid.dequantize, x) if grid else x
                 )
         with reading(tape, self.path.name, "file"):
-            results = walk.subgraph(self._main, reals)
+            results = walk.subgraph(_MAIN, reals)
         gives_integers = not self._takes_reals([held.example for held in inputs.values()])
         for (name, tensor), y in zip(self._leaving.items(), results, strict=True):
             with reading(tape, name, "output"):
