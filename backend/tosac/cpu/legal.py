@@ -61,6 +61,7 @@ def _resize(x: Expr, size: Shape, mode: str, align_corners: bool) -> Expr:
     for axis, count in enumerate(size, 1):
         positions = resize_positions(x.shape[axis], count, mode, align_corners)
         low, high = (gather(x, axis, x.builder.constant(end(positions), DType.INT32)) for end in (np.floor, np.ceil))
-        share = x.constant(positions % 1).along(axis, 4)
+        # On a pixel, both ends are that pixel. Neither gets a weight of zero, which would make NaN of an infinity.
+        share = x.constant(np.where(positions % 1, positions % 1, 0.5)).along(axis, 4)
         x = low * (1 - share) + high * share if mode == "bilinear" else low
     return x

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tosac.ir import compose
+from tosac.ir import compose, sparse
 from tosac.ir.dilation import undilated
 from tosac.ir.expr import Expr, binary, concat
+from tosac.ir.forms import FloatBuilder, either
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
@@ -36,7 +37,7 @@ def _attend(scores: Expr, values: Expr) -> Expr:
 
 
 @EXPANSIONS.entry(Kind.NORMALIZE)
-def _normalize(x: Expr, center: bool, eps: float) -> Expr:
+def _normalize(x: Expr, center: bool, eps: float, **_: object) -> Expr:
     wide = x.in_float32()
     if center:
         # The mean of a flat row would be a rounding off, and the division would magnify that. Zeros have none.
@@ -91,6 +92,7 @@ def _select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
         ones = condition.cast(chosen.dtype)
         return chosen * ones + otherwise * (1 - ones)
     require(condition.is_constant, "the condition is only known at run time")
+    require(not isinstance(chosen.builder, FloatBuilder), "an infinity times zero would be NaN")
     shape = np.broadcast_shapes(condition.shape, chosen.shape, otherwise.shape)
     first, second = (
         x.constant(np.where(kept, x.data, 0)) if x.is_constant else x * x.constant(kept)
@@ -210,7 +212,11 @@ def _reverse(x: Expr, axis: int) -> Expr:
     if size <= _FEW_TO_REVERSE or not x.dtype.is_float:
         return concat(x.split(axis, size)[::-1], axis)
     if size <= _FEW_TO_REVERSE**2:
-        return compose.linear(x.move(axis, -1), np.eye(size)[::-1]).move(-1, axis)
+        return either(
+            x.builder,
+            lambda: compose.linear(x.move(axis, -1), np.eye(size)[::-1]).move(-1, axis),
+            lambda: compose.gather(x, axis, x.builder.constant(np.arange(size, 0, -1) - 1, DType.INT32)),
+        )
     spare = -size % _FEW_TO_REVERSE**2
     blocks = x.move(axis, -1).pad({x.rank - 1: (spare, 0)}).reshape(x.type.size // size, -1, _FEW_TO_REVERSE**2)
     flipped = blocks.op(Kind.REVERSE, axis=2).op(Kind.REVERSE, axis=1)
@@ -266,7 +272,7 @@ def _resize(x: Expr, size: Shape, mode: str, align_corners: bool) -> Expr:
         return compose.filter_channels(x, np.outer(*boxes))
     for axis, count in enumerate(size, 1):
         if mode == "bilinear":
-            x = compose.mix(x, axis, compose.resize_matrix(x.shape[axis], count, mode, align_corners))
+            x = sparse.mix(x, axis, compose.resize_matrix(x.shape[axis], count, mode, align_corners))
         else:
             x = compose.take(x, axis, compose.resize_positions(x.shape[axis], count, mode, False).astype(int))
     return x

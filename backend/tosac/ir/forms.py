@@ -26,3 +26,8 @@ def either(builder: Builder, in_integers: Callable[[], Expr], in_floats: Callabl
     if isinstance(builder, IntegerBuilder):
         return in_integers()
     return in_integers().op(Kind.EITHER, in_floats())
+
+
+def either_of(in_integers: Expr, in_floats: Expr) -> Expr:
+    """For forms that are built already, because each has several results."""
+    return either(in_integers.builder, lambda: in_integers, lambda: in_floats)

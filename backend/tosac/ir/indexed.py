@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tosac.ir import compose
+from tosac.ir import compose, sparse
 from tosac.ir.expansions import EXPANSIONS, PAIRWISE
 from tosac.ir.expr import Expr, binary, concat
 from tosac.ir.primitives import Kind
@@ -77,7 +77,7 @@ def _accumulate(x: Expr, indices: Expr, rows: Expr, reduction: Kind) -> Expr:
     combined = functools.partial(binary, PAIRWISE[reduction])
     if not indices.is_constant:
         if is_a_sum:
-            return x + compose.matmul(_hits(indices, size).cast(x.dtype), rows)
+            return x + sparse.sum_where(_hits(indices, size), rows)
         return combined(x, _reduced_where(reduction, _hits(indices, *x.shape[1:]), rows, 2))
     places = _known_places(indices, size)
     if not (places == places[0]).all():
@@ -85,7 +85,7 @@ def _accumulate(x: Expr, indices: Expr, rows: Expr, reduction: Kind) -> Expr:
         one_x, one_rows = (each.reshape(1, -1, x.shape[2]) for each in (x, rows))
         return _accumulate(one_x, flat, one_rows, reduction).reshape(*x.shape)
     if is_a_sum and size * rows.shape[1] <= _LARGEST_MATRIX:
-        return x + compose.mix(rows, 1, (places[0] == np.arange(size)[:, None]).astype(np.float32))
+        return x + sparse.mix(rows, 1, (places[0] == np.arange(size)[:, None]).astype(np.float32))
     padded = concat(
         [rows, rows.constant(np.full((x.shape[0], 1, x.shape[2]), compose.neutral_of(reduction, x.dtype)))], 1
     )

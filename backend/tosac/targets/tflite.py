@@ -11,6 +11,7 @@ from tosac.targets.base import Built, CGlue, Dialect, Footprint, Lowered, OneFil
 from tosac.targets.custom_operators import custom_codes, other_kinds, with_custom_codes, with_stand_ins
 from tosac.targets.micro_glue import micro_glue
 from tosac.tflite.builder import TfliteBuilder
+from tosac.tflite.infinities import with_infinities
 from tosac.tflite.kernels import FIXED_OUTPUTS
 from tosac.tflite.lowering import lower_graph
 from tosac.tflite.splicing import splice
@@ -32,6 +33,9 @@ class TfliteTarget(Target):
 
     def lower(self, graph: Graph) -> Lowered:
         return Lowered(*lower_graph(graph, TfliteBuilder(self.micro, self.limits)))
+
+    def rewrite(self, graph: Graph) -> Graph:
+        return with_infinities(graph)
 
     def one_file(
         self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None

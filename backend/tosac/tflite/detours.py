@@ -2,15 +2,14 @@
 
 import math
 
-import numpy as np
-
 from tosac.ir.builder import Rebuilder, as_pass
-from tosac.ir.compose import gather_in_rows
+from tosac.ir.compose import gather_in_rows, positions_along
 from tosac.ir.expr import Expr, concat
 from tosac.ir.integer_bounds import greatest
 from tosac.ir.primitives import Kind
+from tosac.ir.rounds import first_places
 from tosac.passes.legalize import Trial
-from tosac_schemas.graph import DType, Graph, Op
+from tosac_schemas.graph import DType, Graph, Op, Value
 
 _MOST_ROUNDS = 32
 _EXACT_IN_FLOAT = 2**24
@@ -23,20 +22,34 @@ def with_detours(graph: Graph, trial: Trial) -> Graph:
 
 @as_pass
 def _without_ranking(new: Rebuilder, op: Op) -> Expr | None:
-    """A few rounds, each of which takes the greatest value that is left. A NaN has no rank here."""
+    """A few rounds, each of which takes the greatest value that is left."""
     if op.kind not in (Kind.SORT, Kind.ARGSORT) or op.attrs["count"] > _MOST_ROUNDS:
         return None
     (x,) = new.operands(op)
     if not x.dtype.is_float and greatest(new.producers, x.value) >= _EXACT_IN_FLOAT:
         return None
     rows = x.reshape(-1, x.shape[-1])
-    left = (rows.real() if op.attrs["descending"] else -rows.real()).clamp(low=float(np.finfo(np.float32).min))
-    places, picks = new.constant(np.arange(x.shape[-1]), DType.INT32).reshape(1, -1), []
-    for _ in range(op.attrs["count"]):
+    if x.dtype.is_float and not _was_quantized(new, x.value):
+        indices = first_places(rows, op.attrs["count"], op.attrs["descending"])
+    else:
+        indices = _first_finite(rows.real() if op.attrs["descending"] else -rows.real(), op.attrs["count"])
+    return (indices if op.kind == Kind.ARGSORT else gather_in_rows(rows, indices)).reshape(*op.output.shape)
+
+
+def _was_quantized(new: Rebuilder, value: Value) -> bool:
+    source = new.producers.get(value)
+    if source and source.kind in (Kind.VIEW, Kind.SLICE):
+        return _was_quantized(new, source.inputs[0])
+    return source is not None and source.kind == Kind.DEQUANTIZE
+
+
+def _first_finite(left: Expr, count: int) -> Expr:
+    places = positions_along(left, 1)
+    picks = []
+    for _ in range(count):
         picks.append(left.op(Kind.ARGMAX, axes=(1,)))
         left = places.eq(picks[-1]).where(left.constant(-math.inf), left)
-    indices = concat(picks, 1)
-    return (indices if op.kind == Kind.ARGSORT else gather_in_rows(rows, indices)).reshape(*op.output.shape)
+    return concat(picks, 1)
 
 
 @as_pass

@@ -12,6 +12,7 @@ from tosac.passes.legalize import legalize
 from tosac.passes.peepholes import share_duplicates
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.detours import with_detours
+from tosac.tflite.infinities import with_infinities
 from tosac.tflite.lowering import lower_graph
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType, Graph, Op, Quant, TensorType, Value
@@ -35,7 +36,7 @@ def splice(
 
     graph = _without_checks_of_inputs(graph)
     graph = legalize(with_detours(graph, splicer.trial), worth_expanding).graph
-    graph = share_duplicates(with_detours(graph, splicer.trial))
+    graph = share_duplicates(with_infinities(with_detours(graph, splicer.trial)))
     typed = [Value(_type_of(port), port.name) for port in ports]
     inputs, outputs = typed[: len(graph.inputs)], typed[len(graph.inputs) :]
     values = dict(zip(graph.inputs, inputs, strict=True))

@@ -11,6 +11,7 @@ from tosac.frontend.registry import rule
 from tosac.ir import compose
 from tosac.ir.expansions import windows
 from tosac.ir.expr import Expr, concat
+from tosac.ir.forms import either
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, Shape, TensorType
@@ -109,7 +110,16 @@ def _transposed(
         for i in range(count)
     ]
     ones = (1,) * count
-    y = _plain(x, kernel.copy().reshape(-1, *taps, kernel.shape[-1]), bias, ones, inner, ones, groups)
+    kernel = kernel.copy().reshape(-1, *taps, kernel.shape[-1])
+    real_taps = list(map(_real_taps, weight.shape[2:], stride, dilation))
+    if all(each.all() for each in real_taps):
+        y = _plain(x, kernel, bias, ones, inner, ones, groups)
+    else:
+        y = either(
+            x.builder,
+            lambda: _plain(x, kernel, bias, ones, inner, ones, groups),
+            lambda: _by_real_taps(x.pad(dict(enumerate(inner, 1))), kernel, bias, real_taps, groups),
+        )
     cells = y.shape[1:-1]
     y = y.reshape(*y.shape[:-1], groups, *stride, -1)
     y = y.permute(0, *itertools.chain(*((1 + i, count + 2 + i) for i in range(count))), count + 1, -1)
@@ -117,6 +127,39 @@ def _transposed(
     for i in range(count):
         y = y.narrow(1 + i, starts[i] % stride[i], size[i])
     return y
+
+
+def _real_taps(taps: int, stride: int, dilation: int) -> Array:
+    """As [phases, reversed taps]: which weights along one axis are the model's, and no zeros in between."""
+    span = (taps - 1) * dilation + 1
+    is_real = np.zeros(math.ceil(span / stride) * stride, bool)
+    is_real[:span:dilation] = True
+    return is_real.reshape(-1, stride)[::-1].T
+
+
+def _by_real_taps(x: Expr, kernel: Array, bias: Array | None, real_taps: Sequence[Array], groups: int) -> Expr:
+    """One convolution for each set of phases that have the same taps. `x` is padded already."""
+    count = len(real_taps)
+    bias = np.zeros(len(kernel)) if bias is None else bias
+    cells = [size - taps + 1 for size, taps in zip(x.shape[1:-1], kernel.shape[1:-1], strict=True)]
+    all_channels = np.arange(len(kernel)).reshape(groups, *map(len, real_taps), -1)
+    parts = []
+    order = []
+    for patterns in itertools.product(*(np.unique(each, axis=0) for each in real_taps)):
+        phases = [(each == pattern).all(1) for each, pattern in zip(real_taps, patterns, strict=True)]
+        channels = all_channels[:, *np.ix_(*phases)].ravel()
+        order.append(channels)
+        used = [np.flatnonzero(pattern) for pattern in patterns]
+        if not all(map(len, used)):
+            parts.append(x.constant(np.broadcast_to(bias[channels], (x.shape[0], *cells, len(channels))).copy()))
+            continue
+        image = x
+        for axis, taps in enumerate(used):
+            image = image.narrow(1 + axis, int(taps[0]), cells[axis] + int(taps[-1] - taps[0]))
+        gaps = tuple(int(np.diff(taps).max(initial=1)) for taps in used)
+        weight = kernel[channels][:, *np.ix_(*used)].copy()
+        parts.append(_plain(image, weight, bias[channels], (1,) * count, [(0, 0)] * count, gaps, groups))
+    return compose.take(concat(parts, -1), -1, np.argsort(np.concatenate(order)))
 
 
 def _as_product(x: Expr, weight: Expr, stride: Shape, pads: Pads, dilation: Shape, groups: int) -> Expr:

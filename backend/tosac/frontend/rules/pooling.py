@@ -10,10 +10,10 @@ from torch.fx import Node
 from tosac.frontend.registry import rule
 from tosac.frontend.rules.convolution import Ints, per_axis
 from tosac.frontend.rules.pool_indices import needs_indices, places_of_maxima
-from tosac.ir.compose import mix
 from tosac.ir.expansions import max_over_windows
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind
+from tosac.ir.sparse import mix
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, Shape, TensorType
 

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from tosac.frontend.registry import rule
 from tosac.frontend.rules.products import linear
 from tosac.ir.expr import Expr, concat
+from tosac.ir.forms import either_of
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
 
@@ -93,6 +94,23 @@ def _both_ways(kind: str, x: Expr, state: Sequence[Expr], parameters: Sequence[E
     return concat([forward, backward.op(Kind.REVERSE, axis=0)], 2), [concat(part.split(2, 2), 0) for part in finals]
 
 
+def _each_way(kind: str, x: Expr, states: Sequence[Expr], parameters: Sequence[Expr], has_biases: bool) -> list[Expr]:
+    """One layer's output and final states, one direction at a time."""
+    directions = states[0].shape[0]
+    each = len(parameters) // directions
+    outputs = []
+    finals = []
+    for index in range(directions):
+        own = parameters[index * each : (index + 1) * each]
+        weights = own[:4] if has_biases else [*own[:2], None, None]
+        state = [part.narrow(0, index, 1) for part in states]
+        projection = own[-1] if each % 2 else None
+        output, state = _unroll(kind, x, state, weights, projection, backward=index == 1)
+        outputs.append(output)
+        finals.append(state)
+    return [concat(outputs, 2), *(concat(parts, 0) for parts in zip(*finals, strict=True))]
+
+
 @rule("lstm.input gru.input rnn_tanh.input rnn_relu.input")
 def _recurrent(
     x: Expr,
@@ -115,25 +133,14 @@ def _recurrent(
     finals = []
     for layer in range(layers):
         states = [initial] if isinstance(initial, Expr) else initial
+        own_states = [part.narrow(0, layer * directions, directions) for part in states]
+        own = parameters[layer * directions * each : (layer + 1) * directions * each]
+        results = _each_way(op._opname, x, own_states, own, has_biases)
         if bidirectional and each % 2 == 0 and states[0].shape[-1] <= _SMALL and all(p.is_constant for p in parameters):
-            x, both = _both_ways(
-                op._opname,
-                x,
-                [part.narrow(0, 2 * layer, 2) for part in states],
-                parameters[2 * layer * each : 2 * (layer + 1) * each],
-            )
-            finals.append(both)
-            continue
-        outputs = []
-        for index in range(layer * directions, (layer + 1) * directions):
-            own = parameters[index * each : (index + 1) * each]
-            weights = own[:4] if has_biases else [*own[:2], None, None]
-            state = [part.narrow(0, index, 1) for part in states]
-            projection, is_backward = own[-1] if each % 2 else None, index % directions == 1
-            output, state = _unroll(op._opname, x, state, weights, projection, is_backward)
-            outputs.append(output)
-            finals.append(state)
-        x = concat(outputs, 2)
+            y, both = _both_ways(op._opname, x, own_states, own)
+            results = list(map(either_of, [y, *both], results))
+        x, *final = results
+        finals.append(final)
     return [x.move(0, 1) if batch_first else x, *(concat(parts, 0) for parts in zip(*finals, strict=True))]
 
 

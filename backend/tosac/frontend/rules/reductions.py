@@ -8,9 +8,11 @@ import numpy as np
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.compose import as_rows, matmul, mix, neutral_of, positions_along, scan, take
+from tosac.ir.compose import as_rows, gather_in_rows, matmul, mix, neutral_of, positions_along, scan, take
 from tosac.ir.expr import Expr, binary, concat
+from tosac.ir.forms import either, either_of
 from tosac.ir.primitives import Kind
+from tosac.ir.rounds import first_places
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, TensorType
 
@@ -118,7 +120,11 @@ def _cumsum(x: Expr, dim: int, *, like: TensorType, dtype: Any = None) -> Expr:
     x, dim = x.cast(like.dtype), x.axis(dim)
     size = x.shape[dim] if x.rank else 1
     if x.dtype.is_float and size > 1:
-        return mix(x, dim, np.tri(size)) if size <= _LONGEST_TRIANGLE else _in_blocks(x.move(dim, -1)).move(-1, dim)
+        return either(
+            x.builder,
+            lambda: _in_blocks(x.move(dim, -1)).move(-1, dim),
+            lambda: scan(x.in_float32(), dim, Kind.SUM).cast(x.dtype),
+        )
     for step in (1 << power for power in range((size - 1).bit_length())):
         x = x + x.pad({dim: (step, -step)})
     return x
@@ -153,7 +159,13 @@ def _topk(x: Expr, count: int, dim: int, largest: bool, _: bool, *, like: Tensor
         indices.append((flat.eq(values[-1]) & is_left).real().op(Kind.ARGMAX, axes=(1,)))
     # Joined along the model's own axis, which needs no transpose: TFLite Micro has none for indices.
     before = math.prod(x.shape[: x.axis(dim)])
-    return [concat([y.reshape(before, 1, -1) for y in each], 1).reshape(*like.shape) for each in (values, indices)]
+    joined = [concat([y.reshape(before, 1, -1) for y in each], 1).reshape(*like.shape) for each in (values, indices)]
+    if not x.dtype.is_float:
+        return joined
+    places = first_places(flat, count, largest)
+    ranked = [gather_in_rows(flat, places), places]
+    placed = [each.reshape(*rows.shape[:-1], count).move(-1, dim).reshape(*like.shape) for each in ranked]
+    return list(map(either_of, joined, placed))
 
 
 @rule("cdist _cdist_forward")

@@ -9,9 +9,11 @@ import torch
 from torch._ops import OpOverload
 
 from tosac.frontend.registry import rule
-from tosac.ir.compose import check_matrix_size, mix, resize_positions
+from tosac.ir.compose import check_matrix_size, resize_positions
 from tosac.ir.expr import Expr
+from tosac.ir.forms import either
 from tosac.ir.primitives import Kind
+from tosac.ir.sparse import mix
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array, DType, TensorType
 
@@ -76,12 +78,20 @@ def _sample(x: Expr, grid: Expr, mode: int, padding: int, align_corners: bool, *
     pixels, terms = x.move(1, -1).reshape(batch, -1, channels), list[Expr]()
     for corner in itertools.product(*axes):
         places = [place for place, _ in corner]
-        weight = np.prod(
-            [share * (place >= 0) * (place < n) for (place, share), n in zip(corner, sizes, strict=True)], 0
-        )
-        indices = x.builder.constant(np.ravel_multi_index(places, sizes, mode="clip"), DType.INT32)
-        terms.append(pixels.op(Kind.GATHER, indices) * x.constant(weight[..., None]))
+        is_inside = np.all([(place >= 0) & (place < n) for place, n in zip(places, sizes, strict=True)], 0)
+        weight = np.prod([share for _, share in corner], 0) * is_inside
+        indices = np.ravel_multi_index(places, sizes, mode="clip")
+        terms.append(_look_up(pixels, indices, is_inside) * x.constant(weight[..., None]))
     return sum(terms[1:], terms[0]).move(-1, 1).reshape(*like.shape)
+
+
+def _look_up(pixels: Expr, indices: Array, is_inside: Array) -> Expr:
+    """A place outside the image gets a weight of zero, so in floats it must not read a pixel that may be infinite."""
+    found = pixels.op(Kind.GATHER, pixels.builder.constant(indices, DType.INT32))
+    if is_inside.all():
+        return found
+    kept = pixels.builder.constant(is_inside[..., None], DType.BOOL)
+    return either(pixels.builder, lambda: found, lambda: kept.where(found, 0))
 
 
 def _in_pixels(points: Array, size: int, padding: int, align_corners: bool) -> Array:

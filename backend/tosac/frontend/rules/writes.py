@@ -12,7 +12,9 @@ from tosac.frontend.rules.convolution import Ints, per_axis
 from tosac.frontend.rules.indexing import from_the_start, is_a_mask, merge_indices
 from tosac.ir.compose import as_rows, in_range, neutral_of
 from tosac.ir.expr import Expr, Operand
+from tosac.ir.forms import either
 from tosac.ir.primitives import Kind
+from tosac.ir.sparse import weighted_sums
 from tosac_schemas.errors import require
 from tosac_schemas.graph import DType, TensorType
 from tosac_schemas.shapes import around
@@ -121,6 +123,25 @@ def _masked_scatter(x: Expr, mask: Expr, source: Expr, *, like: TensorType) -> E
     return _index_put(x.broadcast(like.shape).reshape(-1), [chosen], values, False).reshape(*like.shape)
 
 
+def _fold_by_convolution(x: Expr, kernel: Ints, dilation: Ints, stride: Ints, counts: Ints) -> Expr:
+    cells = math.prod(kernel)
+    one_cell_each = x.constant(np.eye(cells).reshape(cells, 1, *kernel))
+    geometry = stride, [0, 0], [0, 0], 1, dilation
+    patches = x.reshape(-1, cells, *counts)
+    image: Expr = aten(torch.ops.aten.conv_transpose2d.input, patches, one_cell_each, None, *geometry)
+    return image
+
+
+def _fold_by_lookups(x: Expr, kernel: Ints, dilation: Ints, stride: Ints, counts: Ints) -> Expr:
+    patches = x.reshape(-1, *kernel, *counts).permute(0, 1, 3, 2, 4)
+    image = patches.reshape(-1, 1, kernel[0] * counts[0], kernel[1] * counts[1])
+    for axis in (0, 1):
+        places = np.add.outer(np.arange(kernel[axis]) * dilation[axis], np.arange(counts[axis]) * stride[axis]).ravel()
+        order = np.argsort(places, kind="stable")
+        image = weighted_sums(image, 2 + axis, int(places.max()) + 1, places[order], order, np.ones(len(order)))
+    return image
+
+
 @rule("col2im")
 def _fold(x: Expr, size: Ints, kernel: Ints, dilation: Ints, pad: Ints, stride: Ints, *, like: TensorType) -> Expr:
     require(x.dtype.is_float, f"a fold of {x.dtype} tensors", "cast them to float")
@@ -132,11 +153,10 @@ def _fold(x: Expr, size: Ints, kernel: Ints, dilation: Ints, pad: Ints, stride: 
         patches = x.reshape(-1, *kernel, *counts).permute(0, 3, 1, 4, 2)
         image = patches.reshape(-1, 1, counts[0] * kernel[0], counts[1] * kernel[1])
     else:
-        cells = math.prod(kernel)
-        one_cell_each = x.constant(np.eye(cells).reshape(cells, 1, *kernel))
-        geometry = stride, [0, 0], [0, 0], 1, dilation
-        image = aten(
-            torch.ops.aten.conv_transpose2d.input, x.reshape(-1, cells, *counts), one_cell_each, None, *geometry
+        image = either(
+            x.builder,
+            lambda: _fold_by_convolution(x, kernel, dilation, stride, counts),
+            lambda: _fold_by_lookups(x, kernel, dilation, stride, counts),
         )
     edges = {2 + axis: (-pad[axis], size[axis] + pad[axis] - image.shape[2 + axis]) for axis in (0, 1)}
     return image.pad(edges).reshape(*like.shape)
