@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from tosac.ir.evaluate import is_scalar, scalar_function
+from tosac.ir.host import Operand
 from tosac.ir.primitives import Kind, only_copies, traits
 from tosac_schemas.graph import Graph, Op, Value
 
@@ -14,11 +15,14 @@ _LARGEST_EPSILON = 0.05
 
 
 def exact_for_the_host(graph: Graph) -> set[str]:
-    """The source nodes of an epsilon before a division, and of a maximum that is compared with its own operand."""
+    """The source nodes of an epsilon before a division, of a maximum that is compared with its own operand, and of
+    a float mask, whose infinities no integer holds.
+    """
     calls = [op for op in graph.ops if op.kind == Kind.HOST]
     makers, paths = graph.producers() if calls else {}, list[list[Op]]()
     for call in calls:
         name = call.attrs["call"].name
+        paths.append(_elementwise_makers(_masks_read_by(call), makers))
         for value in call.inputs:
             if _HAS_A_POLE.match(name):
                 path, _ = _path_back(value, makers, lambda op: only_copies(op) or scalar_function(op) is not None)
@@ -31,6 +35,29 @@ def exact_for_the_host(graph: Graph) -> set[str]:
                 # A result of the NPU is on one grid with its copies, but the host's own tensor is on none.
                 paths += [path] if traits(makers.get(source)).on_host and source in others else []
     return {op.origin.node for path in paths for op in path} - {call.origin.node for call in calls}
+
+
+def _masks_read_by(op: Op) -> list[Value]:
+    """The operands in which a host call tells minus infinity from other numbers."""
+    call = op.attrs["call"]
+    if call.name.startswith("aten.scaled_dot_product_attention"):
+        mask = call.args[3] if len(call.args) > 3 else call.kwargs.get("attn_mask")
+        return [op.inputs[mask.index]] if isinstance(mask, Operand) else []
+    has_infinity = any(isinstance(each, float) and each == -math.inf for each in call.args)
+    if call.name.startswith("aten._safe_softmax") or (has_infinity and _COMPARES.match(call.name)):
+        return list(op.inputs)
+    return []
+
+
+def _elementwise_makers(values: Sequence[Value], makers: Mapping[Value, Op]) -> list[Op]:
+    pending = list(values)
+    found: list[Op] = []
+    while pending:
+        op = makers.get(pending.pop())
+        if op and op not in found and (only_copies(op) or traits(op).elementwise) and op.output.dtype.is_float:
+            found.append(op)
+            pending += op.inputs
+    return found
 
 
 def _path_back(value: Value, makers: Mapping[Value, Op], passes: Callable[[Op], bool]) -> tuple[list[Op], Value]:

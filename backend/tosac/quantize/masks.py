@@ -1,5 +1,6 @@
 """Masks: numbers that stand for minus infinity. They must not set a range, and they must still mask."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 
@@ -10,6 +11,7 @@ from tosac.ir.evaluate import scalar_function
 from tosac.ir.grids import Range
 from tosac.ir.primitives import Kind, only_copies, traits
 from tosac.passes.affine import MASK_BELOW
+from tosac.passes.hidden_rows import tests_for_a_mask
 from tosac_schemas.graph import DType, Graph, Op, Value
 
 KNOWN_MASK_BELOW = -50.0  # where the graph itself shows that a tensor holds a mask, a shallow one is believed too
@@ -38,7 +40,18 @@ def _ignores_depth(op: Op | None) -> bool:
 
 
 def _passes_masks(op: Op) -> bool:
-    return only_copies(op) or traits(op).is_sum or op.kind == Kind.AFFINE
+    return only_copies(op) or traits(op).is_sum or op.kind == Kind.AFFINE or _scales_channels(op)
+
+
+def _may_pass_masks(op: Op) -> bool:
+    return op.kind == Kind.HOST or _passes_masks(op)
+
+
+def _scales_channels(op: Op) -> bool:
+    """The layer that an `affine` along one axis becomes."""
+    if op.kind != Kind.CONV or op.inputs[0].shape != op.output.shape or op.inputs[1].type.size != op.output.shape[3]:
+        return False
+    return bool((op.inputs[1].data > 0).all())
 
 
 def may_hold_masks(graph: Graph) -> set[Value]:
@@ -50,7 +63,7 @@ def may_hold_masks(graph: Graph) -> set[Value]:
         is_summed_exponential = op.kind == Kind.EXP and Kind.SUM in (each and each.kind for each in readers[op.output])
         if _is_a_softmax(op) or is_summed_exponential:
             scores.update(op.inputs if op.kind == Kind.HOST else op.inputs[:1])
-        elif not scores.isdisjoint(op.outputs) and (op.kind == Kind.HOST or only_copies(op) or traits(op).elementwise):
+        elif not scores.isdisjoint(op.outputs) and (_may_pass_masks(op) or traits(op).elementwise):
             scores.update(op.inputs)
         may_cancel = traits(op).is_sum and not any(value.is_constant for value in op.inputs)
         shallow = _ignores_depth(op) or (_passes_masks(op) and op.output not in read_deeply and not may_cancel)
@@ -68,12 +81,26 @@ def holding_masks(
 ) -> set[Value]:
     """Those that do hold one, also if every calibration sample happened to leave it switched off."""
     found = {value for value in maskable if value.dtype.is_float and (_is_a_mask(value) or seen_masked(value))}
+    found |= _tested_sources(graph) & maskable
+    for op in graph.ops:
+        if op.kind != Kind.HOST and scalar_function(op) and _makes_a_mask(op):  # from flags, which are no mask yet
+            found -= {value for value in op.inputs if not value.is_constant}
     for op in graph.ops:
         if op.outputs[0] not in maskable or not op.outputs[0].dtype.is_float or _ignores_depth(op):
             continue
-        if _makes_a_mask(op) or (_passes_masks(op) and not found.isdisjoint(op.inputs)):
+        if _makes_a_mask(op) or (_may_pass_masks(op) and not found.isdisjoint(op.inputs)):
             found.add(op.outputs[0])
     return found
+
+
+def _tested_sources(graph: Graph) -> set[Value]:
+    """The inputs that reach a test for minus infinity. The model expects one there, whatever the samples hold."""
+    tested: set[Value] = set()
+    for op in reversed(graph.ops):
+        steps = op.attrs["body"].ops if op.kind == Kind.MAP else (op,)
+        if any(map(tests_for_a_mask, steps)) or (_passes_masks(op) and op.output in tested):
+            tested.update(op.inputs)
+    return {value for value in graph.inputs if value in tested and value.dtype.is_float}
 
 
 def _is_a_mask(value: Value) -> bool:
@@ -99,14 +126,41 @@ def with_room_for_mask(
     range_of: Callable[[Value], Range],
 ) -> Range:
     """Far enough below a tensor's other values for its mask to sink any score that it is added to."""
-    (low, high), gain, depth, is_added = range_of(value), 1.0, 0.0, False
-    while not any(map(_ignores_depth, readers[value])):
-        later = next((op for op in readers[value] if op and op.kind != Kind.HOST and op.output in masked), None)
-        if later is None:
-            break
-        if later.kind == Kind.AFFINE:  # a temperature
-            gain *= float(abs(later.inputs[1].data).min()) or 1.0
-        value, is_added = later.output, is_added or traits(later).is_sum
-        depth = max(depth, is_added * range_of(value).span / gain)
-    is_relative = any(_is_a_softmax(op) or _ranks(op) for op in readers[value])
-    return Range((low if is_relative else min(low, 0)) - depth - _MARGIN[width] / gain, high)
+
+    @functools.cache
+    def with_copies(value: Value) -> Range:
+        """Calibration keeps no range for a tensor that is only copied."""
+        covered = needed(value)
+        for op in masked_readers(value):
+            if only_copies(op):
+                covered |= with_copies(op.output)
+        return covered
+
+    @functools.cache
+    def room_below(value: Value) -> float:
+        """Enough for every later tensor to reach its own lowest level."""
+        room = 0.0
+        for op in masked_readers(value):
+            if traits(op).is_sum or _scales_channels(op):
+                low, high = with_copies(op.output)
+                if width is DType.INT16:  # whose range is symmetric
+                    low = min(low, -high)
+                gain = 1.0 if traits(op).is_sum else float(op.inputs[1].data.min())
+                room = max(room, (max(high, 0) - low) / gain)
+            elif op.kind == Kind.AFFINE:  # a temperature
+                room = max(room, room_below(op.output) / (float(abs(op.inputs[1].data).min()) or 1.0))
+            else:
+                room = max(room, room_below(op.output))
+        if not room or any(map(_ignores_depth, readers[value])):
+            return max(room, _MARGIN[width])
+        return room
+
+    def masked_readers(value: Value) -> list[Op]:
+        return [op for op in readers[value] if op and op.kind != Kind.HOST and op.output in masked]
+
+    def needed(value: Value) -> Range:
+        low, high = range_of(value)
+        is_relative = any(_is_a_softmax(op) or _ranks(op) for op in readers[value])
+        return Range((low if is_relative else min(low, 0)) - room_below(value), high)
+
+    return needed(value)

@@ -99,12 +99,6 @@ def _softmax(x: Expr, dim: int, *_: Any, like: TensorType) -> Expr:
     return x.cast(like.dtype).with_rank(max(x.rank, 1)).move(dim, -1).op(Kind.SOFTMAX).move(-1, dim).reshape(*x.shape)
 
 
-@rule("_safe_softmax")
-def _safe_softmax(x: Expr, dim: int, *_: Any, like: TensorType) -> Expr:
-    """Gives zeros where a whole row is masked."""
-    return _softmax(x.clamp(low=-3e38), dim, like=like) * (x.reduce(Kind.AMAX, [dim]) > -3e38).cast(like.dtype)
-
-
 @rule("log_softmax _log_softmax")
 def _log_softmax(x: Expr, dim: int, *_: Any, like: TensorType) -> Expr:
     return log_softmax(x.cast(like.dtype), dim)

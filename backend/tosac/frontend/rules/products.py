@@ -1,23 +1,53 @@
-"""Linear layers, matrix products and attention."""
+"""Linear layers and matrix products."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+import torch
+from torch.fx import Node
 
 from tosac.frontend.registry import rule
 from tosac.ir import compose
 from tosac.ir.compose import matmul
 from tosac.ir.expr import Expr
+from tosac.ir.forms import either
 from tosac.ir.primitives import Kind
+from tosac.ir.sparse import mix_by_lookups
 from tosac_schemas.errors import require
-from tosac_schemas.graph import DType, TensorType
+from tosac_schemas.graph import Array, TensorType
 
-rule("matmul mm bmm mv dot _sparse_mm.default")(lambda a, b: matmul(a, b))
+
+def _is_sparse(argument: Any) -> bool:
+    return isinstance(argument, Node) and getattr(argument.meta.get("val"), "layout", torch.strided) != torch.strided
+
+
+def _product(a: Expr, b: Expr, arguments: Sequence[Any]) -> Expr:
+    """`arguments` are the two as the model gives them. A sparse constant is imported as a dense one."""
+
+    def in_floats(x: Expr, axis: int, matrix: Array) -> Expr:
+        return either(x.builder, lambda: matmul(a, b), lambda: mix_by_lookups(x, axis, matrix))
+
+    if a.is_constant and a.rank == 2 and _is_sparse(arguments[0]):
+        return in_floats(b, max(b.rank - 2, 0), a.data)
+    if b.is_constant and b.rank == 2 and _is_sparse(arguments[1]):
+        return in_floats(a, -1, b.data.T)
+    return matmul(a, b)
+
+
+@rule("matmul mm bmm mv dot _sparse_mm.default")
+def _matmul(a: Expr, b: Expr, *, node: Node) -> Expr:
+    return _product(a, b, node.args)
 
 
 @rule("linear")
+def _linear(x: Expr, weight: Expr, bias: Expr | None, *, node: Node) -> Expr:
+    if not _is_sparse(node.args[1]):
+        return linear(x, weight, bias)
+    product = _product(x, weight.move(0, -1), node.args)
+    return product if bias is None else product + bias
+
+
 def linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
     is_layer = weight.is_constant and weight.rank == 2 and x.dtype.is_float
     if is_layer and bias is not None and bias.is_constant and bias.shape == weight.shape[:1]:
@@ -27,8 +57,8 @@ def linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
 
 
 @rule("addmm baddbmm addmv _sparse_addmm")
-def _addmm(bias: Expr, a: Expr, b: Expr, *, beta: float = 1, alpha: float = 1) -> Expr:
-    product = matmul(a, b) * alpha
+def _addmm(bias: Expr, a: Expr, b: Expr, *, beta: float = 1, alpha: float = 1, node: Node) -> Expr:
+    product = _product(a, b, node.args[1:]) * alpha
     return product + bias * beta if beta else product
 
 
@@ -93,35 +123,3 @@ def _contract(a: Expr, a_labels: str, b: Expr, b_labels: str, needed: str) -> tu
     left, right = grouped(a, a_labels, batch, rows, inner), grouped(b, b_labels, batch, inner, columns)
     labels = "".join(batch + rows + columns)
     return (matmul(left, right) if inner else left * right).reshape(*(sizes[label] for label in labels)), labels
-
-
-@rule("scaled_dot_product_attention")
-def _attention(
-    query: Expr,
-    key: Expr,
-    value: Expr,
-    mask: Expr | None,
-    dropout: float,
-    is_causal: bool,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Expr:
-    require(not dropout, "its dropout draws random numbers", "pass dropout_p=0 in eval mode")
-    if enable_gqa:
-        heads = query.shape[-3]
-        key, value = (compose.take(x, -3, np.arange(heads) // (heads // x.shape[-3])) for x in (key, value))
-    scores = matmul(query, key.move(-1, -2)) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        earlier = query.builder.constant(np.tri(scores.shape[-2], scores.shape[-1]), DType.BOOL)
-        scores = scores + earlier.where(scores.constant(0), -math.inf)
-    if mask is None or (mask.is_constant and mask.dtype is DType.BOOL and mask.data.all()):
-        return matmul(scores.op(Kind.SOFTMAX), value)
-    # PyTorch gives zeros for a row that sees nothing, where a softmax of infinities would give NaN.
-    lowest = -6e4 if scores.dtype is DType.FP16 else -1e38
-    if mask.dtype is DType.BOOL:
-        mask, sees = mask.where(scores.constant(0), lowest), mask.reduce(Kind.ANY, [-1]).cast(scores.dtype)
-    else:
-        mask, sees = mask.clamp(low=lowest), (mask.reduce(Kind.AMAX, [-1]) > -math.inf).cast(scores.dtype)
-    attended = matmul((scores + mask).op(Kind.SOFTMAX), value)
-    return attended if sees.is_constant and sees.data.all() else attended * sees
