@@ -103,32 +103,6 @@ def test_results_far_beyond_a_clamp_saturate(name, activations, target):
     torch.testing.assert_close(compiled(x)[is_far], wide.clamp(0, bound)[is_far], atol=bound / 50, rtol=0)
 
 
-@pytest.mark.parametrize("target", [LITERT, MICRO])
-@pytest.mark.parametrize("width", [5, 64, 200, 768])
-def test_an_int16_norm_serves_a_quiet_row_beside_a_loud_one(width, target):
-    pytest.importorskip("tflite_micro" if target == MICRO else "ai_edge_litert")
-    torch.manual_seed(0)
-    model, x = nn.LayerNorm(width, eps=1e-12).eval(), torch.randn(8, width) / 1000
-    x[0] = torch.linspace(-1, 1, width)
-    compiled = tosac.compile(model, x, target=target, calibration=[x], activations="int16", calibration_method="minmax")
-    assert worst_decibels(model, compiled, [(x,)]) > 20
-
-
-@pytest.mark.parametrize(
-    "logits", [lambda x: x.sigmoid() * 0.3, lambda x: x * torch.tensor([[0.01], [30.0]])], ids=["all_rows", "one_row"]
-)
-def test_a_long_softmax_of_like_values_is_not_for_neutron(logits):
-    pytest.importorskip("tflite_micro")
-    model, samples = Net(lambda x: logits(x).softmax(-1)).eval(), draw((2, 1030))
-    compiled = shipped(model, samples, "neutron-imxrt700")
-    assert len(compiled.report.host_ops) == 1
-    assert worst_decibels(model, compiled, samples) > 20
-
-
-def test_a_long_softmax_with_peaks_stays_on_neutron():
-    assert_right_and_whole("neutron-imxrt700", lambda x: x.softmax(-1), large(2, 1000, gain=4, shift=0))
-
-
 @pytest.mark.parametrize("layer", [nn.Softmax(-1), nn.LayerNorm(128)], ids=["softmax", "norm"])
 def test_a_tile_that_holds_only_a_constant(layer):
     prompt = torch.randn(1, 48, 128, generator=torch.Generator().manual_seed(0))

@@ -17,8 +17,10 @@ from tosac.ir.model import Model, Rejections, Sample, in_order
 from tosac.passes.channel_ports import ChannelPorts, with_conversions, without_conversions
 from tosac.passes.running import after_pass
 from tosac.quantize.channels import PortRanges
+from tosac.quantize.comparisons import mask_fills, with_mask_comparisons
 from tosac.quantize.equalize import equalize
 from tosac.quantize.intervals import bounds
+from tosac.quantize.narrow_sums import narrowly_clamped
 from tosac.quantize.observe import observe
 from tosac.quantize.probabilities import find_probabilities
 from tosac.quantize.rules import Precision, Precisions, QuantRules
@@ -71,7 +73,12 @@ class Analysis:
 
         precisions = precisions or placer.precisions
         method = self.options.calibration_method
-        return Quantizer(self.graph, self.evidence, self._rules, precisions, method, takes_int16).run()
+        statistics = self.evidence.statistics
+        rules = replace(self._rules, own_scale=narrowly_clamped(self.graph, self._rules.same_scale, statistics))
+        quantizer = Quantizer(self.graph, self.evidence, rules, precisions, method, takes_int16)
+        scaled = quantizer.run()
+        fills = mask_fills(self.graph, quantizer.masked, statistics)
+        return replace(scaled, graph=with_mask_comparisons(scaled.graph, fills, scaled.values))
 
     @property
     def _rules(self) -> QuantRules:

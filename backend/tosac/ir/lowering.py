@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from tosac.ir.grids import scale_of
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, DType, Op, Origin, Shape, TensorType, Value
 from tosac_schemas.registry import Registry
@@ -83,6 +84,12 @@ def lazy(type: TensorType, data: Callable[[], Array]) -> Value:
 def check_sum_fits(count: int, type: TensorType) -> None:
     if type.quant and count << type.dtype.bits - (type.dtype is DType.INT16) >= 2**31:
         raise Unsupported(f"a sum of {count} {type.dtype} values could overflow 32 bits", "reduce in two steps")
+
+
+def check_rough_eps(norm: Op) -> None:
+    """With `rough_eps`, the model's own epsilon is not under the root. That shows only in values about as small."""
+    if norm.attrs.get("rough_eps") and 4 * math.sqrt(norm.attrs["eps"]) > scale_of(norm.inputs[0].type):
+        raise Unsupported("its operand is nearly as small as its epsilon", "put the epsilon under the square root")
 
 
 def first_of(*attempts: Callable[[], Value]) -> Value:

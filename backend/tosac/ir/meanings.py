@@ -40,8 +40,8 @@ def gather(values: Tensor, indices: Tensor) -> Tensor:
     return values[torch.arange(len(values))[:, None], indices.reshape(len(values), -1).long()]
 
 
-def normalize(x: Tensor, center: bool, eps: float, gains: Shape | None = None) -> Tensor:
-    """`gains` are small whole numbers that multiply the channels first."""
+def normalize(x: Tensor, center: bool, eps: float, gains: Shape | None = None, rough_eps: bool = False) -> Tensor:
+    """`gains` are small whole numbers that multiply the channels first. `check_rough_eps` explains `rough_eps`."""
     x = x if gains is None else x * torch.tensor(gains)
     return (F.layer_norm if center else F.rms_norm)(x, [x.shape[-1]], eps=eps)
 

@@ -41,6 +41,10 @@ def legalize(graph: Graph, trial: Trial, in_floats: bool = True) -> Legalized:
             # A transpose that was made for a port or a host operator has that node's origin, and its operand's layout.
             blamed = new.producers.get(new[op.inputs[0]].value, op) if op.origin.node in hosted else op
             rejections.setdefault(blamed.origin.node, reason)
+            if not reason.expandable:  # nor may the nodes that it was merged from run one by one
+                for node in blamed.origin.nodes:
+                    if node not in hosted:
+                        rejections.setdefault(node, reason)
         return result
 
     return Legalized(after_pass("legalize", new.run(rule)), bool(new.replaced), rejections)

@@ -17,6 +17,7 @@ from tosac.ir.primitives import Kind
 from tosac_schemas.graph import Array, Op, Value
 
 _PROBES = np.geomspace(1e-10, 1e10, 41)
+_LARGEST_ROUGH_EPS = 2e-10  # the square of a little over 1e-5
 MOST_GAIN = 31
 
 
@@ -35,13 +36,13 @@ def find_norms(new: Rebuilder, op: Op) -> Expr | None:
             continue
         if (fit := _fit([f for f in map(scalar_function, chain) if f], op.kind == Kind.DIV)) is None:
             continue
-        axes, (gain, eps) = total.attrs["axes"], fit
+        axes, (gain, eps, is_rough) = total.attrs["axes"], fit
         count = math.prod(x.shape[axis] for axis in axes)
         if total.kind == Kind.SUM:
             gain, eps = gain / math.sqrt(count), eps / count
         centred = _less_its_mean(new.makers.get(x), axes, new.makers)
         new.origin = op.origin.absorbing(square.origin, total.origin, *(link.origin for link in chain))
-        normalized = _normalize(new[centred or x], axes, centred is not None, eps) * gain
+        normalized = _normalize(new[centred or x], axes, centred is not None, eps, is_rough) * gain
         return normalized if weight is None else normalized * new[weight]
     return None
 
@@ -75,8 +76,12 @@ def _statistic(value: Value, producers: Mapping[Value, Op]) -> tuple[Op | None, 
     return op, chain
 
 
-def _fit(functions: list[Callable[[Array], Array]], divides: bool) -> tuple[float, float] | None:
-    """(gain, eps), if x is multiplied by gain / sqrt(t + eps)."""
+def _fit(functions: list[Callable[[Array], Array]], divides: bool) -> tuple[float, float, bool] | None:
+    """(gain, eps, is_rough), if x is multiplied by gain / sqrt(t + eps).
+
+    A rough one keeps the divisor from zero in another way, such as sqrt(t) + e or a clamp. That differs only where x
+    is about as small as e, so it will do if a step of x turns out far larger.
+    """
     results = np.array([0.0, *_PROBES])
     for function in functions:
         results = function(results).astype(np.float64)
@@ -84,8 +89,12 @@ def _fit(functions: list[Callable[[Array], Array]], divides: bool) -> tuple[floa
         divisors = results if divides else 1 / results
         gain = math.sqrt(_PROBES[-1]) / divisors[-1]
         eps = (divisors[0] * gain) ** 2
-        fits = np.isfinite(gain) and np.allclose(divisors[1:] * gain, np.sqrt(_PROBES + eps), rtol=1e-4, atol=0)
-    return (float(f"{gain:.6g}"), max(float(eps), 1e-30)) if fits else None
+        roots = divisors[1:] * gain
+        is_exact = np.allclose(roots, np.sqrt(_PROBES + eps), rtol=1e-4, atol=0)
+        is_near = eps <= _LARGEST_ROUGH_EPS and np.allclose(roots, np.sqrt(_PROBES), rtol=1e-4, atol=np.sqrt(eps))
+    if not np.isfinite(gain) or not (is_exact or is_near):
+        return None
+    return float(f"{gain:.6g}"), max(float(eps), 1e-30), not is_exact
 
 
 def _less_its_mean(op: Op | None, axes: tuple[int, ...], producers: Mapping[Value, Op]) -> Value | None:
@@ -95,8 +104,9 @@ def _less_its_mean(op: Op | None, axes: tuple[int, ...], producers: Mapping[Valu
     return None
 
 
-def _normalize(x: Expr, axes: tuple[int, ...], center: bool, eps: float) -> Expr:
+def _normalize(x: Expr, axes: tuple[int, ...], center: bool, eps: float, is_rough: bool) -> Expr:
+    attrs = {"rough_eps": True} if is_rough else {}
     order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
     moved = x.permute(*order)
-    rows = moved.reshape(*moved.shape[: -len(axes)], -1).op(Kind.NORMALIZE, center=center, eps=eps)
+    rows = moved.reshape(*moved.shape[: -len(axes)], -1).op(Kind.NORMALIZE, center=center, eps=eps, **attrs)
     return rows.reshape(*moved.shape).permute(*map(order.index, range(x.rank)))

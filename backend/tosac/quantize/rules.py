@@ -21,6 +21,7 @@ class QuantRules:
     symmetric_inputs: frozenset[str] = frozenset()
     per_tensor_weights: frozenset[str] = frozenset()
     one_width: bool = False  # an operator's result must be as wide as its operands
+    own_scale: frozenset[Op] = frozenset()  # exceptions to `same_scale`, which the target may then reject
 
     def __or__(self, other: QuantRules) -> QuantRules:
         return QuantRules(
@@ -29,13 +30,14 @@ class QuantRules:
             self.symmetric_inputs | other.symmetric_inputs,
             self.per_tensor_weights | other.per_tensor_weights,
             self.one_width or other.one_width,
+            self.own_scale | other.own_scale,
         )
 
     def shares_grid(self, op: Op) -> bool:
         """Whether its result and its operands have one scale."""
         if op.kind == Kind.CAST:
             return op.inputs[0].dtype.is_float and op.output.dtype.is_float
-        return traits(op).role is not Role.COMPUTES or op.kind in self.same_scale
+        return traits(op).role is not Role.COMPUTES or (op.kind in self.same_scale and op not in self.own_scale)
 
     def keeps_scalars(self, op: Op) -> bool:
         """Whether its constants stay real, as part of a function of its one tensor."""

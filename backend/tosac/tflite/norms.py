@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tosac.ir.grids import peak_of, range_of, scale_of
-from tosac.ir.lowering import SPARSE_PEAK, lazy
+from tosac.ir.lowering import SPARSE_PEAK, check_rough_eps, lazy
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
@@ -174,6 +174,7 @@ def _by_lifted_rows(b: TfliteBuilder, x: Value, centered: bool, eps: float) -> t
 @lowers(Kind.NORMALIZE, quantized=True)
 def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
     assert x.type.quant
+    check_rough_eps(op)
     count = x.shape[-1]
     result = op.output.type
     centered = op.attrs["center"]

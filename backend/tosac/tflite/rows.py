@@ -1,22 +1,18 @@
 """Softmax and attention. Small probabilities need more than eight bits, so they get 16."""
 
-import math
-
-from tosac.ir.grids import peak_of, scale_of
-from tosac.ir.lowering import first_of
+from tosac.ir.grids import peak_of
 from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.kernels import FINE_SOFTMAX
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import as_int32, binary
 from tosac.tflite.quantized import convert, exponential, finer, grid_for_sum, in_int16
-from tosac_schemas.errors import require
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, TensorType, Value
 
 # The int8 kernel's sum has 12 whole bits. The int16 one gives no value less than exp(-10), which adds up.
 _LONGEST_SOFTMAX = {DType.INT8: 4095, DType.INT16: 256}
 _LONGEST_INT8_RESULT = 511  # a longer row that is nearly flat aborts the kernel
-_LEAST_PEAK = 1 / 16  # If no probability of a long row can reach this, every row is nearly flat.
 SHORT_ROW = 64  # up to here, steps of 1/256 resolve an average probability well enough
 
 
@@ -29,13 +25,6 @@ def _fine_softmax(b: TfliteBuilder, x: Value) -> Value:
     return exponential(b, "SOFTMAX", TensorType(x.shape, DType.INT16, FINE_SOFTMAX), x, beta=1.0)
 
 
-def _long_int8_softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
-    can_stand_out = scale_of(x.type) * 255 > math.log(x.shape[-1] * _LEAST_PEAK)
-    reason = f"the {x.shape[-1]} values of a row are so alike that int8 cannot hold their softmax"
-    require(can_stand_out and not op.attrs.get("has_flat_rows"), reason)
-    return exponential(b, "SOFTMAX", op.output.type, x, beta=1.0)
-
-
 @lowers(Kind.SOFTMAX)
 def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     rows, result = x if x.rank <= 4 else b.reshape(x, (-1, x.shape[-1])), op.output.type
@@ -45,7 +34,11 @@ def _softmax(b: TfliteBuilder, op: Op, x: Value) -> Value:
     if x.shape[-1] <= _LONGEST_INT8_RESULT:
         y = exponential(b, "SOFTMAX", result, rows, beta=1.0)
     else:
-        y = first_of(lambda: _fine_softmax(b, rows), lambda: _long_int8_softmax(b, op, rows))
+        try:
+            y = _fine_softmax(b, rows)
+        except Unsupported as reason:
+            flat = f"an int8 SOFTMAX aborts on a nearly flat row of over {_LONGEST_INT8_RESULT} values"
+            raise Unsupported(f"{flat}, and {reason.reason}", "return the logits instead") from None
     return b.reshape(convert(b, y, result), x.shape)
 
 

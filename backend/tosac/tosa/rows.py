@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from tosac.ir.grids import most_steps, peak_of, scale_of, zero_of
-from tosac.ir.lowering import SPARSE_PEAK, check_sum_fits, first_of
+from tosac.ir.lowering import SPARSE_PEAK, check_rough_eps, check_sum_fits, first_of
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.elementwise import settle, tabulate, to_int32
@@ -230,6 +230,7 @@ def _row_means(b: TosaBuilder, x: Value, source: TensorType, gains: Array, boost
 def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     source, count = op.inputs[0].type, x.shape[-1]
     gains = np.array(op.attrs.get("gains", (1,)))
+    check_rough_eps(op)
     _check_reach(math.sqrt(count), op.output.type)
     # The product is the fastest way to 32 bits. It also makes room for the fraction of the mean.
     room = 127 if x.dtype is DType.INT8 else min(64, math.isqrt(2**30 // count))

@@ -50,6 +50,8 @@ class NeutronPart:
             self._check_window(op)
         elif op.kind in _ARITHMETIC and all(value.type.size < y.type.size for value in op.inputs):
             raise Unsupported(f"Neutron broadcasts only one operand of {op.kind}")
+        elif op.kind == "FULLY_CONNECTED" and (scales := op.inputs[1].type.quant) and scales.axis is not None:
+            raise Unsupported("Neutron's FULLY_CONNECTED takes one scale for its weights")
         elif op.kind == "BATCH_MATMUL" and any(zero_of(value.type) for value in op.inputs):
             raise Unsupported("Neutron multiplies only matrices whose zero points are 0")
         elif op.kind in ("MEAN", "SUM") and x.type.quant != y.type.quant:

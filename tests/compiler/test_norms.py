@@ -1,0 +1,90 @@
+"""A norm is as exact as the rounding of its input allows, on rows far quieter or emptier than calibration's."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from judging import LITERT, MICRO
+from toolkit import U55, U85, Net, assert_whole, build, draw
+
+NEUTRON = "neutron-imxrt700"
+
+
+def layer_norm(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def by_deviation(x):
+    return (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + 1e-6)
+
+
+def dense(count):
+    return lambda: 100 * torch.randn(3, count)
+
+
+def sparse(count):
+    return lambda: 100 * torch.rand(3, count) * (torch.rand(3, count) < 0.01)
+
+
+def row_decibels(expected, actual):
+    return 10 * (expected.square().sum(-1) / (expected - actual).square().sum(-1)).log10()
+
+
+def check(function, rows, target, activations, gains, **options):
+    if target in (LITERT, MICRO, NEUTRON):
+        pytest.importorskip("ai_edge_litert" if target == LITERT else "tflite_micro")
+    samples = draw(rows, count=2)
+    model = Net(function).eval()
+    compiled = build(model, samples, target, activations=activations, calibration_method="minmax", **options)
+    step = samples[0][0].abs().max() / (32767 if activations == "int16" else 127)
+    x = samples[0][0] * torch.tensor(gains)[:, None]
+    allowed = row_decibels(model(x), model((x / step).round() * step)).clamp(max=44 if activations == "int16" else 30)
+    device = compiled.on("npu" if compiled.report.cycles else "reference")
+    assert (row_decibels(model(x), device(x)) > allowed - 3).all()
+    return compiled
+
+
+NORMS = {
+    "layer": (layer_norm, dense(768)),
+    "short_layer": (layer_norm, dense(40)),
+    "long_rms": (lambda x: F.rms_norm(x, x.shape[-1:]), dense(5000)),
+    "l2": (F.normalize, dense(512)),
+    "epsilon_outside_the_root": (by_deviation, dense(256)),
+    "clamped_squares": (lambda x: x * (x * x).sum(-1, True).clamp(min=1e-12).rsqrt(), dense(256)),
+    "large_epsilon": (lambda x: F.layer_norm(x, [64], eps=0.1), dense(64)),
+}
+
+
+@pytest.mark.parametrize("target", [U85, MICRO, LITERT])
+@pytest.mark.parametrize("name", NORMS)
+def test_quiet_rows_in_int16(name, target):
+    assert_whole(check(*NORMS[name], target, "int16", [1, 4e-3, 5e-4]))
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_quiet_rows_on_the_command_stream(target):
+    assert_whole(check(*NORMS["layer"], target, "int16", [1, 4e-3, 5e-4], npu_compiler=True))
+
+
+@pytest.mark.parametrize("target", [U85, MICRO, LITERT])
+@pytest.mark.parametrize(("activations", "gains"), [("int8", [1, 0.1, 0.03]), ("int16", [1, 0.01, 3e-4])])
+def test_large_sparse_groups(activations, gains, target):
+    assert_whole(check(layer_norm, sparse(70_000), target, activations, gains))
+
+
+def test_a_group_that_tflite_cannot_divide_goes_to_the_cpu():
+    assert check(layer_norm, sparse(65_537), MICRO, "int8", [1, 0.1, 0.03]).report.host_ops
+
+
+def test_neutron_computes_no_part_of_a_spelled_out_norm_in_int8():
+    check(lambda x: x * ((x * x).mean(-1, True) + 1e-6).rsqrt(), dense(64), NEUTRON, "int8", [1, 0.2, 0.05])
+
+
+def test_an_epsilon_outside_the_root_still_counts_in_a_tiny_signal():
+    check(by_deviation, lambda: torch.randn(3, 64) * 3e-6, U85, "int8", [1, 1, 1])
+
+
+def test_the_length_of_a_quiet_row_in_int16():
+    model, samples = Net(lambda x: x.norm(dim=-1)).eval(), draw(dense(768), count=2)
+    x = samples[0][0] * torch.tensor([[1], [4e-3], [1e-3]])
+    torch.testing.assert_close(build(model, samples, U85, activations="int16")(x), model(x), rtol=0.02, atol=0)
