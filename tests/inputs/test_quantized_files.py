@@ -82,19 +82,19 @@ def test_int4_activations_of_a_tflite_file_are_refused(tmp_path):
 
 @pytest.mark.parametrize("kind", ["int4", "uint4"])
 def test_onnx_saturates_at_four_bits(kind, tmp_path):
-    text = f"""model (float[4,8] x) => (float[4,8] y, float[4,8] z, float[4,8] v) {{
+    text = f"""model (float[4,8] x, float[4,8] u) => (float[4,8] y, float[4,8] z, float[4,8] v) {{
         a = QuantizeLinear(x, scale, zero)
         y = DequantizeLinear(a, scale, zero)
         b = QuantizeLinear(weight, scale, zero)
         c = DequantizeLinear(b, scale, zero)
         z = Add(c, x)
-        d = QuantizeLinear<output_dtype={22 if kind == "int4" else 21}>(x, scale)
+        d = QuantizeLinear<output_dtype={22 if kind == "int4" else 21}>(u, scale)
         v = DequantizeLinear(d, scale)
     }}"""
     zero = np.array(2, getattr(ml_dtypes, kind))
     path = onnx_file(tmp_path, text, scale=np.float32(0.1), zero=zero, weight=normal(4, 8, seed=1))
     x = normal(4, 8)
-    assert_same(tosac.compile(path, target="tosa-1.0+int+fp")(x), on_onnx_runtime(path, x))
+    assert_same(tosac.compile(path, target="tosa-1.0+int+fp")(x, -x), on_onnx_runtime(path, x, -x))
 
 
 def test_a_cast_to_four_bits_is_refused(tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -59,8 +59,6 @@ class Grid:
 
     def snap(self, x: Tensor) -> Tensor:
         """To the nearest reals on the grid."""
-        if self.levels:  # Rounding first leaves a clamp of whole steps, which is exact on any target.
-            x = replace(self, levels=None).snap(x)
         grid = self._signed()
         snapped: Tensor = _operators.dequantize_per_tensor(_operators.quantize_per_tensor(x.float(), *grid), *grid)
         return snapped
