@@ -201,7 +201,7 @@ EVERYWHERE = {
     "upsampled_audio": (interpolate(scale_factor=2.0), (1, 2, 5000)),
     "wide_average": (nn.AvgPool1d(301, 1, 150), (1, 2, 400)),
     "attention_sink": (lambda s, v: s.softmax(-1) @ v, scores_with_a_sink, above_zero(1, 256, 4)),
-    "rare_class": (lambda x: (x - torch.tensor([7.0, 0, 0])).softmax(-1)[:, 0], (20, 3)),
+    "rare_class": (lambda x: (x - torch.tensor([7.0, 0, 0])).softmax(-1)[:, 0] * 1000, (20, 3)),
     "log_of_softmax": (lambda x: (x * 3).softmax(-1).log(), ROWS),
     "least_exponential": (lambda x: x.exp().amin(-1), ROWS),
     "shallow_mask": (lambda x: (x + FUTURE * -100).softmax(-1), (7, 7)),

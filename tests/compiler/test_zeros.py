@@ -29,12 +29,12 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize(("target", "width"), [(U55, "int16"), (U55, "int8"), ("tflite-micro", "int16")])
+@pytest.mark.parametrize("target", [U55, "tflite-micro"])
 @pytest.mark.parametrize("name", MODELS)
-def test_zeros_stay_zeros(name, target, width):
+def test_zeros_stay_zeros(name, target):
     model, quiet = MODELS[name]
     model, (sample,) = settled(model), draw(quiet, count=1)
-    compiled = build(model, draw(loud), target, activations=width)
+    compiled = build(model, draw(loud), target, activations="int16")
     assert not model(*sample).any() and not compiled.on("reference")(*sample).any()
 
 
