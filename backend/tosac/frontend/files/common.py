@@ -17,6 +17,7 @@ from tosac_schemas.errors import require
 from tosac_schemas.graph import Array
 
 Pads = Sequence[tuple[int, int]]  # before and after, for each spatial axis
+_LONGEST_WINDOW = 256  # NPUs take no longer one, but they reduce an axis of any length.
 
 
 def same_pads(sizes: Ints, kernel: Ints, strides: Ints, dilations: Ints, more_first: bool = False) -> Pads:
@@ -70,7 +71,14 @@ def convolve_transposed(
     return y if only_cuts or bias is None else y + bias.reshape(-1, *[1] * len(pads))
 
 
+def _is_one_or_all(taps: int, size: int) -> bool:
+    return taps in (1, size)
+
+
 def max_pool(x: Tensor, kernel: Ints, pads: Pads, strides: Ints, dilations: Ints) -> Tensor:
+    is_plain = not any(map(any, pads)) and max(strides) == max(dilations) == 1
+    if is_plain and max(kernel) > _LONGEST_WINDOW and all(map(_is_one_or_all, kernel, x.shape[2:])):
+        return x.amax([axis for axis, taps in enumerate(kernel, 2) if taps > 1], keepdim=True)
     function: Operator = getattr(F, f"max_pool{len(pads)}d")
     if own := _own_padding(x, kernel, pads, strides, dilations):
         return torch.as_tensor(function(x, kernel, strides, own[0], dilations, own[1]))
