@@ -11,16 +11,19 @@ from torch import Tensor
 
 from tosac.compiler.analysis import Analysis
 from tosac.compiler.lowering import Part
+from tosac.compiler.placement import Numbers
 from tosac.compiler.streaming import first_values
 from tosac.cpu.legal import for_the_cpu
 from tosac.ir.arrays import as_pairs
 from tosac.ir.builder import Builder, Rebuilder
+from tosac.ir.compose import in_range, narrowed
 from tosac.ir.expr import Expr
 from tosac.ir.held import Complex, Held, Rows
 from tosac.ir.integer_bounds import greatest
 from tosac.ir.primitives import Kind
 from tosac.ir.shuffle import inverse_of
 from tosac.ir.structure import unique
+from tosac.passes.integer_ranges import valid_ranges
 from tosac.passes.integers import Carried, Grid, keep_integers
 from tosac.passes.peepholes import share_duplicates
 from tosac.runtime.ports import encode
@@ -127,6 +130,10 @@ class _Joiner:
             self._result(value, original)
             for value, original in zip(graph.outputs, self.analysis.graph.outputs, strict=True)
         ]
+        for tie in ties:
+            next_value = results[tie.output]
+            if isinstance(next_value, Expr) and graph.inputs[tie.input].dtype is DType.INT32:
+                results[tie.output] = narrowed(next_value)  # A state has one type at both ends.
         output_orders = [o if isinstance(held, Expr) else () for o, held in zip(output_orders, results, strict=True)]
         counts = {index: held.count for index, held in enumerate(results) if isinstance(held, Rows)}
         outputs = [*map(_as_port, results, output_orders), *(count.value for count in counts.values())]
@@ -147,6 +154,9 @@ class _Joiner:
             (*input_orders, *output_orders, *[()] * len(counts)),
         )
         every = list(map(_port, *columns, names, map(marks.get, range(len(sources))), sources))
+        ranges = valid_ranges(model, graph, in_floats=self.analysis.placer.numbers is Numbers.FLOAT)
+        for index, value in enumerate(graph.inputs):
+            every[index] = every[index].model_copy(update={"valid_range": ranges.get(value)})
         return Joined(whole, every[: len(inputs)], every[len(inputs) :], states, list(counts))
 
     def _order(self, value: Value) -> Shape:
@@ -163,6 +173,8 @@ class _Joiner:
         for value, port in zip(part.inputs, entering, strict=True):
             x, grid = self.held[value], _grid_of(port, value)
             assert isinstance(x, Expr)
+            if port.valid_range:
+                x = in_range(x, *port.valid_range).cast(port.dtype)
             operands.append((grid.quantize(x) if grid else x).permute(*port.dim_order).value)
         results = tuple(Value(TensorType(port.shape, port.dtype), port.name) for port in leaving)
         bounds = [greatest(part.producers(), value) for value in part.outputs]

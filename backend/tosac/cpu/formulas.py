@@ -125,6 +125,8 @@ def _converted(op: Op, x: str) -> str:
         whole = f"tosac_truncated({x})" if source.is_float else x
         return f"(float){x}" if result.is_float else _narrowed(whole, result)
     scale, zero_point = literal(op.attrs["quant"].scale), operand(op.attrs["quant"].zero_point)
+    if op.kind == Kind.QUANTIZE:
+        x = f"tosac_not_nan({x}, &status)"
     if op.kind != Kind.DEQUANTIZE:
         least, greatest = (literal(limit) for limit in op.attrs.get("storage", result).limits)
         x = f"tosac_level({x} / {scale}, {zero_point}, {least}, {greatest})"

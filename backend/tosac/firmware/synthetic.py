@@ -100,7 +100,10 @@ def _spread_of(wanted: InputTensor, port: Port | None, samples: Sequence[Tensor]
     if not values.size:
         return _Spread.between(*_guessed_range(wanted, port))
     if values.min() == values.max():  # The range alone would give the sample away.
-        return _Spread.between(*sorted((values[0] / 2, values[0])))
+        ends = np.sort([values[0] / 2, values[0]])
+        if port and port.valid_range:
+            ends = ends.clip(*port.valid_range)
+        return _Spread.between(*ends)
     return _Spread(values.min(), values.max(), values.mean(), values.std())
 
 

@@ -193,7 +193,7 @@ static inline int tosac_dequantize(const tosac_port *port, const void *data, flo
 }
 
 /* Returns 0, or TOSAC_BAD_VALUE if an integer port holds a value outside `least` to `greatest`. */
-static inline int tosac_check_range(const tosac_port *port, const void *data, int32_t least, int32_t greatest)
+static inline int tosac_check_range(const tosac_port *port, const void *data, int64_t least, int64_t greatest)
 {
     for (size_t index = 0; index < port->count; index++) {
         const int64_t value = tosac_integer(port, data, index);

@@ -6,8 +6,6 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tosac.cpu.formulas import literal
 from tosac.firmware import spelling
 from tosac.firmware.sections import attributes_macro
@@ -131,7 +129,7 @@ def _check_inputs(unit: Unit) -> Iterator[str]:
     yield f"int {unit.name}_check_inputs(void *const inputs[])\n{{\n    (void)inputs;"
     for index, port in enumerate(unit.sides["input"]):
         if port.valid_range:
-            least, greatest = (literal(end, DType.INT32) for end in np.clip(port.valid_range, *DType.INT32.limits))
+            least, greatest = (literal(end, DType.INT64) for end in port.valid_range)
             check = f"tosac_check_range(&{unit.name}_inputs[{index}], inputs[{index}], {least}, {greatest})"
             yield f"    if ({check} != 0) {{\n        return TOSAC_BAD_VALUE;\n    }}"
     yield "    return 0;\n}\n"

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from tosac.cpu.legal import for_the_cpu
 from tosac.cpu.schedule import RESHAPE, schedule
-from tosac.ir.builder import Rebuilder, as_pass
-from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind
 from tosac.passes.legalize import legalize
 from tosac.passes.peepholes import share_duplicates
+from tosac.tflite import index_checks  # noqa: F401 (its rule registers)
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.detours import with_detours
 from tosac.tflite.infinities import with_infinities
@@ -34,7 +33,6 @@ def splice(
     def worth_expanding(op: Op) -> Unsupported | None:
         return None if op.kind in _BETTER_IN_C else splicer.trial(op)
 
-    graph = _without_checks_of_inputs(graph)
     graph = legalize(with_detours(graph, splicer.trial), worth_expanding).graph
     graph = share_duplicates(with_infinities(with_detours(graph, splicer.trial)))
     typed = [Value(_type_of(port), port.name) for port in ports]
@@ -50,15 +48,6 @@ def splice(
         results.append(splicer.builder.copy(result, port.type) if is_taken else result)
         results[-1].name = port.name
     return Graph(tuple(inputs), tuple(splicer.builder.ops), tuple(results)).pruned()
-
-
-@as_pass
-def _without_checks_of_inputs(new: Rebuilder, op: Op) -> Expr | None:
-    """The port states that range, so the caller checks it, and the file needs no custom kernel."""
-    source = op.inputs[0] if op.kind == Kind.IN_RANGE else None
-    while source in new.makers and new.makers[source].kind == Kind.VIEW:
-        source = new.makers[source].inputs[0]
-    return new[op.inputs[0]] if source in new.source.inputs else None
 
 
 def _type_of(port: Port) -> TensorType:
