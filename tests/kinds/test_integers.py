@@ -9,7 +9,7 @@ import tosac
 from catalogue import ids
 from firmware_rig import assert_c_agrees, running
 from judging import LITERT, MICRO, shipped
-from toolkit import FLOAT, U55, U85, Net, assert_whole, build, draw, settled
+from toolkit import FLOAT, KEEP_ON_THE_HOST, U55, U85, Net, OnTheHost, assert_whole, build, draw, settled
 
 TABLE = torch.arange(20.0).reshape(10, 2)
 OFFSETS = torch.tensor([0, 5])
@@ -50,6 +50,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Nothing was delegated")
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_an_index_is_refused_just_where_pytorch_refuses_it(name):
     is_whole, function = LOOKUPS[name]
@@ -69,6 +70,13 @@ def test_an_index_that_cannot_be_out_of_range_needs_no_check():
     compiled = build(Net(picks), [(TABLE, torch.ones(9, dtype=torch.bool))], FLOAT)
     assert_whole(compiled)
     assert [port.valid_range for port in compiled.report.partitions[0].inputs] == [None, None]
+
+
+def test_a_proof_does_not_trust_an_input_that_only_the_cpu_reads():
+    model = Net(lambda halve, x, i: x[halve(i)], OnTheHost(lambda i: i // 2**29))
+    compiled = build(model, [(TABLE, torch.tensor([0]))], U55, overrides=KEEP_ON_THE_HOST)
+    with pytest.raises(tosac.TosacError, match="holds 2048"):
+        compiled(TABLE, torch.tensor([2**40]))
 
 
 class Cache(nn.Module):

@@ -155,6 +155,8 @@ class _Reviewer:
         self.ranges: dict[Value, Bounds] = {}
         self.calls: dict[str, Integers] = {}
         self.wide = set(wide_inputs)
+        # Their bounds take an input to fit 32 bits, and no port has checked that.
+        self.presumed = {value for value in model.inputs if value.dtype is DType.INT32}
 
     def run(self) -> Review:
         """The first sweep assumes nothing. The second may rely on the ranges of indices, as in `row * 8 + column`."""
@@ -190,6 +192,8 @@ class _Reviewer:
         ops = [self._resolved(op) for op in body.ops if op.kind != Kind.HOST]
         if name in self.hosted:
             self._sweep_on_host(node, ops, body.outputs, reads_wide)
+            if any(self.aliases.get(value, value) in self.presumed for value in _operands(node)):
+                self._check_presumptions(node)
             return []
         for op in ops:
             self.makers[op.output] = op
@@ -230,6 +234,14 @@ class _Reviewer:
         if returns_wide:
             self.wide.update(result for result in node.results if result.dtype is DType.INT32)
         self.calls[node.origin.node] = Integers(computes_wide or returns_wide, returns_wide, checks_indices)
+
+    def _check_presumptions(self, node: Node) -> None:
+        """PyTorch takes an input of any size, and a proof may rest on the bounds of what it makes of it."""
+        for result in node.results:
+            if result.dtype in (DType.INT32, DType.OPAQUE):
+                self.presumed.add(result)
+            if result.dtype is DType.INT32 and not self.bounds[result].holds(INT32) and self.model.converts_at_ports:
+                self._restrict({result: self.bounds[result]})
 
     def _result_of(self, node: Node, op: Op) -> Bounds:
         bounds = bounds_of_result(op, self.bounds_of)

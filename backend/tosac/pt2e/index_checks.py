@@ -1,6 +1,6 @@
 """A check of a lookup's indices that ExecuTorch runs on the CPU, so that the lookup itself can be delegated."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -19,7 +19,7 @@ def check_indices(model: GraphModule, lookup: Node) -> bool:
         size = table.meta["val"].shape[0]
     elif lookup.target in (aten.index_select.default, aten.gather.default):
         table, indices = lookup.all_input_nodes[0], lookup.all_input_nodes[-1]
-        size = (table.meta["val"].shape or [1])[lookup.args[1]]
+        size = (table.meta["val"].shape or [1])[cast(int, lookup.args[1])]
     else:
         return False
     example = indices.meta["val"]
