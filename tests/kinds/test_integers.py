@@ -121,6 +121,13 @@ def test_a_counter_stays_on_the_npu_until_it_would_overflow(function, greatest):
         compiled(torch.tensor([greatest + 1]))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_only_the_cpu_divides_by_what_may_be_zero(dtype):
+    samples = [(torch.tensor([7], dtype=dtype), torch.tensor([2], dtype=dtype))]
+    assert_whole(build(Net(lambda a, b: a // b.clamp(min=1)), samples, U85))
+    assert "may be zero" in build(Net(lambda a, b: a // b), samples, U85).report.host_ops[0].reason
+
+
 def loud():
     return torch.randint(-30000, 30000, (2, 24)).short()
 

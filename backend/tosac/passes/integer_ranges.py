@@ -5,14 +5,14 @@ the CPU, which checks its indices and has 64 bits. Only the model's inputs and t
 every path into a partition starts at one of those.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from tosac.ir.host import Integers
-from tosac.ir.integer_bounds import INT32, INT64, Bounds, bounds_of_result
+from tosac.ir.integer_bounds import FLOOR_DIVIDE, FMOD, INT32, INT64, REMAINDER, Bounds, bounds_of_result
 from tosac.ir.model import Model, Node, Rejections
 from tosac.ir.outlines import outline
 from tosac.ir.preimages import Tracer
@@ -33,6 +33,7 @@ _MAKES_AN_INDEX = Unsupported(
     "it computes an index, which only the CPU can check",
     "clamp the index, or pass it in as an input of its own",
 )
+_ZERO_DIVISOR = Unsupported("its divisor may be zero, which only the CPU can check", "use divisor.clamp(min=1)")
 _UNCHECKED_INDEX = Unsupported("its index may be out of range, which only the CPU can check", "clamp the index")
 
 
@@ -46,7 +47,8 @@ class Review(NamedTuple):
 def review_integers(model: Model, on_host: Container[str], in_floats: bool) -> Review:
     """`in_floats` says that the target's floats have no calibrated range to keep to."""
     nodes = _live_nodes(model)
-    has_work = any(node.makes_int64 or any(_index_checks(node.body)) for node in nodes)
+    kinds = {op.kind for node in nodes for op in node.body.ops}
+    has_work = any(node.makes_int64 for node in nodes) or bool(kinds & {Kind.IN_RANGE, Kind.INT_DIV})
     if not has_work or model.is_a_delegate:
         return Review({}, {}, {}, ())
     review = _Reviewer(model, nodes, on_host, in_floats, ()).run()
@@ -119,10 +121,6 @@ def _live_nodes(model: Model) -> list[Node]:
     return nodes[::-1]
 
 
-def _index_checks(body: Graph) -> Iterator[Op]:
-    return (op for op in body.ops if op.kind == Kind.IN_RANGE)
-
-
 def _as_given(model: Model) -> dict[Value, tuple[torch.dtype, torch.Tensor | None]]:
     """Each input's dtype in PyTorch, and its example or initial value."""
     tensors = model.signature.tensors
@@ -169,6 +167,8 @@ class _Reviewer:
             bounds = self._result_of(node, op)
             if op.kind == Kind.IN_RANGE:
                 self._guard_index(node, op)
+            elif self._may_divide_by_zero(op):
+                self.rejections.setdefault(node.origin.node, _ZERO_DIVISOR)
             elif node.makes_int64 and op.output.dtype is DType.INT32 and not INT32.holds(bounds):
                 self._guard_width(node, op, bounds)
             self.bounds[op.output] = self._as_held(node, op, bounds)
@@ -255,6 +255,11 @@ class _Reviewer:
         if node.makes_int64 and op.output.dtype is DType.INT32:
             return bounds.within(INT32)
         return bounds.wrapped_to(Bounds.of_type(op.output.dtype))
+
+    def _may_divide_by_zero(self, op: Op) -> bool:
+        if op.kind not in (Kind.INT_DIV, FLOOR_DIVIDE, REMAINDER, FMOD) or op.inputs[1].is_constant:
+            return False
+        return self.bounds_of(op.inputs[1]).holds(Bounds(0, 0))
 
     def _trace_index(self, check: Op) -> _Trace:
         return self._trace({check.inputs[0]: Bounds(check.attrs["low"], check.attrs["high"])}, check.origin.node)
