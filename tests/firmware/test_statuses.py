@@ -148,6 +148,7 @@ int main(void)
     assert(put(MODEL_INPUT_INPUTS_1, 255.0f) == 0 && put(MODEL_INPUT_INPUTS_1, 256.0f) == TOSAC_BAD_VALUE);
     assert(put(MODEL_INPUT_INPUTS_1, -1.0f) == TOSAC_BAD_VALUE);
     assert(put(MODEL_INPUT_INPUTS_2, -0x1p31f) == 0 && put(MODEL_INPUT_INPUTS_2, 0x1p31f) == TOSAC_BAD_VALUE);
+    assert(put(MODEL_INPUT_INPUTS_1, 2.5f) == 0 && put(MODEL_INPUT_INPUTS_2, 2.5f) == TOSAC_BAD_VALUE);
 
     int32_t counts[2] = {1 << 30, 0};
     float reals[2];

@@ -95,8 +95,8 @@ def _spread_of(wanted: InputTensor, port: Port | None, samples: Sequence[Tensor]
     values = np.array([as_pairs(sample).double().numpy() for sample in samples])
     values = values[np.isfinite(values)]
     if port and port.is_quantized and (port.scales or not values.size):
-        ends = (decode(np.full(port.shape, limit, port.dtype.numpy), port).numpy() for limit in port.dtype.limits)
-        return _Spread.between(*ends)
+        extremes = (decode(np.full(port.shape, limit, port.dtype.numpy), port).numpy() for limit in port.dtype.limits)
+        return _Spread.between(*extremes)
     if not values.size:
         return _Spread.between(*_guessed_range(wanted, port))
     if values.min() == values.max():  # The range alone would give the sample away.

@@ -114,8 +114,8 @@ static inline int tosac_holds_plain_integers(const tosac_port *port)
     return port->dtype != TOSAC_FLOAT32 && port->scale == 1.0f && port->zero_point == 0;
 }
 
-/* Rounds half to even, and saturates. Returns 0, or TOSAC_BAD_VALUE for NaN and for a plain integer that the port's
- * type cannot hold. A float32 port takes anything. */
+/* Rounds half to even, and saturates. Returns 0, or TOSAC_BAD_VALUE for NaN and for a number that a port of plain
+ * integers cannot hold. A float32 port takes anything. */
 static inline int tosac_store(const tosac_port *port, void *data, size_t index, float real)
 {
     if (port->dtype == TOSAC_FLOAT32) {
@@ -149,7 +149,10 @@ static inline int tosac_store(const tosac_port *port, void *data, size_t index, 
         break;
     default: ((uint8_t *)data)[index] = real != 0.0f;
     }
-    return is_nan || (kept != level && tosac_holds_plain_integers(port)) ? TOSAC_BAD_VALUE : 0;
+    /* Pixels and samples may be rounded, and an id or a count may not. */
+    const int must_be_whole = port->dtype == TOSAC_INT32 || port->dtype == TOSAC_INT64;
+    const int has_changed = kept != level || (must_be_whole && level != real);
+    return is_nan || (has_changed && tosac_holds_plain_integers(port)) ? TOSAC_BAD_VALUE : 0;
 }
 
 /* From reals in PyTorch's order to the port's order and type. Returns 0, or TOSAC_BAD_VALUE as tosac_store does. Then
