@@ -41,7 +41,7 @@ CASES = {
     "where": case(lambda a, b: torch.where(a > 0.5, a, b) + (a < 1.5), LEVELS.float(), ROWS, but="neutron"),
     "logic": case(lambda a, b: (a & b, a | ~b, a ^ b), LEVELS > 0, OTHER_LEVELS > 0, but="neutron"),
     "integers": case(
-        lambda a, b: (a * b - a + 1, a.maximum(b), a > b, torch.div(a, 3, rounding_mode="trunc")),
+        lambda a, b: (a.int() * b.int() - a.int() + 1, a.maximum(b), a > b, torch.div(a, 3, rounding_mode="trunc")),
         LEVELS,
         OTHER_LEVELS,
         but="neutron",

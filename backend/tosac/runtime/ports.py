@@ -31,10 +31,10 @@ def encode(tensor: torch.Tensor, port: Port) -> Array:
         scale, zero_point = grid_in_pytorch_order(port)
         with np.errstate(over="ignore"):
             array = np.clip(np.rint(array / scale) + zero_point, *port.dtype.limits)
-    elif port.valid_range:
-        _check_range(array, port, *port.valid_range)
     elif not port.dtype.holds(array):
         raise TosacError(f"{port.name} holds {array.min()} to {array.max()}, which do not fit {port.dtype}.")
+    elif port.valid_range:
+        _check_range(array, port, *port.valid_range)
     return np.array(np.transpose(array, port.dim_order), port.dtype.numpy, order="C")
 
 
