@@ -14,7 +14,7 @@ from torchao.quantization.pt2e import (
 )
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
-from tosac.ir.grids import Range, grid_for
+from tosac.ir.grids import Range, grid_for, range_of
 from tosac.passes.affine import MASK_BELOW
 from tosac.quantize.observe import Statistics
 from tosac.quantize.ranges import METHODS
@@ -37,6 +37,7 @@ class Calibrator(MinMaxObserver):  # type: ignore[misc]
         self.channel_axes: dict[Shape, int] = {}  # where they are known, by a tensor's shape without its batch
         self.before_scales: Callable[[], None] | None = None
         self.widen: Callable[[Range, DType], Range] | None = None  # for a probability that the model returns
+        self.thresholds: list[Tensor] = []  # of minus infinity, which the tensor is compared with
         self._seen: dict[Shape | int, Statistics] = {}  # tensors that share a grid may differ in their channels
 
     def seen_with(self, shapes: Iterable[Shape]) -> list[Statistics]:
@@ -64,7 +65,10 @@ class Calibrator(MinMaxObserver):  # type: ignore[misc]
         if self.widen:
             covered = self.widen(covered, width)
         is_masked = any(seen.is_masked for seen in self._seen.values())
-        grid = grid_for(_below_masked_scores(covered) if is_masked else covered, width)
+        grid = grid_for(_below_masked_scores(covered) if is_masked or self.thresholds else covered, width)
+        if not is_masked or any(seen.least == -torch.inf for seen in self._seen.values()):
+            for threshold in self.thresholds:  # Minus infinity saturates, so the comparison must look there.
+                threshold.fill_(range_of(grid, width).low + _MASK_MARGIN / 2)
         return torch.tensor([grid.scale]), torch.tensor([grid.zero_point], dtype=torch.int32)
 
 

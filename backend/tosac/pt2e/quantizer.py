@@ -20,9 +20,10 @@ from tosac.passes.groups import Groups
 from tosac.pt2e.batch_norms import guard_torchao, is_post_training, shield_batch_norms, standardize_epsilons
 from tosac.pt2e.decompositions import WRITTEN_OUT, replace_node, write_out
 from tosac.pt2e.equalizing import GAINS, connect_observers, mark_groups
+from tosac.pt2e.hidden_rows import mask_thresholds
 from tosac.pt2e.index_checks import check_indices
 from tosac.pt2e.lifting import is_real, lift, shield_states, without_in_place_writes
-from tosac.pt2e.observers import activation_spec, weight_spec
+from tosac.pt2e.observers import Calibrator, activation_spec, weight_spec
 from tosac.pt2e.probabilities import widen_observers
 from tosac.pt2e.survey import Survey, computes
 from tosac.targets import get_target
@@ -134,6 +135,9 @@ class Quantizer(torchao.Quantizer):  # type: ignore[misc]
             observers[key] = groups.find(observer)
         for observer in map(groups.find, maskable):
             getattr(observer, "activation_post_process", observer).may_hold_mask = True
+        for observer, threshold in mask_thresholds(model, observers):
+            if isinstance(observer, Calibrator):
+                observer.thresholds.append(threshold)
         connect_observers(model, observers)
         widen_observers(self._as_written, observers)
 

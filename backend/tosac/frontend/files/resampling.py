@@ -82,7 +82,10 @@ class Resizing:
                 x = x.index_select(axis, torch.tensor(matrix.argmax(1)))
             else:
                 require(x.is_floating_point(), f"it blends {x.dtype} values", "cast them to float first")
-                x = F.linear(x.movedim(axis, -1), torch.tensor(matrix).to(x.dtype)).movedim(-1, axis)
+                weights = torch.tensor(matrix).to(x.dtype).to_sparse()  # so that no zero multiplies an infinity
+                rows = x.movedim(axis, -1)
+                mixed = F.linear(rows.reshape(-1, rows.shape[-1]), weights)
+                x = mixed.reshape(*rows.shape[:-1], -1).movedim(-1, axis)
         return x
 
 
