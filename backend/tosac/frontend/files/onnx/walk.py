@@ -104,8 +104,6 @@ class Walk:
         outputs = []
         for output in graph.output:
             with reading(self._tape, output.name, "output"):
-                narrow = _narrow_type(scope[output.name])
-                require(outer or narrow not in NARROW_INTEGERS, f"tosac has no tensors of the type {narrow}")
                 outputs.append(self._held(scope[output.name]))
         return outputs
 
