@@ -54,6 +54,7 @@ def test_the_npu_gives_the_simulators_answer(runtime, format, suffix, tmp_path):
         pytest.param(nn.Conv2d(4, 4, 3, groups=4), (2, 4, 6, 7), "int8", id="depthwise_batch"),
         pytest.param(nn.MaxPool2d(2), (3, 4, 6, 8), "int8", id="pool_batch"),
         pytest.param(nn.ConstantPad1d((1, 2), 0.5), (3, 5), "int8", id="pad_of_rows"),
+        pytest.param(nn.LayerNorm(40, elementwise_affine=False), (3, 40), "int16", id="norm"),
     ],
 )
 def test_cmsis_nn_agrees_with_the_reference_kernels(model, shape, activations, tmp_path):

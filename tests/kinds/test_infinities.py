@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import tosac
 from judging import LITERT, shipped
 from toolkit import FLOAT, Net, assert_whole, draw, settled
 
@@ -61,6 +62,20 @@ def test_an_infinity_does_not_spread(name, target):
         assert is_finite.any()
         torch.testing.assert_close(actual[is_finite], expected[is_finite], atol=1e-4, rtol=1e-4)
         assert not (actual[~is_finite].abs() < 1e38).any()  # TFLite's layers saturate
+
+
+def test_a_resize_in_a_file_spreads_no_infinity(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    node = onnx.helper.make_node("Resize", ["x", "", "", "sizes"], ["y"], mode="cubic")
+    x = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1, 1, 12, 11])
+    y = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [1, 1, 14, 16])
+    sizes = onnx.helper.make_tensor("sizes", onnx.TensorProto.INT64, [4], [1, 1, 14, 16])
+    graph = onnx.helper.make_graph([node], "resize", [x], [y], [sizes])
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)]), tmp_path / "m.onnx")
+    image = torch.ones(1, 1, 12, 11)
+    image[0, 0, 0, 0] = math.inf
+    result = tosac.compile(tmp_path / "m.onnx", target=FLOAT).on("reference")(image)
+    torch.testing.assert_close(result[0, 0, 4:], torch.ones(10, 16))
 
 
 @pytest.mark.parametrize("target", [FLOAT, LITERT])
