@@ -22,8 +22,8 @@ def dense(count):
     return lambda: 100 * torch.randn(3, count)
 
 
-def sparse(count):
-    return lambda: 100 * torch.rand(3, count) * (torch.rand(3, count) < 0.01)
+def sparse(count, density=0.01):
+    return lambda: 100 * torch.rand(3, count) * (torch.rand(3, count) < density)
 
 
 def row_decibels(expected, actual):
@@ -70,6 +70,11 @@ def test_quiet_rows_on_the_command_stream(target):
 @pytest.mark.parametrize(("activations", "gains"), [("int8", [1, 0.1, 0.03]), ("int16", [1, 0.01, 3e-4])])
 def test_large_sparse_groups(activations, gains, target):
     assert_whole(check(layer_norm, sparse(70_000), target, activations, gains))
+
+
+@pytest.mark.parametrize("target", [U85, MICRO])
+def test_a_few_faint_values_in_a_large_group(target):
+    assert_whole(check(layer_norm, sparse(200_000, 1e-4), target, "int8", [1, 0.1, 0.03]))
 
 
 def test_a_group_that_tflite_cannot_divide_goes_to_the_cpu():

@@ -27,7 +27,7 @@ class Sparse(nn.Module):
 
 
 SPREADERS = {
-    "cumsum": (lambda x: x.cumsum(0), (150, 2)),
+    "cumsum": (lambda x: x.cumsum(0), (151, 3)),
     "adaptive_pool": (nn.AdaptiveAvgPool2d((5, 4)), (1, 2, 12, 11)),
     "bicubic": (lambda x: F.interpolate(x, (14, 16), mode="bicubic"), (1, 2, 12, 11)),
     "index_add": (lambda x: torch.ones(9, 3).index_add(0, PLACES, x), (7, 3)),

@@ -244,8 +244,9 @@ def _normalize(b: TosaBuilder, op: Op, x: Value) -> Value:
     greatest = float(np.square(np.broadcast_to(gains, count) * boost * reach).sum())
     eps = op.attrs["eps"] * count * (boost / scale_of(source)) ** 2
     shift = max(math.ceil(math.log2(max(greatest, 2 * eps) / 2**30)), 2)
-    # In int8 only a long row that is mostly flat can be quieter than one sum of squares resolves.
-    is_long_and_sparse = count > _LONG_PIECE and peak_of(op.output.type) > SPARSE_PEAK and gains.max() == 1
+    # One sum serves int8, unless a row is so long and sparse that a few steps round to nothing in each piece.
+    peak = peak_of(op.output.type)
+    is_long_and_sparse = peak > SPARSE_PEAK and peak**2 * count > 2**26 and gains.max() == 1
     if x.dtype is DType.INT16 or is_long_and_sparse:
         deviations, totals, _ = _lift_rows(b, deviations, shift, eps)
         totals = b.binary("MAXIMUM", totals, 1)
