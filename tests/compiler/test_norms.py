@@ -74,7 +74,7 @@ def test_large_sparse_groups(activations, gains, target):
 
 @pytest.mark.parametrize("target", [U85, MICRO])
 def test_a_few_faint_values_in_a_large_group(target):
-    assert_whole(check(layer_norm, sparse(200_000, 1e-4), target, "int8", [1, 0.1, 0.03]))
+    assert_whole(check(layer_norm, sparse(600_000, 3e-5), target, "int8", [1, 0.1, 0.03]))
 
 
 def test_a_group_that_tflite_cannot_divide_goes_to_the_cpu():
