@@ -153,6 +153,15 @@ def test_state_that_only_feeds_other_state_is_carried():
     assert_follows(model, copy.deepcopy(model))
 
 
+def test_a_model_that_checks_its_input_is_still_probed():
+    def checking(self, x):
+        assert torch.compiler.is_exporting() or not x.any()
+        return in_an_array(self, x)
+
+    with pytest.raises(tosac.TosacError, match="plain attribute kept"):
+        tosac.compile(Keeping(checking, np.zeros(1)).eval(), zeros(), target=FLOAT, check=False)
+
+
 def test_a_closure_over_the_module_leaves_it_as_it_was():
     def make():
         model = Keeping(lambda _, x: written(model, x), zeros())

@@ -22,6 +22,7 @@ from tosac.frontend.snapshots import Place, SavedArray, SavedTensor, Snapshot, V
 _CALLS = 5
 _REPEATED_CALLS = 3
 _LONGEST_DELAY = 4096
+_MOST_COUNTS = 128
 _FAR_AHEAD = 100_003
 _ABSENT = object()
 
@@ -46,10 +47,14 @@ class Probe:
         self._module = module
         self._inputs = (args, kwargs)
         self._is_seeded = False
+        self._adds_noise = True
         self._watcher = _DataWatcher()
         self.before = Snapshot(module)
         try:
             self.results = self._observe()
+            if not self.results:  # The model may check the range of its input.
+                self._adds_noise = False
+                self.results = self._observe()
             if not self._repeats():
                 self._is_seeded = True  # Only now, because that disturbs the draws of other threads.
                 self.results = self._observe()
@@ -90,7 +95,7 @@ class Probe:
         generator = torch.Generator().manual_seed(seed)
 
         def noisy(x: Tensor) -> Tensor:
-            if not x.is_floating_point():
+            if not x.is_floating_point() or not self._adds_noise:
                 return x.clone()
             return x + torch.rand(x.shape, generator=generator).to(x.dtype)
 
@@ -161,10 +166,14 @@ class Probe:
         if self._rewritten:
             yield functools.partial(self._disturb, 1)
             yield functools.partial(self._disturb, _FAR_AHEAD)
-        if any(type(self.after_all.leaves.get(place)) is int for place in self._rewritten):
+        if counters := {place.variable for place in self._rewritten if type(self.after_all.leaves.get(place)) is int}:
             # A counter may matter only at one value, which is then likely to be in the code or in an attribute.
-            numbers = self.before.numbers | {value for value in self.before.leaves.values() if type(value) is int}
-            for count in sorted({number - step for number in numbers for step in (0, 1) if number > 1}):
+            numbers = set(self.before.numbers)
+            for (variable, keys), value in self.before.leaves.items():
+                if type(value) is int and (not keys or variable in counters):
+                    numbers.add(value)
+            counts = sorted({number - step for number in numbers for step in (0, 1) if number > 1})
+            for count in counts[:_MOST_COUNTS]:
                 yield functools.partial(self._set_counters, count)
 
     def _disturb(self, amount: int, variables: Collection[Variable]) -> None:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import sympy
 import torch.utils._sympy.functions
 from torch._export.serde import schema, serialize
 from torch._export.serde.union import _Union
@@ -28,6 +27,11 @@ _FUNCTIONS = re.compile(
 )
 _WITH_SIDE_EFFECTS = ("aten.from_file", "aten.save", "debugprims.", "export.", "inductor.")
 _SYNTAX = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant, ast.Tuple, ast.UnaryOp, ast.USub)
+_SYMPY_NAMES = """
+    Symbol Integer Rational Float Add Mul Pow Abs floor ceiling Piecewise ExprCondPair And Or Not true false oo int_oo
+    Equality Unequality LessThan StrictLessThan GreaterThan StrictGreaterThan
+"""
+_A_FUNCTION = torch.utils._sympy.functions.FloorDiv  # PyTorch's other functions of sizes have the same metaclass.
 _PATHS = ("parameter_name", "buffer_name", "tensor_constant_name", "fqn")
 
 
@@ -105,9 +109,7 @@ def _check_expression(text: str) -> None:
 
 
 def _is_mathematical(name: str) -> bool:
-    found = vars(torch.utils._sympy.functions).get(name, vars(sympy).get(name))
-    is_a_class = isinstance(found, type) and issubclass(found, sympy.Basic)
-    return is_a_class or isinstance(found, sympy.Basic) or name in ("ExprCondPair", "int_oo")
+    return name in _SYMPY_NAMES.split() or isinstance(vars(torch.utils._sympy.functions).get(name), type(_A_FUNCTION))
 
 
 def _check_signature(signature: schema.ModuleCallSignature) -> None:
