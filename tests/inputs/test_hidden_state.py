@@ -156,7 +156,7 @@ def test_state_that_only_feeds_other_state_is_carried():
 def test_a_model_that_checks_its_input_is_still_probed():
     def checking(self, x):
         assert torch.compiler.is_exporting() or not x.any()
-        return in_an_array(self, x)
+        return in_an_array(self, x + 1)
 
     with pytest.raises(tosac.TosacError, match="plain attribute kept"):
         tosac.compile(Keeping(checking, np.zeros(1)).eval(), zeros(), target=FLOAT, check=False)

@@ -44,7 +44,7 @@ class SavedTensor:
         if earlier is not None and are_identical(earlier.values, self.data):
             self.values: Tensor = earlier.values
         else:
-            self.values = self.data.clone()
+            self.values = _without_repeats(self.data).clone().expand_as(self.data)
 
     @property
     def storage(self) -> int:
@@ -54,7 +54,7 @@ class SavedTensor:
         if not self.tensor.is_set_to(self.data) and self.tensor.numel() + self.data.numel():
             self.tensor.data = self.data
         if not are_identical(self.values, self.data):
-            self.data.copy_(self.values)
+            _without_repeats(self.data).copy_(_without_repeats(self.values))
 
 
 class SavedArray:
@@ -235,7 +235,17 @@ class Snapshot:
 def are_identical(a: Tensor, b: Tensor) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
+    if _without_repeats(a).shape == _without_repeats(b).shape:
+        a = _without_repeats(a)
+        b = _without_repeats(b)
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor is far larger than its memory, and cannot be written to."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _is_dense(tensor: Tensor) -> bool:
