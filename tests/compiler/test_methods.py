@@ -169,7 +169,7 @@ def test_verify_runs_the_stream_that_ships(talker, tmp_path):
 def test_a_method_that_loses_its_job_is_named():
     quiet, data = Net(torch.tanh).eval(), draw((1, 8))
     sensitive = Net(lambda x: (x * 200).sin()).eval()
-    with pytest.warns(tosac.TosacWarning, match="^wave: output is only.*int16"):
+    with pytest.warns(tosac.TosacWarning, match="^wave: output is only.*metric="):
         tosac.compile_methods({"wave": (sensitive, data[0], data), "plain": (quiet, data[0], data)}, target=INTEGER)
 
 

@@ -166,9 +166,9 @@ def test_a_write_through_an_alias_is_kept(name):
 
 def test_a_module_that_differs_from_its_export_fails_both_checks():
     model = settled(lambda x: x + 1 if torch.compiler.is_exporting() else x - 1)
-    with pytest.warns(tosac.TosacWarning, match="output is only"):
-        compiled = tosac.compile(model, SAMPLES[0], target=FLOAT)
-    assert not compiled.verify(SAMPLES).passed
+    with pytest.raises(tosac.TosacError, match="output is only"):
+        tosac.compile(model, SAMPLES[0], target=FLOAT)
+    assert not tosac.compile(model, SAMPLES[0], target=FLOAT, check=False).verify(SAMPLES).passed
 
 
 class Accumulating(nn.Module):
@@ -186,7 +186,7 @@ class Accumulating(nn.Module):
 
 def test_the_check_makes_several_calls_on_a_copy():
     model = Accumulating().eval()
-    with pytest.warns(tosac.TosacWarning, match="output is only"):
+    with pytest.raises(tosac.TosacError, match="output is only"):
         tosac.compile(model, SAMPLES[0], target=FLOAT)
     assert not model.total.any()
 

@@ -257,7 +257,6 @@ def _span_of_a_norm(op: Op) -> Range:
     return Range(-math.sqrt(op.output.shape[-1]), math.sqrt(op.output.shape[-1]))
 
 
-# The attribute `has_flat_rows` tells a lowering that in some row no probability reaches 1/256.
 _row_function(Kind.SOFTMAX, lambda x, **_: x.softmax(-1), takes_softmax=True, bounds=lambda _: Range(0, 1))
 _row_function(Kind.NORMALIZE, meanings.normalize, bounds=_span_of_a_norm)
 _define(Kind.LENGTH, lambda x, **_: (*x[:-1], 1), meanings.length, by_rows=True, approximated=True)

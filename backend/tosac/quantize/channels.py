@@ -44,8 +44,10 @@ class PortRanges:
         """The one along which a quarter of the channels span far less than the port does."""
         ratios = {}
         for axis, peaks in self._peaks.items():
+            if not np.isfinite(peaks).all():  # as in a mask
+                continue
             spreads = (peaks.clip(0) if with_zero else peaks).sum(0)
-            if self._count >= _LEAST_VALUES * len(spreads) and np.isfinite(peaks).all() and spreads.any():
+            if self._count >= _LEAST_VALUES * len(spreads) and spreads.any():
                 ratios[axis] = peaks.max(1).clip(0).sum() / np.quantile(spreads[spreads > 0], 0.25, method="lower")
         return max((axis for axis in ratios if ratios[axis] > _UNLIKE), key=ratios.__getitem__, default=None)
 

@@ -27,7 +27,6 @@ class Statistics:
         self.is_whole = True  # whole numbers held as floats, such as pixels, labels or a mask of zeros and ones
         self.least = np.inf  # with its masks, which tells minus infinity from a stand-in such as -1e9
         self.tail = 0.0  # of attention scores: the probability that lies in terms too small for eight bits
-        self.has_flat_rows = False  # of logits: in some row, no probability reaches one step of int8
         self.softmax_in_int8 = Noise()  # of logits: what steps of 1/256 would leave of their probabilities
         self.samples = self.count = 0  # the second counts rows
         self.peaks: Array = np.full((), -np.inf)
@@ -63,8 +62,6 @@ class Statistics:
     def add_logits(self, logits: Tensor) -> None:
         shares = logits.softmax(-1)
         self.softmax_in_int8.add(shares, (shares * _INT8_STEPS).round() / _INT8_STEPS)
-        if logits.shape[-1] > _INT8_STEPS:
-            self.has_flat_rows |= bool((shares.amax(-1) < 1 / _INT8_STEPS).any())
 
     def _without_masks(self, rows: Tensor) -> Tensor:
         """Neither an infinity nor a mask's stand-in for one may set a range. A mask lies far below all else."""

@@ -318,8 +318,6 @@ class Quantizer:
         seen = self.evidence.statistics.get(op.inputs[0])
         if op.kind == Kind.ATTEND and seen and seen.tail > _LONG_TAIL:
             op = replace(op, attrs={"long_tail": True})
-        if op.kind == Kind.SOFTMAX and seen and seen.has_flat_rows:
-            op = replace(op, attrs={"has_flat_rows": True})
         result = Value(TensorType(op.output.shape, *made) if made else op.output.type, op.output.name)
         self.builder.append(replace(op, inputs=tuple(inputs), outputs=(result,)))
         self.values[op.output] = self._convert(result, grid)
