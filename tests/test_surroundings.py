@@ -24,7 +24,7 @@ from torch import nn
 import tosac
 from toolkit import FLOAT, INTEGER, KEEP_ON_THE_HOST, U55, Net, OnTheHost, build, draw, settled
 from tosac.cli import main
-from tosac.frontend.isolation import quiet_tracing
+from tosac.frontend.capture.isolation import quiet_tracing
 from tosac.runtime import bundle, disk, folder
 
 SAMPLES = draw((1, 8), count=2)

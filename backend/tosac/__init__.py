@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tosac.api.compiling import compile_all as compile_all
     from tosac.api.loading import load as load
     from tosac.api.methods import compile_methods as compile_methods
-    from tosac.frontend.registry import register_decomposition as register_decomposition
+    from tosac.frontend.importing.registry import register_decomposition as register_decomposition
     from tosac.ir.ranking import nms as nms
     from tosac.partitioner import Partitioner as Partitioner
     from tosac.partitioner import to_backend as to_backend
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "tosac.api.compiling": ("compile", "compile_all"),
-    "tosac.frontend.registry": ("register_decomposition",),
+    "tosac.frontend.importing.registry": ("register_decomposition",),
     "tosac.ir.ranking": ("nms",),
     "tosac.partitioner": ("Partitioner", "to_backend"),
     "tosac.api.compiled": ("Compiled",),

@@ -12,11 +12,11 @@ from tosac.api.surroundings import guarded
 from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer, forbid
-from tosac.frontend.control_flow import flattened
-from tosac.frontend.importer import import_program
-from tosac.frontend.models import export_model
-from tosac.frontend.original import Original
-from tosac.frontend.tags import delegation_tags
+from tosac.frontend.capture.control_flow import flattened
+from tosac.frontend.capture.models import export_model
+from tosac.frontend.capture.original import Original
+from tosac.frontend.importing.importer import import_program
+from tosac.frontend.importing.tags import delegation_tags
 from tosac.ir.model import Model
 from tosac.targets import get_target
 from tosac_schemas.errors import TosacError, Unsupported

@@ -8,7 +8,7 @@ import torch
 
 import tosac
 from toolkit import FLOAT, U55, build, decibels, draw, operators, settled
-from tosac.frontend.registry import DECOMPOSITIONS
+from tosac.frontend.importing.registry import DECOMPOSITIONS
 
 aten = torch.ops.aten
 

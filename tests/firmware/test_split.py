@@ -14,7 +14,7 @@ from firmware_rig import assert_c_agrees, running
 from random_models import RandomNet
 from toolkit import KEEP_ON_THE_HOST, U55, U85, Net, OnTheHost, build, draw, settled
 from tosac.cpu import formulas
-from tosac.frontend.cpu.rules import CPU_RULES  # from the module that fills it
+from tosac.frontend.importing.cpu.rules import CPU_RULES  # from the module that fills it
 
 BAD_VALUE, OTHER_ARENA = -100, -101
 

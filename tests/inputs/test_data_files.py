@@ -13,8 +13,8 @@ from torch import nn
 import tosac
 from toolkit import INTEGER, Net
 from tosac.cli import main
-from tosac.frontend.data.reading import Reading
-from tosac.frontend.data.samples import iter_samples
+from tosac.data.reading import Reading
+from tosac.data.samples import iter_samples
 from tosac.ir.signature import InputSignature, InputTensor
 from tosac.ir.structure import describe
 

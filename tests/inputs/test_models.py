@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from tosac.frontend.interface import signature_of
-from tosac.frontend.models import export_model, load_model
+from tosac.frontend.capture.interface import signature_of
+from tosac.frontend.capture.models import export_model, load_model
 from tosac_schemas.errors import TosacError
 
 X = torch.ones(2, 4)

@@ -14,9 +14,9 @@ import tosac
 from model_files import TfliteFile, schema
 from toolkit import FLOAT, INTEGER
 from tosac.cli import main
-from tosac.frontend.data import replay
-from tosac.frontend.data.reading import Reading
-from tosac.frontend.data.samples import iter_samples
+from tosac.data import replay
+from tosac.data.reading import Reading
+from tosac.data.samples import iter_samples
 from tosac.ir.signature import InputSignature, InputTensor
 from tosac.ir.structure import describe
 from tosac.runtime.bundle import Bundle

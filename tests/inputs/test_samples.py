@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
-from tosac.frontend.data.reading import Reading
-from tosac.frontend.data.samples import count_samples, iter_samples
+from tosac.data.reading import Reading
+from tosac.data.samples import count_samples, iter_samples
 from tosac.ir.signature import InputSignature, InputTensor
 from tosac.ir.structure import describe
 from tosac_schemas.errors import TosacError, TosacWarning

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tosac.frontend.data.samples import iter_samples
-from tosac.frontend.interface import signature_of
-from tosac.frontend.models import export_model
+from tosac.data.samples import iter_samples
+from tosac.frontend.capture.interface import signature_of
+from tosac.frontend.capture.models import export_model
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import assemble, describe
 from tosac_schemas.errors import TosacError

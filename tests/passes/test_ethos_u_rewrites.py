@@ -12,8 +12,8 @@ from toolkit import U55, U85, Net, draw, settled
 from tosac.compiler.analysis import analyze
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer
-from tosac.frontend.importer import import_program
-from tosac.frontend.models import export_model
+from tosac.frontend.capture.models import export_model
+from tosac.frontend.importing.importer import import_program
 from tosac.ir.check import check
 from tosac.ir.primitives import Kind
 from tosac.passes.layout import Ports, choose_layouts

@@ -7,8 +7,8 @@ from torch import nn
 
 from graphs import after, conv, graph_of, kinds
 from toolkit import U55, build, draw, settled
-from tosac.frontend.importer import import_program
-from tosac.frontend.models import export_model
+from tosac.frontend.capture.models import export_model
+from tosac.frontend.importing.importer import import_program
 from tosac.ir.check import check
 from tosac.ir.primitives import Kind
 from tosac.passes.choices import Candidate, choose

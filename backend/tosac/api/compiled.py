@@ -12,14 +12,14 @@ from torch import nn
 
 from tosac.api.surroundings import guarded
 from tosac.compiler.options import check_decibels
-from tosac.frontend.data.images import PerChannel
-from tosac.frontend.data.reading import Reading
-from tosac.frontend.data.samples import iter_samples
-from tosac.frontend.entry_points import EntryPoint
-from tosac.frontend.files.opening import is_a_model_file
-from tosac.frontend.interface import signature_of
-from tosac.frontend.models import export_model
-from tosac.frontend.original import Original
+from tosac.data.reading import Reading
+from tosac.data.samples import iter_samples
+from tosac.frontend.capture.entry_points import EntryPoint
+from tosac.frontend.capture.files.opening import is_a_model_file
+from tosac.frontend.capture.interface import signature_of
+from tosac.frontend.capture.models import export_model
+from tosac.frontend.capture.normalization import PerChannel
+from tosac.frontend.capture.original import Original
 from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import assemble

@@ -12,9 +12,9 @@ from tosac.api.compiled import Compiled, check_takes, examples_for, normalizatio
 from tosac.api.surroundings import guarded
 from tosac.compiler.methods.schedule import Call, Schedule
 from tosac.compiler.options import check_decibels
-from tosac.frontend.data.folders import by_method
-from tosac.frontend.data.replay import recorded
-from tosac.frontend.methods import Originals
+from tosac.data.folders import by_method
+from tosac.data.replay import recorded
+from tosac.frontend.capture.methods import Originals
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import States

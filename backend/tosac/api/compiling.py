@@ -20,18 +20,18 @@ from tosac.compiler.device import OnDevice
 from tosac.compiler.driver import compile_model
 from tosac.compiler.options import Options
 from tosac.compiler.packaging import Build
+from tosac.data.reading import Reading
+from tosac.data.replay import recorded
+from tosac.data.samples import count_samples, iter_samples
 from tosac.firmware.camera import camera_notes
 from tosac.firmware.functions import Externs
 from tosac.firmware.sources import no_whole_form, with_c_sources, with_one_file
 from tosac.firmware.spelling import prefix
-from tosac.frontend.data.reading import Reading
-from tosac.frontend.data.replay import recorded
-from tosac.frontend.data.samples import count_samples, iter_samples
-from tosac.frontend.files.source import byte_grids_of, with_file_grids
-from tosac.frontend.importer import import_program
-from tosac.frontend.limits import check_float_constants
-from tosac.frontend.models import export_model
-from tosac.frontend.original import Original
+from tosac.frontend.capture.files.source import byte_grids_of, with_file_grids
+from tosac.frontend.capture.limits import check_float_constants
+from tosac.frontend.capture.models import export_model
+from tosac.frontend.capture.original import Original
+from tosac.frontend.importing.importer import import_program
 from tosac.ir.model import Model, Sample
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle

@@ -16,11 +16,12 @@ from tosac.compiler.methods.schedule import Call, Schedule
 from tosac.compiler.methods.sharing import Shared
 from tosac.compiler.options import Options
 from tosac.compiler.sampling import samples_to_keep
+from tosac.data.reading import Reading
+from tosac.data.replay import recorded
 from tosac.firmware.methods import with_methods_in_c
 from tosac.firmware.names import c_name, check_method_names
-from tosac.frontend.data.reading import Reading
-from tosac.frontend.data.replay import recorded
-from tosac.frontend.methods import Originals
+from tosac.frontend.capture.methods import Originals
+from tosac.frontend.importing.methods import import_methods
 from tosac.ir.arrays import dtype_name
 from tosac.ir.model import Sample
 from tosac.runtime.bundle import Bundle
@@ -53,7 +54,7 @@ def compile_methods(
         )
     exports = {name: (model, inputs, None) for name, (model, inputs, _) in given.items()}
     originals = Originals.of(exports, chosen.pixel_input, chosen.mean, chosen.std)
-    models = originals.imported()
+    models = import_methods(originals)
     for name, model in models.items():
         with in_method(name):
             check_calibration(model, [device], chosen, has_data=bool(data))

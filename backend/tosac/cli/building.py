@@ -17,7 +17,7 @@ from tosac_schemas.errors import TosacError
 
 if TYPE_CHECKING:
     from tosac.api.compiled_methods import CompiledMethods
-    from tosac.frontend.models import LoadedModel
+    from tosac.frontend.capture.models import LoadedModel
     from tosac.targets.base import Target
 
     Results = Mapping[str, tosac.Compiled | CompiledMethods]
@@ -33,7 +33,7 @@ def build(model: str, names: Sequence[str | None], flags: Flags) -> "tuple[Loade
     options = flags.options()
     with as_usage():
         targets = [get_target(name, Options.parse(options).settings) for name in names]
-    from tosac.frontend.models import load_model
+    from tosac.frontend.capture.models import load_model
 
     loaded, (in_order, by_name) = load_model(model), examples(flags)
     if in_order or by_name:
@@ -57,7 +57,7 @@ def build(model: str, names: Sequence[str | None], flags: Flags) -> "tuple[Loade
 def _with_data(
     methods: Mapping[str, tuple[Any, ...]], target: "Target", folder: Path | None
 ) -> dict[str, tuple[Any, ...]]:
-    from tosac.frontend.data.folders import by_method
+    from tosac.data.folders import by_method
 
     given = by_method(folder, methods) if folder else {}
     offered = {name: each if target.activation_types else each[:2] for name, each in methods.items()}

@@ -154,7 +154,7 @@ def _metric(text: str | None) -> object:
     location, _, name = (text or "").rpartition(":")
     if not location:
         return text
-    from tosac.frontend.named_objects import find_object
+    from tosac.frontend.capture.named_objects import find_object
 
     try:
         return find_object(location, name, "scores the results")

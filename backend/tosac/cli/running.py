@@ -45,7 +45,7 @@ def _load(path: Path, mean: str | None, std: str | None, sample_rate: int | None
 
 
 def _takes_normalized_images(program: Program) -> bool:
-    from tosac.frontend.data.reading import Reading
+    from tosac.data.reading import Reading
     from tosac.ir.signature import InputSignature
 
     inputs = InputSignature.from_json(program.signature).tensors
@@ -161,7 +161,7 @@ def verify(
         if path.is_dir() or path.name == MANIFEST:
             if not model or target or replace(flags, mean=None, std=None, sample_rate=None) != Flags():
                 raise UsageError("A bundle needs --model, and takes no --target or other flags of `tosac compile`.")
-            from tosac.frontend.models import load_model
+            from tosac.frontend.capture.models import load_model
 
             bundle = _load(path, flags.mean, flags.std, flags.sample_rate)
             loaded = load_model(model)

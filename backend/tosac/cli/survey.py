@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tosac.compiler.placement import Numbers, Placer
-from tosac.frontend.control_flow import flattened
-from tosac.frontend.importer import import_program
-from tosac.frontend.isolation import quiet_tracing
-from tosac.frontend.models import export_model
+from tosac.frontend.capture.control_flow import flattened
+from tosac.frontend.capture.isolation import quiet_tracing
+from tosac.frontend.capture.models import export_model
+from tosac.frontend.importing.importer import import_program
 from tosac.quantize.rules import Precisions
 from tosac.targets.base import Target
 

@@ -23,7 +23,7 @@ from tosac.compiler.memory import check_budgets
 from tosac.compiler.options import Options
 from tosac.executorch import payloads
 from tosac.executorch.tagging import import_disguised
-from tosac.frontend.original import Original
+from tosac.frontend.capture.original import Original
 from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle

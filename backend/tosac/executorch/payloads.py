@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from executorch.exir.tensor import dim_order_from_stride
 from torch import Tensor
 
-from tosac.frontend.calls import type_of
+from tosac.frontend.importing.calls import type_of
 from tosac.runtime.bundle import Bundle
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Graph, Value

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tosac.executorch.backends import backend_for
 from tosac.executorch.payloads import Delegate
-from tosac.frontend.isolation import quiet_tracing
+from tosac.frontend.capture.isolation import quiet_tracing
 from tosac.ir.host import HostCall
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle

@@ -17,9 +17,9 @@ from torch.fx import Node
 
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Numbers, Placer, host_op
-from tosac.frontend.importer import import_program
-from tosac.frontend.program import operator_of
-from tosac.frontend.tags import delegation_tags
+from tosac.frontend.capture.program import operator_of
+from tosac.frontend.importing.importer import import_program
+from tosac.frontend.importing.tags import delegation_tags
 from tosac.ir.model import Model
 from tosac.targets.base import Target
 from tosac_schemas.errors import Unsupported

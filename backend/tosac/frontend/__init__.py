@@ -1,1 +1,1 @@
-"""From an ExportedProgram to the mid IR."""
+"""Capturing a program, and importing it. Nothing outside this package and the adapters knows FX."""

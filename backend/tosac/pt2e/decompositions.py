@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
-from tosac.frontend.isolation import quiet_tracing
+from tosac.frontend.capture.isolation import quiet_tracing
 from tosac.pt2e.lifting import concrete
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 
-from tosac.frontend.program import functional, out_of_place
+from tosac.frontend.capture.program import functional, out_of_place
 
 _TRAINING_FLAGS = ("training", "train")
 
@@ -125,7 +125,7 @@ def _switch_to_eval(node: Node) -> None:
 
 def without_in_place_writes(model: GraphModule) -> GraphModule:
     """A quantize node makes a copy, so a write through a view would no longer reach the tensor behind it."""
-    from tosac.frontend.program import writes_are_private
+    from tosac.frontend.capture.program import writes_are_private
 
     if not writes_are_private(lift(model)):
         examples = [concrete(node.meta["val"]) for node in model.graph.find_nodes(op="placeholder")]

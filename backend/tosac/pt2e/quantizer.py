@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e import quantizer as torchao
 
 from tosac.compiler.options import Options
-from tosac.frontend.importer import import_program
-from tosac.frontend.registry import DECOMPOSITIONS, registered
+from tosac.frontend.importing.importer import import_program
+from tosac.frontend.importing.registry import DECOMPOSITIONS, registered
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.primitives import Kind, traits
 from tosac.passes.affine import MASK_BELOW

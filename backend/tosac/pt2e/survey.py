@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer
-from tosac.frontend.importer import import_program
+from tosac.frontend.importing.importer import import_program
 from tosac.ir.primitives import Kind, Role, traits
 from tosac.passes.inline import inline_nodes
 from tosac.pt2e.lifting import lift

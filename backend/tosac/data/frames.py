@@ -1,0 +1,112 @@
+"""Cut recordings and tables into a model's frames."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from tosac.data.columns import fit_table
+from tosac.data.reading import Reading
+from tosac.data.recordings import fit_recording
+from tosac.data.series import Series, long_axes
+from tosac.ir.signature import InputTensor
+from tosac_schemas.errors import TosacError
+from tosac_schemas.graph import Array
+
+
+class Cutter:
+    """Frames of one shape, which follow each other without overlap. A stream's frame may span two files."""
+
+    def __init__(self, wanted: InputTensor, shape: tuple[int, ...], reading: Reading) -> None:
+        self._wanted = wanted
+        self._shape = shape
+        self._reading = reading
+        self._rest: Series | None = None  # the steps after the last whole frame
+        self._has_cut = False
+
+    def cut(self, series: Series, place: str) -> Iterator[Array]:
+        series = self._fitted(series, place)
+        if self._rest and (self._rest.sample_rate, self._rest.channels) == (series.sample_rate, series.channels):
+            series = replace(series, values=np.concatenate([self._rest.values, series.values]))
+        else:
+            yield from self.finish()
+        length = self._length(series)
+        if len(series.values) < length and not series.sample_rate and not self._has_cut:
+            raise TosacError(
+                f"{place} has {len(series.values)} rows, and the input {self._wanted} needs {length}. Give more."
+            )
+        whole = len(series.values) // length * length
+        for start in range(0, whole, length):
+            yield self._frame(series.values[start : start + length], bool(series.sample_rate))
+        self._rest = None
+        if whole < len(series.values):
+            self._rest = replace(series, values=series.values[whole:])
+        if self._reading.is_streaming:
+            self._has_cut = True
+        else:
+            yield from self.finish()
+
+    def finish(self) -> Iterator[Array]:
+        """Silence can fill a recording's last frame, but a sensor has no such value."""
+        rest = self._rest
+        self._rest = None
+        if rest is None:
+            return
+        steps = len(rest.values)
+        length = self._length(rest)
+        if rest.sample_rate:
+            yield self._frame(np.pad(rest.values, ((0, length - steps), (0, 0))), is_audio=True)
+        else:
+            self._reading.remark(
+                f"The last {steps} rows of {rest.title} do not fill a frame of {length} and were left out."
+            )
+
+    def _length(self, series: Series) -> int:
+        return math.prod(self._shape) // series.channels
+
+    def _fitted(self, series: Series, place: str) -> Series:
+        wanted = self._wanted
+        axes = long_axes(self._shape)
+        if not series.is_prepared:
+            self._check_is_not_to_be_normalized(place)
+        if series.sample_rate:
+            series = fit_recording(series, wanted, axes, place, self._reading)
+            if not len(series.values):
+                raise TosacError(f"{place} has 0 samples. Replace or remove it.")
+        else:
+            series = fit_table(series, wanted, axes, place, self._reading)
+        if axes == [series.channels] * 2:
+            raise TosacError(f"Either axis of the input {wanted} could be the time in {place}. Give arrays instead.")
+        if self._reading.is_streaming and 1 < self._length(series) < math.prod(wanted.shape) // series.channels:
+            raise TosacError(
+                f"{place} is one stream, but the model takes a batch of them, {wanted}. Give arrays instead."
+            )
+        return series
+
+    def _check_is_not_to_be_normalized(self, place: str) -> None:
+        """Whoever gives a mean with a sensor's log expects it to be subtracted."""
+        reading = self._reading
+        if reading.is_for_a_bundle or reading.mean is None:
+            return
+        if np.any(reading.mean) or np.any(np.asarray(reading.std) != 1):
+            raise TosacError(
+                f"mean and std are for images, and would not be applied to {place}. "
+                "Leave them out, and if the model needs it, normalize the values and give them as arrays."
+            )
+
+    def _frame(self, steps: Array, is_audio: bool) -> Array:
+        length, channels = steps.shape
+        if long_axes(self._shape) == [channels, length]:
+            steps = steps.T
+        return _typed(steps, self._wanted, is_audio).reshape(self._shape)
+
+
+def _typed(frame: Array, wanted: InputTensor, is_audio: bool) -> Array:
+    """Text has no types, so whole numbers suit an integer input. Anything else is refused later, by its type."""
+    if is_audio:
+        return np.rint(frame * 32768).clip(-32768, 32767).astype(np.int16) if wanted.dtype == torch.int16 else frame
+    takes_integers = not wanted.dtype.is_floating_point and not wanted.dtype.is_complex
+    is_whole = takes_integers and frame.dtype == np.float64 and ((frame == frame.round()) & (abs(frame) < 2**53)).all()
+    return frame.astype(np.int64) if is_whole else frame

@@ -1,0 +1,93 @@
+"""What reading data must know of the model beyond its inputs, and what it learns on the way."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from tosac.compiler.options import Options
+from tosac.data.images import could_be_image, takes_pixels
+from tosac.frontend.capture.normalization import PerChannel
+from tosac.ir.model import Model
+from tosac.ir.signature import InputTensor
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.file_grids import holds_pixels
+from tosac_schemas.errors import DataWarning
+from tosac_schemas.manifest import FileGrid, Manifest
+
+_MOST_REMARKS = 5
+
+
+@dataclass
+class Reading:
+    is_streaming: bool = False
+    mean: PerChannel = None  # With `std`, how an image becomes a float input. None where that is not known.
+    std: PerChannel = None
+    sample_rate: int | None = None  # that the model takes
+    columns: tuple[str, ...] = ()  # of the first table that had a header
+    tied: Mapping[str, Tensor] = field(default_factory=dict)  # the first values of the states that a caller passes
+    grids: Mapping[str, FileGrid] = field(default_factory=dict)  # of the inputs whose integers stand for reals
+    byte_grids: Mapping[str, FileGrid] = field(default_factory=dict)  # the same, where the input stays uint8
+    is_for_a_bundle: bool = False  # and not for the compile that makes one
+    warns: bool = True  # A compile puts the remarks into its report instead.
+    _remarks: dict[str, None] = field(default_factory=dict)
+
+    @classmethod
+    def for_calibration(cls, model: Model, options: Options) -> "Reading":
+        examples = zip(model.signature.tensors, model.example or (), strict=False)
+        tied = {wanted.name: example for wanted, example in examples if wanted.name in options.tie}
+        reading = cls(bool(model.states or options.tie), sample_rate=options.sample_rate, tied=tied, warns=False)
+        if not options.pixel_input:  # or the graph normalizes
+            reading.mean = options.mean
+            reading.std = options.std
+        return reading
+
+    @classmethod
+    def for_bundle(cls, manifest: Manifest) -> "Reading":
+        is_tied = any(port.state for partition in manifest.partitions for port in partition.inputs)
+        program = manifest.program
+        reading = cls(
+            bool(program.states) or is_tied,
+            sample_rate=program.sample_rate,
+            columns=program.columns,
+            grids=program.input_grids,
+            byte_grids=program.byte_grids,
+            is_for_a_bundle=True,
+        )
+        if not program.pixel_input:
+            reading.mean = program.mean
+            reading.std = program.std
+        return reading
+
+    def remark(self, text: str) -> None:
+        """It goes into bundles, so it names no folder of this computer."""
+        if len(self._remarks) >= _MOST_REMARKS and text not in self._remarks:
+            text = "More of the data was left out than is listed here."
+        if self.warns and text not in self._remarks:
+            warnings.warn(text, DataWarning, stacklevel=2)
+        self._remarks[text] = None
+
+    def can_normalize(self, wanted: InputTensor) -> bool:
+        """Whether `mean` and `std` have a meaning for this input."""
+        return could_be_image(wanted) and (not takes_pixels(wanted) or wanted.name in self.byte_grids)
+
+    def knows_images_for(self, wanted: InputTensor) -> bool:
+        if self.mean is not None and self.std is not None:
+            return True
+        grid = self.byte_grids.get(wanted.name)
+        return takes_pixels(wanted) and (grid is None or holds_pixels(grid))
+
+    def asking_for(self, *options: str) -> str:
+        """A sentence on how to supply these options of `tosac.compile`."""
+        keywords = " and ".join(f"{option}=" for option in options)
+        flags = " and ".join("--" + option.replace("_", "-") for option in options)
+        if self.is_for_a_bundle:
+            return f"Compile again with {keywords}, give {flags} to `tosac run` or `tosac verify`, or give arrays."
+        return f"Pass {keywords} ({flags})."
+
+    def noted_in(self, bundle: Bundle) -> Bundle:
+        program = bundle.manifest.program.model_copy(update={"sample_rate": self.sample_rate, "columns": self.columns})
+        notes = [f"The model takes audio at {self.sample_rate} Hz."] if self.sample_rate else []
+        concerns = (*bundle.manifest.warnings, *self._remarks)
+        return bundle.with_fields(program=program, warnings=concerns).with_notes(*notes)

@@ -1,0 +1,1 @@
+"""From a module or a model file to one checked, flat ExportedProgram."""

@@ -1,0 +1,199 @@
+"""What the two formats' readers have in common, and the way from a file to a checked program."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from tosac.frontend.capture.files.replay import Recording, exported, identifiers
+from tosac.frontend.capture.files.tape import Held, Known, NeedsSettings, Tape, Varying
+from tosac.frontend.capture.isolation import quiet_tracing
+from tosac.ir.arrays import dtype_name, is_array, to_tensor
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.file_grids import as_reals
+from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.manifest import FileGrid
+
+REFERENCE = "tosac_reference"  # in a program's metadata: a function that starts the file's own runtime
+_GRIDS = "tosac_grids"  # there too: the fields of the manifest that say what the file's integers stand for
+MOST_TENSOR_BYTES = 1 << 30
+Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
+
+
+class FileInput(NamedTuple):
+    name: str
+    shape: tuple[int | str, ...] | None  # A string names a dynamic axis.
+    dtype: torch.dtype
+    usual_shape: tuple[int, ...] | None = None  # if the file has one for its dynamic axes
+    grid: FileGrid | None = None  # if its integers stand for reals
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: {dtype_name(self.dtype)}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
+        )
+
+
+class ModelFile(abc.ABC):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    @abc.abstractmethod
+    def inputs(self) -> Sequence[FileInput]: ...
+
+    @property
+    def output_grids(self) -> Mapping[int, FileGrid]:
+        return {}
+
+    @abc.abstractmethod
+    def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
+        """`Recording.inputs` is left to the caller."""
+
+    @abc.abstractmethod
+    def start(self, examples: Mapping[str, Tensor]) -> Run:
+        """The file on its own runtime, with fresh state."""
+
+
+def check_size(name: str, shape: Sequence[int], item_bytes: int) -> None:
+    count = item_bytes
+    for size in shape:
+        count *= max(int(size), 0)
+    if count > MOST_TENSOR_BYTES:
+        raise Unsupported(f"{name} of the shape {list(map(int, shape))} takes {count:,} bytes, and the limit is 1 GiB")
+
+
+@contextlib.contextmanager
+def reading(tape: Tape, name: str, kind: str) -> Iterator[None]:
+    """Whatever goes wrong is put on the file's own node."""
+    outer, tape.node = tape.node, (name, kind)
+    try:
+        yield
+    except Unsupported as reason:
+        advice = reason.advice and f" To fix: {reason.advice}."
+        raise TosacError(f"The node {name} ({kind}) cannot be compiled: {reason.reason}.{advice}") from None
+    except (TosacError, NeedsSettings, MemoryError):
+        raise
+    except Exception as error:  # PyTorch and NumPy have many errors for operands that do not fit together.
+        first_line = str(error).strip().partition("\n")[0].rstrip(".")
+        raise TosacError(
+            f"The node {name} ({kind}) does not run on its operands ({type(error).__name__}: {first_line}). "
+            "Check the inputs' shapes, and that the file runs on its own runtime."
+        ) from error
+    tape.node = outer
+
+
+def program_of(file: ModelFile, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ExportedProgram:
+    given = by_name(file, args, kwargs)
+    examples = {each.name: _example(each, given.get(each.name)) for each in file.inputs}
+    fixed: set[str] = set()
+    with quiet_tracing():
+        while True:
+            inputs = {name: _held(name, example, fixed) for name, example in examples.items()}
+            try:
+                recording = file.record(Tape(), inputs)
+                break
+            except NeedsSettings as need:
+                if unknown := need.names - given.keys():
+                    raise TosacError(
+                        f"The value of the input {min(unknown)} decides a shape or a branch of {file.path.name}. "
+                        "Give an example of it, which fixes it: on the command line, --input-value NAME=NUMBER."
+                    ) from None
+                fixed |= need.names
+        recording.inputs = {k: held if isinstance(held, Varying) else int(examples[k]) for k, held in inputs.items()}
+        program = exported(recording)
+
+    def start() -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        run, names = file.start(examples), [name for name in examples if name not in fixed]
+        return lambda sample: run(examples | dict(zip(names, sample, strict=True)))
+
+    program.graph_module.meta[REFERENCE] = start
+    program.graph_module.meta[_GRIDS] = _grids(file, examples)
+    return program
+
+
+def _grids(file: ModelFile, examples: Mapping[str, Tensor]) -> dict[str, Any]:
+    of_reals: dict[str, FileGrid] = {}
+    of_bytes: dict[str, FileGrid] = {}
+    for name, each in zip(identifiers(examples), file.inputs, strict=True):
+        if each.grid and examples[each.name].is_floating_point():
+            of_reals[name] = each.grid
+        elif each.grid:
+            of_bytes[name] = each.grid
+    if not of_reals:
+        return {"byte_grids": of_bytes}
+    return {"byte_grids": of_bytes, "input_grids": of_reals, "output_grids": dict(file.output_grids)}
+
+
+def byte_grids_of(program: ExportedProgram) -> dict[str, FileGrid]:
+    """By name, the scale and zero point of each input that keeps a quantized file's uint8."""
+    return dict(program.graph_module.meta.get(_GRIDS, {}).get("byte_grids", {}))
+
+
+def with_file_grids(bundle: Bundle, program: ExportedProgram) -> Bundle:
+    grids = program.graph_module.meta.get(_GRIDS, {})
+    return bundle.with_fields(program=bundle.manifest.program.model_copy(update=grids))
+
+
+def _held(name: str, example: Tensor, fixed: set[str]) -> Held:
+    is_a_setting = example.numel() == 1 and example.dtype in (torch.bool, torch.int32, torch.int64)
+    return Known(example) if name in fixed else Varying(example, frozenset([name]) if is_a_setting else None)
+
+
+def by_name(file: ModelFile, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """An input goes by its place, its name in the file, or its name in Python."""
+    names = [each.name for each in file.inputs]
+    spellings = dict(zip(identifiers(names), names, strict=True)) | {name: name for name in names}
+    unknown = [name for name in kwargs if name not in spellings]
+    if unknown or len(args) > len(names):
+        fault = f"has no input {unknown[0]}" if unknown else f"does not have {len(args)} inputs"
+        raise TosacError(f"{file.path.name} {fault}. It takes {', '.join(map(str, file.inputs))}.")
+    return dict(zip(names, args, strict=False)) | {spellings[name]: value for name, value in kwargs.items()}
+
+
+def _example(wanted: FileInput, given: Any) -> Tensor:
+    """`given` is an array, a number, a shape or None."""
+    if given is None:
+        sizes = wanted.usual_shape or wanted.shape
+        if sizes is None or not all(isinstance(size, int) for size in sizes):
+            raise TosacError(
+                f"The input {wanted} has a dynamic shape, and an NPU needs a fixed one. "
+                "Pass example inputs, or on the command line --input-shape NAME=1,3,224,224."
+            )
+        given = torch.Size(map(int, sizes))
+    if isinstance(given, int | float):
+        given = torch.full([1] * len(wanted.shape or ()), given, dtype=wanted.dtype)
+    if not is_array(given) and not isinstance(given, torch.Size):
+        raise TosacError(f"The example for {wanted} is a {type(given).__name__}. Pass a tensor or a NumPy array.")
+    shape = tuple(given if isinstance(given, torch.Size) else given.shape)
+    pairs = zip(shape, wanted.shape or (), strict=False)
+    if wanted.shape is not None and (
+        len(shape) != len(wanted.shape) or any(isinstance(b, int) and a != b for a, b in pairs)
+    ):
+        raise TosacError(f"The file takes {wanted}, but the example has the shape {list(shape)}.")
+    if not all(shape):
+        raise TosacError(f"The example for {wanted} is empty: it has the shape {list(shape)}.")
+    check_size(f"The input {wanted.name}", shape, wanted.dtype.itemsize)
+    float_type = wanted.dtype if wanted.dtype.is_floating_point else torch.float32
+    example = _made_up(shape, wanted.dtype) if isinstance(given, torch.Size) else to_tensor(given, float_type)
+    if wanted.grid and wanted.dtype.is_signed:  # Ports hold signed integers, so the file's bytes stay as they are.
+        example = as_reals(example, wanted.grid)
+    if example.is_floating_point() and wanted.grid:  # Then the compiled model takes and gives reals.
+        return example.float()
+    if example.is_floating_point() != wanted.dtype.is_floating_point:
+        raise TosacError(f"The file takes {wanted}, but the example is {dtype_name(example.dtype)}. Convert it.")
+    return example.to(wanted.dtype)
+
+
+def _made_up(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Noise where any value is legal, for the self-check. A wider integer may be an index, or a mask."""
+    generator = torch.Generator().manual_seed(0)
+    if dtype.is_floating_point:
+        return torch.rand(shape, generator=generator).to(dtype)
+    if dtype in (torch.int8, torch.uint8):
+        return torch.randint(256, tuple(shape), generator=generator).to(dtype)
+    return torch.ones(shape, dtype=dtype)

@@ -1,0 +1,112 @@
+"""Opening a .tflite file, and running it on LiteRT."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from ai_edge_litert import schema_py_generated as schema
+from torch import Tensor
+
+from tosac.frontend.capture.files.replay import Recording
+from tosac.frontend.capture.files.source import FileInput, ModelFile, Run, reading
+from tosac.frontend.capture.files.tape import Held, Tape
+from tosac.frontend.capture.files.tflite.tensors import dtype_of, grid_of, shape_of
+from tosac.frontend.capture.files.tflite.walk import Walk, indices, name_of
+from tosac.ir.arrays import dtype_name
+from tosac.ir.structure import unique
+from tosac.runtime.litert import OutsideFile
+from tosac_schemas.errors import TosacError, Unsupported
+from tosac_schemas.manifest import FileGrid
+
+_MAIN = 0
+
+
+class File(ModelFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._data = path.read_bytes()
+        if not schema.Model.ModelBufferHasIdentifier(self._data, 0):
+            raise TosacError(f"{path} is not a .tflite file: it lacks the format's identifier. Download it again.")
+        try:
+            self._model = schema.ModelT.InitFromPackedBuf(self._data, 0)
+            # The first subgraph is the one that TFLite Micro runs, and LiteRT unless it is told otherwise.
+            signatures = (each for each in self._model.signatureDefs or () if each.subgraphIndex == _MAIN)
+            signature = next(signatures, None)
+            self._entering, self._leaving = (self._ports(side, signature) for side in ("inputs", "outputs"))
+            self._inputs = [_input(name, tensor) for name, tensor in self._entering.items()]
+            self._output_grids = list(map(_file_grid, self._leaving.values()))
+            self._has_custom_operators = any(code.customCode for code in self._model.operatorCodes or ())
+        except Unsupported as reason:
+            raise TosacError(f"An input of {path} cannot be compiled: {reason.reason}.") from None
+        except Exception as error:  # The schema's reader checks nothing, and so fails in many ways.
+            raise TosacError(
+                f"{path} is damaged or cut short ({type(error).__name__}: {error}). Download it again."
+            ) from error
+
+    def _ports(self, side: str, signature: Any) -> dict[str, Any]:
+        """In the subgraph's order, and by the signature's names."""
+        graph = self._model.subgraphs[_MAIN]
+        given = {each.tensorIndex: each.name.decode(errors="replace") for each in getattr(signature, side, None) or ()}
+        places = indices(getattr(graph, side))
+        names = unique(given.get(index) or name_of(graph.tensors[index]) for index in places)
+        return {name: graph.tensors[index] for name, index in zip(names, places, strict=True)}
+
+    @property
+    def inputs(self) -> Sequence[FileInput]:
+        return self._inputs
+
+    @property
+    def output_grids(self) -> Mapping[int, FileGrid]:
+        return {place: grid for place, grid in enumerate(self._output_grids) if grid}
+
+    def _takes_reals(self, examples: Sequence[Tensor]) -> bool:
+        """If a quantized input is given as reals, the outputs are reals too."""
+        return any(each.grid and x.is_floating_point() for each, x in zip(self._inputs, examples, strict=True))
+
+    def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
+        reals, outputs, walk = list[Held](), list[tuple[str, Held]](), Walk(tape, self._model, self._data)
+        for name, tensor in self._entering.items():
+            with reading(tape, name, "input"):
+                x, grid = inputs[name], grid_of(tensor)
+                reals.append(
+                    tape.one(grid.snap if x.example.is_floating_point() else grid.dequantize, x) if grid else x
+                )
+        with reading(tape, self.path.name, "file"):
+            results = walk.subgraph(_MAIN, reals)
+        gives_integers = not self._takes_reals([held.example for held in inputs.values()])
+        for (name, tensor), y in zip(self._leaving.items(), results, strict=True):
+            with reading(tape, name, "output"):
+                outputs.append(
+                    (name, tape.one(grid.quantize, y) if gives_integers and (grid := grid_of(tensor)) else y)
+                )
+        return Recording(tape, {}, outputs, walk.states)
+
+    def start(self, examples: Mapping[str, Tensor]) -> Run:
+        takes_reals = self._takes_reals(list(examples.values()))
+        entering, leaving = (list(map(grid_of, side.values())) for side in (self._entering, self._leaving))
+        runtime = OutsideFile(self._data, [x.shape for x in examples.values()], self._has_custom_operators)
+
+        def run(inputs: Mapping[str, Tensor]) -> list[Tensor]:
+            pairs = zip(inputs.values(), entering, strict=True)
+            results = runtime(
+                [(grid.to_integers(x) if grid and x.is_floating_point() else x).numpy() for x, grid in pairs]
+            )
+            tensors = zip(map(torch.tensor, results), leaving, strict=True)
+            return [grid.to_reals(y) if grid and takes_reals else y for y, grid in tensors]
+
+        return run
+
+
+def _input(name: str, tensor: Any) -> FileInput:
+    usual = shape_of(tensor)
+    sizes = tuple("?" if size < 0 else size for size in indices(tensor.shapeSignature) or usual)
+    return FileInput(name, sizes, dtype_of(tensor.type), usual, _file_grid(tensor))
+
+
+def _file_grid(tensor: Any) -> FileGrid | None:
+    grid = grid_of(tensor)
+    if grid is None or grid.scale.size > 1 or grid.dtype not in (torch.int8, torch.uint8, torch.int16):
+        return None
+    entry = {"dtype": dtype_name(grid.dtype), "scale": grid.scale.item(), "zero_point": grid.zero_point.item()}
+    return FileGrid.model_validate(entry)
