@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array
 
 PerChannel = float | Sequence[float] | None

@@ -21,9 +21,9 @@ def import_methods(originals: Originals) -> dict[str, Model]:
         states = tuple(Buffer(state_names.get(state.name, state.name), state.initial) for state in model.states)
         for state in states:
             first = initial.setdefault(state.name, state.initial)
-            if first is not state.initial and (
-                first.dtype != state.initial.dtype or not torch.equal(first, state.initial)
-            ):
+            if first is state.initial:
+                continue
+            if first.dtype != state.initial.dtype or not torch.equal(first, state.initial):
                 raise TosacError(
                     f"The buffer {state.name} is one state, but {name} has another shape or first value for it "
                     "than an earlier method. Export each from the same module in the same state, or rename one."
