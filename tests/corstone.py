@@ -16,8 +16,8 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, Area
-from tosac.runtime.npu.model import Program
-from tosac.runtime.npu.stream import Npu
+from tosac.runtime.npu.model import NpuProgram
+from tosac.runtime.npu.stream import NpuVariant
 
 MODEL, INPUT, OUTPUT, NPU = 0x9000_0000, 0x9200_0000, 0x9300_0000, 0x9400_0000
 ID, STATUS, CMD, QBASE, QSIZE, PROT, CONFIG, BASEP = (NPU + at for at in (0, 4, 8, 0x10, 0x20, 0x24, 0x28, 0x80))
@@ -118,7 +118,9 @@ class Board:
         (constants, arena), (constant_bytes, arena_bytes) = map(debugger.word, (BASEP, BASEP + 8)), self.region_sizes
         commands = debugger.read(debugger.word(QBASE), debugger.word(QSIZE))
         sizes = {ARENA: arena_bytes, FAST_SCRATCH: 0}
-        program = Program(Npu.from_config(U55_128[CONFIG]), commands, debugger.read(constants, constant_bytes), sizes)
+        program = NpuProgram(
+            NpuVariant.from_config(U55_128[CONFIG]), commands, debugger.read(constants, constant_bytes), sizes
+        )
         memory, whole = program.fresh_memory(), Area(ARENA, 0, (arena_bytes,))
         memory.write(whole, np.frombuffer(debugger.read(arena, arena_bytes), np.uint8))
         program.run(memory)

@@ -22,7 +22,7 @@ _DTYPES = {number: dtype for dtype, number in TYPES.items()}
 _MODEL_SUBGRAPHS, _SUBGRAPH_TENSORS, _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 0, 1, 2
 
 
-class _Writer(Writer):
+class _TfliteWriter(Writer):
     def __init__(self) -> None:
         super().__init__()
         self._buffers: dict[bytes, int] = {}
@@ -78,16 +78,16 @@ def write_tflite(graph: Graph, offsets: Mapping[Value, int] | None = None) -> by
 
     `offsets` are places in TFLite Micro's arena.
     """
-    return _write(_Writer(), graph, offsets)
+    return _write(_TfliteWriter(), graph, offsets)
 
 
 def write_nested(graphs: Sequence[Graph]) -> list[bytes]:
     """A file for each graph. Each one ends in the one before, and uses that one's constants where they are equal."""
-    writer = _Writer()
+    writer = _TfliteWriter()
     return [_write(writer, graph, None) for graph in graphs]
 
 
-def _write(w: _Writer, graph: Graph, offsets: Mapping[Value, int] | None) -> bytes:
+def _write(w: _TfliteWriter, graph: Graph, offsets: Mapping[Value, int] | None) -> bytes:
     names = tensor_names(graph)
     numbers = {value: index for index, value in enumerate(names)}
     contents = {b"": 0}
@@ -232,7 +232,7 @@ def with_ports(data: bytes, inputs: Sequence[Value], outputs: Sequence[Value]) -
             raise TosacError(f"its ports are {[str(v.type) for v in theirs]}, not {[str(v.type) for v in ours]}")
     if len(set(indices)) < len(indices):
         raise TosacError("two of its ports are one tensor")
-    w, old = _Writer(), subgraph.tables(_SUBGRAPH_TENSORS)
+    w, old = _TfliteWriter(), subgraph.tables(_SUBGRAPH_TENSORS)
     tables = [w.tensor(v.type, v.name, old[i].scalar(2)) for i, v in zip(indices, (*inputs, *outputs), strict=True)]
     patched = bytearray(data + bytes(-len(data) % _ALIGNMENT) + w.finish(0, IDENTIFIER, _ALIGNMENT))
     start, _ = subgraph.items(_SUBGRAPH_TENSORS, 4)

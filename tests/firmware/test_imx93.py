@@ -10,7 +10,7 @@ from toolkit import KEEP_ON_THE_HOST, U55, U85, Net, OnTheHost, build, draw, set
 from tosac.ir.grids import to_reals
 from tosac.runtime import litert
 from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, Area
-from tosac.runtime.npu.model import Program
+from tosac.runtime.npu.model import NpuProgram
 from tosac.runtime.npu.stream import read_container
 from tosac.runtime.ports import encode
 from tosac.targets.ethos_u import one_file, relocation
@@ -34,7 +34,7 @@ def on_the_npu(op, offsets, weights, arrays):
     """Only the ports are copied to the device's arena and back, and region 1 is the start of that arena."""
     commands, _, scratch, fast, *inputs = op.inputs
     sizes = {ARENA: scratch.type.nbytes, FAST_SCRATCH: fast.type.nbytes}
-    program = Program(*read_container(commands.data.tobytes()), weights, sizes)
+    program = NpuProgram(*read_container(commands.data.tobytes()), weights, sizes)
     memory = program.fresh_memory()
     ports = zip((*inputs, *op.outputs), offsets[4:], strict=True)
     areas = {value: Area(ARENA, offset, (value.type.nbytes,)) for value, offset in ports}

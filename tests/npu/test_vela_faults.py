@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import tosac
 from tangled_models import verdict_on
 from toolkit import U55, U85, Net, assert_whole, build, draw, settled
-from tosac.passes.choices import Candidate
+from tosac.passes.choices import RewriteCandidate
 
 U65 = "ethos-u65-256"
 
@@ -98,7 +98,7 @@ def test_the_first_stream_is_exact(name):
 @pytest.mark.parametrize("name", STEERED_AROUND)
 def test_the_plain_form_is_miscompiled(name, without_steering, monkeypatch):
     monkeypatch.setattr(
-        "tosac.targets.ethos_u.rewrites.convolutions.gather_taps", lambda *_: iter([Candidate("", bool)])
+        "tosac.targets.ethos_u.rewrites.convolutions.gather_taps", lambda *_: iter([RewriteCandidate("", bool)])
     )
     monkeypatch.setattr("tosac.passes.simplify.drop_idle_taps", lambda graph: graph)
     try:

@@ -11,7 +11,7 @@ from tosac.frontend.capture.models import export_model
 from tosac.frontend.importing.importer import import_program
 from tosac.ir.check import check
 from tosac.ir.primitives import Kind
-from tosac.passes.choices import Candidate, choose
+from tosac.passes.choices import RewriteCandidate, choose
 from tosac.passes.inline import inline_nodes
 from tosac.passes.layout import Ports, choose_layouts
 from tosac.passes.legalize import legalize
@@ -85,8 +85,8 @@ def test_one_model_inlines_with_any_nodes_on_the_host():
 def test_the_cheapest_candidate_is_made_and_a_refusal_is_explained(tmp_path, monkeypatch):
     def rewrite(size):
         require(size > 1, "it is too small")
-        yield Candidate("dear", lambda: pytest.fail("only the winner is made"), 9)
-        yield Candidate("cheap", lambda: "made", 2)
+        yield RewriteCandidate("dear", lambda: pytest.fail("only the winner is made"), 9)
+        yield RewriteCandidate("cheap", lambda: "made", 2)
 
     monkeypatch.setenv("TOSAC_DUMP", str(tmp_path / "dump"))
     op = Op(Kind.EXP, (), (), origin=Origin(("layer",)))

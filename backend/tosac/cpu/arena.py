@@ -46,15 +46,17 @@ def plan_arena(
 
     The CPU reads and writes a partition's ports where they lie, unless only copying them meets the budget.
     """
-    shared = _Planner(graph, scratches, states, shares_ports=True).run()
+    shared = _ArenaPlanner(graph, scratches, states, shares_ports=True).run()
     if budget is None or shared.nbytes <= budget:
         return shared
-    return min(shared, _Planner(graph, scratches, states, shares_ports=False).run(), key=lambda arena: arena.nbytes)
+    return min(
+        shared, _ArenaPlanner(graph, scratches, states, shares_ports=False).run(), key=lambda arena: arena.nbytes
+    )
 
 
 def held_across(graph: Graph, calls: Sequence[Op], states: Sequence[tuple[int, int]]) -> int:
     """The most that must be kept elsewhere while one of `calls` runs."""
-    planner = _Planner(graph, {}, states, shares_ports=True)
+    planner = _ArenaPlanner(graph, {}, states, shares_ports=True)
     planner.run()
     spans, steps = planner.spans(), {op.outputs[0]: number for number, op in enumerate(planner.steps)}
 
@@ -64,7 +66,7 @@ def held_across(graph: Graph, calls: Sequence[Op], states: Sequence[tuple[int, i
     return max((held(steps[call.outputs[0]]) for call in calls), default=0)
 
 
-class _Planner:
+class _ArenaPlanner:
     def __init__(
         self, graph: Graph, scratches: Mapping[Op, Scratch], states: Sequence[tuple[int, int]], shares_ports: bool
     ) -> None:

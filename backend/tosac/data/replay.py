@@ -15,7 +15,7 @@ from tosac_schemas.errors import TosacError
 _MOST_BYTES = 1 << 30
 
 
-class _Recording:
+class _SavedSamples:
     """The first pass writes each sample to a file, as all of them together may not fit in memory."""
 
     def __init__(self, samples: Iterable[Sample], folder: str) -> None:
@@ -49,4 +49,4 @@ class _Recording:
 @contextmanager
 def recorded(samples: Iterable[Sample]) -> Iterator[Iterable[Sample]]:
     with temporary_folder("samples") as folder:
-        yield _Recording(samples, folder)
+        yield _SavedSamples(samples, folder)

@@ -52,7 +52,7 @@ def _resolve(name: str) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class Operand:
+class CallOperand:
     """Stands in an argument list for a value computed at run time, with the dtype that PyTorch gave it."""
 
     index: int
@@ -82,9 +82,9 @@ class HostCall:
     def function(self) -> Callable[..., Any]:
         return _resolve(self.name)
 
-    def arguments(self, operand: Callable[[Operand], Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, operand: Callable[[CallOperand], Any]) -> tuple[list[Any], dict[str, Any]]:
         def fill(argument: Any) -> Any:
-            if isinstance(argument, Operand):
+            if isinstance(argument, CallOperand):
                 return operand(argument)
             return [fill(item) for item in argument] if isinstance(argument, list | tuple) else argument
 
@@ -93,16 +93,16 @@ class HostCall:
     def with_constants(self, constants: Mapping[int, torch.Tensor]) -> "HostCall":
         """The operands at those indices become arguments, and the others move up."""
 
-        def bound(operand: Operand) -> Any:
+        def bound(operand: CallOperand) -> Any:
             if operand.index in constants:
                 return operand.typed(constants[operand.index])
-            return Operand(operand.index - sum(index < operand.index for index in constants), operand.dtype)
+            return CallOperand(operand.index - sum(index < operand.index for index in constants), operand.dtype)
 
         args, kwargs = self.arguments(bound)
         return replace(self, args=args, kwargs=kwargs)
 
     def __call__(self, operands: Sequence[Any], settles_ties: bool = True) -> list[Any]:
-        def tensor(operand: Operand) -> Any:
+        def tensor(operand: CallOperand) -> Any:
             value = operands[operand.index]
             value = value.clone(memory_format=torch.contiguous_format) if "as_strided" in self.name else value
             return operand.typed(value)
@@ -119,7 +119,7 @@ class HostCall:
 
         def encode(argument: Any) -> Any:
             match argument:
-                case Operand(index, dtype):
+                case CallOperand(index, dtype):
                     return {"operand": index, "dtype": encode(dtype)}
                 case torch.Tensor():
                     return {"constant": store(argument)}
@@ -146,7 +146,7 @@ class HostCall:
                 case list():
                     return [decode(item) for item in argument]
                 case {"operand": int(index), "dtype": dtype}:
-                    return Operand(index, decode(dtype))
+                    return CallOperand(index, decode(dtype))
                 case {"constant": key}:
                     return constants[key]
                 case {"device": _}:

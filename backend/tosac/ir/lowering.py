@@ -13,20 +13,22 @@ from tosac_schemas.graph import Array, DType, Op, Origin, Shape, TensorType, Val
 from tosac_schemas.registry import Registry
 
 # A rule gets the builder, the mid operator (for its attributes and scales) and the operands as the dialect's values.
-Rule = Callable[..., Value]
+LoweringRule = Callable[..., Value]
 Limits = Callable[[Op], None]  # a device's own checks, which raise `Unsupported`
 TABLE = "table"  # stands for any element-wise function of one quantized tensor
 SPARSE_PEAK = 10  # of a norm's result, in standard deviations, which only a row that is mostly flat can reach
 
 
-class Rules(Registry[tuple[str, bool], Rule]):
+class Rules(Registry[tuple[str, bool], LoweringRule]):
     """By kind of mid operator, and by whether its tensors are quantized."""
 
     def __init__(self, what: str) -> None:
         super().__init__(what)
         self.take_unsigned: set[str] = set()
 
-    def lowers(self, *kinds: str, quantized: bool | None = None, unsigned: bool = False) -> Callable[[Rule], Rule]:
+    def lowers(
+        self, *kinds: str, quantized: bool | None = None, unsigned: bool = False
+    ) -> Callable[[LoweringRule], LoweringRule]:
         """Register a rule for operators on quantized tensors, for those on plain ones or, by default, for both."""
 
         self.take_unsigned.update(kinds if unsigned else ())

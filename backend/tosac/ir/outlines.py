@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tosac.ir.host import HostCall, Operand
+from tosac.ir.host import CallOperand, HostCall
 from tosac.ir.integer_bounds import FLOOR_DIVIDE, FMOD, INT32, INT64, REMAINDER, STATED, Bounds, hull
 from tosac.ir.model import Node
 from tosac.ir.primitives import Kind
@@ -67,7 +67,7 @@ def _bounds_of_places(name: str, call: HostCall, host: Op) -> Bounds | None:
 
 def _division(name: str, call: HostCall, host: Op, result: Value) -> Op | None:
     def as_value(argument: Any) -> Value:
-        return host.inputs[argument.index] if isinstance(argument, Operand) else constant(argument, DType.INT64)
+        return host.inputs[argument.index] if isinstance(argument, CallOperand) else constant(argument, DType.INT64)
 
     if name in _RIGHT_SHIFTS and isinstance(call.args[1], int) and 0 <= call.args[1] < DType.INT64.bits - 1:
         operands = (as_value(call.args[0]), as_value(1 << call.args[1]))
@@ -100,7 +100,7 @@ def _bounds_by_name(name: str, call: HostCall, host: Op, bounds_of: Callable[[Va
 
 def _integer_arguments(call: HostCall, host: Op, bounds_of: Callable[[Value], Bounds]) -> Iterator[Bounds]:
     for argument in tree_leaves([list(call.args), dict(call.kwargs)]):
-        if isinstance(argument, Operand) and argument.dtype in (torch.int64, None):
+        if isinstance(argument, CallOperand) and argument.dtype in (torch.int64, None):
             bounds = bounds_of(host.inputs[argument.index])
             if math.isfinite(bounds.size):  # Only floats have no bounds.
                 yield bounds

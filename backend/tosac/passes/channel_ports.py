@@ -16,7 +16,7 @@ import torch
 from tosac.ir.builder import Rebuilder
 from tosac.ir.evaluate import results_of
 from tosac.ir.expr import Expr, concat
-from tosac.ir.host import HostCall, Operand
+from tosac.ir.host import CallOperand, HostCall
 from tosac.ir.primitives import Kind
 from tosac.passes.affine import linear_terms
 from tosac_schemas.graph import Array, Graph, Op, Origin, Shape, Value
@@ -87,7 +87,7 @@ def with_conversions(graph: Graph, ports: ChannelPorts) -> Graph:
 
     def conversion(x: Value, y: Value, channels: Channels, scale: Array, shift: Array, origin: Origin) -> Op:
         terms = [torch.tensor(_smallest(channels.spread(term, x.shape))) for term in (shift, scale)]
-        call = _Conversion("aten.addcmul.default", [terms[0], Operand(0, torch.float64), terms[1]], {}, channels)
+        call = _Conversion("aten.addcmul.default", [terms[0], CallOperand(0, torch.float64), terms[1]], {}, channels)
         return Op(Kind.HOST, (x,), (y,), {"call": call}, origin)
 
     for position, channels in ports.inputs.items():

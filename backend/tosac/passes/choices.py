@@ -11,14 +11,14 @@ Made = TypeVar("Made")
 Site = ParamSpec("Site")
 
 
-class Candidate(NamedTuple, Generic[Made]):
+class RewriteCandidate(NamedTuple, Generic[Made]):
     name: str
     make: Callable[[], Made]
     cost: float = 0.0
 
 
 def choose(
-    op: Op, rewrite: Callable[Site, Iterator[Candidate[Made]]], *args: Site.args, **kwargs: Site.kwargs
+    op: Op, rewrite: Callable[Site, Iterator[RewriteCandidate[Made]]], *args: Site.args, **kwargs: Site.kwargs
 ) -> Made | None:
     """Makes the cheapest candidate, or the first of several as cheap. None if the rewrite declines."""
     subject = f"{rewrite.__name__} at {op.origin.node}"

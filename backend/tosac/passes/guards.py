@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from tosac.ir.evaluate import is_scalar, scalar_function
-from tosac.ir.host import Operand
+from tosac.ir.host import CallOperand
 from tosac.ir.primitives import Kind, only_copies, traits
 from tosac_schemas.graph import Graph, Op, Value
 
@@ -42,7 +42,7 @@ def _masks_read_by(op: Op) -> list[Value]:
     call = op.attrs["call"]
     if call.name.startswith("aten.scaled_dot_product_attention"):
         mask = call.args[3] if len(call.args) > 3 else call.kwargs.get("attn_mask")
-        return [op.inputs[mask.index]] if isinstance(mask, Operand) else []
+        return [op.inputs[mask.index]] if isinstance(mask, CallOperand) else []
     has_infinity = any(isinstance(each, float) and each == -math.inf for each in call.args)
     if call.name.startswith("aten._safe_softmax") or (has_infinity and _COMPARES.match(call.name)):
         return list(op.inputs)

@@ -130,7 +130,7 @@ def _as_given(model: Model) -> dict[Value, tuple[torch.dtype, torch.Tensor | Non
     return dict(zip(model.inputs, given, strict=True))
 
 
-class _Trace(NamedTuple):
+class _RangeTrace(NamedTuple):
     ranges: dict[Value, Bounds]
     inexact_at: str | None  # the first node whose step asked for more than it had to
     stuck_at: str | None
@@ -261,7 +261,7 @@ class _Reviewer:
             return False
         return self.bounds_of(op.inputs[1]).holds(Bounds(0, 0))
 
-    def _trace_index(self, check: Op) -> _Trace:
+    def _trace_index(self, check: Op) -> _RangeTrace:
         return self._trace({check.inputs[0]: Bounds(check.attrs["low"], check.attrs["high"])}, check.origin.node)
 
     def _check_at_ports(self, check: Op) -> bool:
@@ -310,7 +310,7 @@ class _Reviewer:
         for value, bounds in ranges.items():
             self.ranges[value] = bounds.within(self.ranges.get(value, Bounds.of_type(value.dtype)))
 
-    def _trace(self, wanted: Mapping[Value, Bounds], reader: str) -> _Trace:
+    def _trace(self, wanted: Mapping[Value, Bounds], reader: str) -> _RangeTrace:
         """Back to the ports."""
         ranges: dict[Value, Bounds] = {}
         inexact_at = None
@@ -320,15 +320,15 @@ class _Reviewer:
             if bounds.holds(self.bounds_of(value)):
                 continue
             if value.is_constant or not value.dtype.is_integer or bounds.low > bounds.high:
-                return _Trace(ranges, inexact_at, reader)
+                return _RangeTrace(ranges, inexact_at, reader)
             if value not in self.makers:
                 ranges[value] = bounds.within(ranges.get(value, bounds))
                 continue
             maker = self.makers[value]
             step = self.tracer.preimage(maker, bounds)
             if step is None:
-                return _Trace(ranges, inexact_at, maker.origin.node)
+                return _RangeTrace(ranges, inexact_at, maker.origin.node)
             if not step.is_exact:
                 inexact_at = inexact_at or maker.origin.node
             pending += step.operands.items()
-        return _Trace(ranges, inexact_at, None)
+        return _RangeTrace(ranges, inexact_at, None)

@@ -14,7 +14,7 @@ from tosac.passes.running import after_pass
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Graph, Op
 
-Trial = Callable[[Op], Unsupported | None]
+SupportTrial = Callable[[Op], Unsupported | None]
 _DEEPEST_EXPANSION = 8
 
 
@@ -24,7 +24,7 @@ class Legalized(NamedTuple):
     rejections: dict[str, Unsupported]  # by source node
 
 
-def legalize(graph: Graph, trial: Trial, in_floats: bool = True) -> Legalized:
+def legalize(graph: Graph, trial: SupportTrial, in_floats: bool = True) -> Legalized:
     """Expands each rejected operator into simpler ones. If those fail too, its own reason is the one to report."""
     new = Rebuilder(graph)
     rejections: dict[str, Unsupported] = {}
@@ -50,7 +50,9 @@ def legalize(graph: Graph, trial: Trial, in_floats: bool = True) -> Legalized:
     return Legalized(after_pass("legalize", new.run(rule)), bool(new.replaced), rejections)
 
 
-def _expand(new: Builder, op: Op, operands: list[Expr], trial: Trial, in_floats: bool, depth: int) -> Expr | None:
+def _expand(
+    new: Builder, op: Op, operands: list[Expr], trial: SupportTrial, in_floats: bool, depth: int
+) -> Expr | None:
     has_bytes = op.kind != Kind.CAST and any(value.dtype is DType.UINT8 for value in op.inputs)
     expansion = functools.partial(_without_bytes, op) if has_bytes else EXPANSIONS.get(op.kind)
     if expansion is None or not depth:

@@ -31,7 +31,7 @@ _SCALINGS = (_aten.mul.Tensor, _aten.addcmul.default)  # by constants, as after 
 _NORMS = (_aten.layer_norm.default, _aten.rms_norm.default)
 
 
-class _Member(NamedTuple):
+class _Membership(NamedTuple):
     """In a node's meta, which survives torchao's copies of the graph."""
 
     group: str
@@ -60,7 +60,7 @@ def mark_groups(model: GraphModule, survey: Survey) -> None:
     spoiled.update(node for node in axes if not all(isinstance(size, int) for size in node.meta["val"].shape[1:]))
     spoiled = {groups.find(node) for node in spoiled}
     for node in [node for node in axes if groups.find(node) not in spoiled]:
-        node.meta[_GROUP] = _Member(groups.find(node).name, axes[node])
+        node.meta[_GROUP] = _Membership(groups.find(node).name, axes[node])
     for node in list(model.graph.nodes):
         reads_a_member = bool(node.all_input_nodes) and _GROUP in node.all_input_nodes[0].meta
         is_rescaled = _GROUP in node.meta and node.target in (*_LAYERS, *_SCALINGS, _aten.add.Tensor)

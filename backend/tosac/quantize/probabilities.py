@@ -48,14 +48,14 @@ class Probabilities:
     sources: Collection[Value] = ()  # the results of the sigmoids, softmaxes and log-softmaxes themselves
 
 
-class _Bounds(NamedTuple):
+class _ElementBounds(NamedTuple):
     """Of each element, or NaN."""
 
     low: Tensor
     high: Tensor
 
     @classmethod
-    def of(cls, value: Value, low: float, high: float) -> "_Bounds":
+    def of(cls, value: Value, low: float, high: float) -> "_ElementBounds":
         return cls(torch.tensor(low).expand(value.shape), torch.tensor(high).expand(value.shape))
 
     @property
@@ -81,9 +81,11 @@ def find_probabilities(graph: Graph, tied: Sequence[tuple[Value, Value]] = ()) -
 
     # A state may smooth a probability over time. Then, if it starts from 0 to 1, it stays there.
     states = {entering: leaving for entering, leaving in tied if entering.dtype.is_float and entering not in inner}
-    trace = _Trace(ops, states)
+    trace = _ProbabilityTrace(ops, states)
     if states:
-        trace = _Trace(ops, [entering for entering, leaving in states.items() if trace.is_a_fraction(leaving)])
+        trace = _ProbabilityTrace(
+            ops, [entering for entering, leaving in states.items() if trace.is_a_fraction(leaving)]
+        )
 
     masks = trace.followed_back(ends)
     ranges = {value: trace.range_of(value, mask) for value, mask in masks.items()}
@@ -159,10 +161,10 @@ def _keeps_order(op: Op) -> bool:
     return op.kind in _ARITHMETIC or _host_name(op) in _HOST_ARITHMETIC or only_selects(op) or is_plain_arithmetic(op)
 
 
-class _Trace:
+class _ProbabilityTrace:
     def __init__(self, ops: Sequence[Op], states: Collection[Value]) -> None:
         self.ops = ops
-        self.bounds = {state: _Bounds.of(state, 0.0, 1.0) for state in states}
+        self.bounds = {state: _ElementBounds.of(state, 0.0, 1.0) for state in states}
         self.sources: set[Value] = set()
         self._derived: set[Value] = set()  # from a source
         self._exclusive: set[Value] = set()  # parts of a softmax, which add up to one at most
@@ -184,11 +186,11 @@ class _Trace:
     def _pass(self, op: Op) -> None:
         result = op.outputs[0]
         if ends := _ends_as_a_source(op):
-            self.bounds[result] = _Bounds.of(result, *ends)
+            self.bounds[result] = _ElementBounds.of(result, *ends)
             self.sources.add(result)
             self._derived.add(result)
         elif op.kind == Kind.CAST and op.inputs[0].dtype is DType.BOOL:
-            self.bounds[result] = _Bounds.of(result, 0.0, 1.0)
+            self.bounds[result] = _ElementBounds.of(result, 0.0, 1.0)
         elif self._has_bounds(op):
             self.bounds |= self._results(op)
             if not self._derived.isdisjoint(op.inputs):
@@ -208,11 +210,11 @@ class _Trace:
         results = function(np.linspace(float(low.min()), float(high.max()), 257))
         return is_real_function(op) and bool(np.isfinite(results).all()) and is_monotonic(results)
 
-    def _results(self, op: Op) -> dict[Value, _Bounds]:
+    def _results(self, op: Op) -> dict[Value, _ElementBounds]:
         if op.kind == Kind.SELECT and any(value.is_constant for value in op.inputs[1:]):
             # A filler, such as -1 or minus infinity, stands where there is no score.
             (scores,) = (value for value in op.inputs[1:] if not value.is_constant)
-            return {op.output: _Bounds(*(end.expand(op.output.shape) for end in self.bounds[scores]))}
+            return {op.output: _ElementBounds(*(end.expand(op.output.shape) for end in self.bounds[scores]))}
         choices = {value: self._extremes(value) for value in op.inputs}
         corners = zip(*choices.values(), strict=True)
         if traits(op).elementwise:
@@ -224,9 +226,9 @@ class _Trace:
         found = {}
         for value, results in zip(op.outputs, zip(*runs, strict=True), strict=True):
             if value.dtype.is_float:
-                found[value] = _Bounds(*torch.stack(results).aminmax(dim=0))
+                found[value] = _ElementBounds(*torch.stack(results).aminmax(dim=0))
         if op.kind == Kind.SUM and op.inputs[0] in self._exclusive and len(op.attrs["axes"]) == 1:
-            found[op.output] = _Bounds.of(op.output, 0.0, 1.0)
+            found[op.output] = _ElementBounds.of(op.output, 0.0, 1.0)
         return found
 
     def _extremes(self, value: Value) -> Sequence[Tensor]:
@@ -235,7 +237,7 @@ class _Trace:
         if value.is_constant:
             return [torch.from_numpy(value.data)] * 2
         if value.dtype.is_float:
-            return _Bounds.of(value, torch.nan, torch.nan)
+            return _ElementBounds.of(value, torch.nan, torch.nan)
         if value.dtype is DType.BOOL:
             return [torch.full(value.shape, truth) for truth in (False, True)]
         return [torch.zeros(value.shape, dtype=torch.int32)] * 2  # an index, and the first row is as good as any

@@ -51,7 +51,7 @@ def stream_runner(partition: Partition, files: Mapping[str, bytes]) -> Runner:
     ]
 
 
-class Comparison(NamedTuple):
+class StreamComparison(NamedTuple):
     symptom: str | None  # what is wrong, as a clause about the stream
     outputs: Sequence[Array]  # the stream's, or the expected ones if it gave none
 
@@ -63,7 +63,7 @@ class Streams:
         self._files, self._estimate = files, estimate
         self._models: list[FunctionalModel] = []
 
-    def compare(self, probe: Probe) -> Comparison:
+    def compare(self, probe: Probe) -> StreamComparison:
         inputs, expected = probe
         try:
             streams = () if self._models else stored_streams(self._files, self._estimate)
@@ -71,15 +71,15 @@ class Streams:
             runs = [model(inputs) for model in self._models]
         except TosacError as error:
             reason = error.reason if isinstance(error, StreamError) else str(error).rstrip(".")
-            return Comparison(f"cannot run ({reason})", expected)
+            return StreamComparison(f"cannot run ({reason})", expected)
         for run in runs:
             if [(x.size, x.itemsize) for x in run] != [(x.size, x.itemsize) for x in expected]:
-                return Comparison("has other outputs than the graph", expected)
+                return StreamComparison("has other outputs than the graph", expected)
             pairs = [(got.reshape(right.shape), right) for got, right in zip(run, expected, strict=True)]
             if steps := max(int(np.abs(got.astype(np.int64) - right.view(got.dtype)).max()) for got, right in pairs):
                 symptom = f"is up to {steps} step{'s' * (steps > 1)} from the right result"
-                return Comparison(symptom, [got.astype(right.dtype) for got, right in pairs])
-        return Comparison(None, expected)
+                return StreamComparison(symptom, [got.astype(right.dtype) for got, right in pairs])
+        return StreamComparison(None, expected)
 
 
 def probes(types: Sequence[TensorType], ports: Sequence[Port], simulate: Runner, real: Probe | None) -> Iterator[Probe]:

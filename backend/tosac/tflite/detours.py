@@ -8,7 +8,7 @@ from tosac.ir.expr import Expr, concat
 from tosac.ir.integer_bounds import greatest
 from tosac.ir.primitives import Kind
 from tosac.ir.rounds import first_places
-from tosac.passes.legalize import Trial
+from tosac.passes.legalize import SupportTrial
 from tosac_schemas.graph import DType, Graph, Op, Value
 
 _MOST_ROUNDS = 32
@@ -16,7 +16,7 @@ _EXACT_IN_FLOAT = 2**24
 _SAME_IN_FLOAT = (Kind.SUM, Kind.AMAX, Kind.AMIN, Kind.ARGMAX, Kind.SELECT, Kind.GATHER, Kind.VIEW, Kind.ABS)
 
 
-def with_detours(graph: Graph, trial: Trial) -> Graph:
+def with_detours(graph: Graph, trial: SupportTrial) -> Graph:
     return _through_floats(_without_ranking(graph), trial)
 
 
@@ -53,7 +53,7 @@ def _first_finite(left: Expr, count: int) -> Expr:
 
 
 @as_pass
-def _through_floats(new: Rebuilder, op: Op, trial: Trial) -> Expr | None:
+def _through_floats(new: Rebuilder, op: Op, trial: SupportTrial) -> Expr | None:
     """It has more kernels for floats than for integers, and small integers are exact in them."""
     if op.kind == Kind.TILE and trial(op):
         (x,) = new.operands(op)

@@ -1,7 +1,7 @@
 """The sweep that lowers a mid graph, and the registry of rules that it consults."""
 
 from tosac.ir.evaluate import scalar_function
-from tosac.ir.lowering import TABLE, Rule, Rules
+from tosac.ir.lowering import TABLE, LoweringRule, Rules
 from tosac.ir.primitives import Kind
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import Unsupported
@@ -11,7 +11,7 @@ _RULES = Rules("TOSA lowering")
 lowers = _RULES.lowers
 
 
-def _rule_for(op: Op) -> Rule:
+def _rule_for(op: Op) -> LoweringRule:
     quantized = any(value.type.quant for value in (*op.inputs, op.output))
     own = _RULES.get((op.kind, quantized))
     tabulated = op.output.type.quant and all(value.dtype.is_float for value in op.inputs if value.is_constant)

@@ -14,18 +14,18 @@ INT_SPECS = [spec for spec in ALL_SPECS if spec.support_integer()]
 FP_SPECS = [spec for spec in ALL_SPECS if spec.support_float()]
 
 # A type table maps a dtype, or a combination of them, to the profile or extension that admits it.
-Types = Mapping[DType, str]
+ProfileByType = Mapping[DType, str]
 ANY_PROFILE = ""
-BOOLS: Types = {DType.BOOL: ANY_PROFILE}
-INTEGERS: Types = {DType.INT8: "INT", DType.INT16: "INT", DType.INT32: "INT"}
-FLOATS: Types = {DType.FP16: "FP", DType.BF16: "bf16", DType.FP32: "FP"}
-ACTIVATIONS: Types = {DType.INT8: "INT", DType.INT16: "int16", **FLOATS}
-MOVABLE: Types = {**BOOLS, **INTEGERS, **FLOATS}
+BOOLS: ProfileByType = {DType.BOOL: ANY_PROFILE}
+INTEGERS: ProfileByType = {DType.INT8: "INT", DType.INT16: "INT", DType.INT32: "INT"}
+FLOATS: ProfileByType = {DType.FP16: "FP", DType.BF16: "bf16", DType.FP32: "FP"}
+ACTIVATIONS: ProfileByType = {DType.INT8: "INT", DType.INT16: "int16", **FLOATS}
+MOVABLE: ProfileByType = {**BOOLS, **INTEGERS, **FLOATS}
 
 NAN_MODE = 'str nan_mode="PROPAGATE"'
 
 
-def specs_with(types: Types) -> list[TosaSpecification]:
+def specs_with(types: ProfileByType) -> list[TosaSpecification]:
     """The base specifications that admit at least one of `types`."""
     return [spec for spec in ALL_SPECS if any(_has(spec, feature) for feature in types.values())]
 

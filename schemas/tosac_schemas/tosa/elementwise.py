@@ -6,14 +6,14 @@ from functools import partial
 from tosac_schemas.errors import TosaValueError
 from tosac_schemas.graph import DType, TensorType, Value
 from tosac_schemas.tosa import checks
-from tosac_schemas.tosa.checks import ALL_SPECS, ANY_PROFILE, BOOLS, FLOATS, INTEGERS, NAN_MODE, Types
+from tosac_schemas.tosa.checks import ALL_SPECS, ANY_PROFILE, BOOLS, FLOATS, INTEGERS, NAN_MODE, ProfileByType
 from tosac_schemas.tosa.library import register_fake_tosa_op
 
-_INT32_OR_FLOAT: Types = {DType.INT32: "INT", **FLOATS}
-_MULTIPLIED: Types = {**INTEGERS, DType.INT32: ANY_PROFILE, **FLOATS}
-_NEGATED: Types = {**INTEGERS, **FLOATS}
+_INT32_OR_FLOAT: ProfileByType = {DType.INT32: "INT", **FLOATS}
+_MULTIPLIED: ProfileByType = {**INTEGERS, DType.INT32: ANY_PROFILE, **FLOATS}
+_NEGATED: ProfileByType = {**INTEGERS, **FLOATS}
 
-_UNARY: list[tuple[str, Types]] = [
+_UNARY: list[tuple[str, ProfileByType]] = [
     ("CEIL COS ERF EXP FLOOR LOG RECIPROCAL RSQRT SIGMOID SIN TANH", FLOATS),
     ("ABS", _INT32_OR_FLOAT),
     ("BITWISE_NOT", INTEGERS),
@@ -23,7 +23,7 @@ _UNARY: list[tuple[str, Types]] = [
 ]
 
 # Names, further arguments, operand types, and the result's type where it differs.
-_BINARY: list[tuple[str, str, Types, DType | None]] = [
+_BINARY: list[tuple[str, str, ProfileByType, DType | None]] = [
     ("ADD SUB", "", {DType.INT32: ANY_PROFILE, **FLOATS}, None),
     ("ARITHMETIC_RIGHT_SHIFT", ", bool round=False", INTEGERS, None),
     ("BITWISE_AND BITWISE_OR BITWISE_XOR", "", INTEGERS, None),
@@ -36,13 +36,18 @@ _BINARY: list[tuple[str, str, Types, DType | None]] = [
 ]
 
 
-def unary(types: Types, input1: Value) -> TensorType:
+def unary(types: ProfileByType, input1: Value) -> TensorType:
     checks.check_type(input1.dtype, types)
     return TensorType(input1.shape, input1.dtype)
 
 
 def binary(
-    types: Types, result: DType | None, input1: Value, input2: Value, nan_mode: str = "PROPAGATE", round: bool = False
+    types: ProfileByType,
+    result: DType | None,
+    input1: Value,
+    input2: Value,
+    nan_mode: str = "PROPAGATE",
+    round: bool = False,
 ) -> TensorType:
     checks.check_type(input1.dtype, types)
     checks.check_dtype("input2", input2, input1.dtype)

@@ -12,14 +12,14 @@ from tosac_schemas.registry import Registry, RegistryError
 from tosac_schemas.specification import Level, TosaSpecification
 from tosac_schemas.tosa.schema import Schema
 
-Rule = Callable[..., TensorType | tuple[TensorType, ...]]
-SomeRule = TypeVar("SomeRule", bound=Rule)
+TypeRule = Callable[..., TensorType | tuple[TensorType, ...]]
+SomeRule = TypeVar("SomeRule", bound=TypeRule)
 
 
 @dataclass(frozen=True, slots=True)
 class FakeOp:
     schema: Schema
-    rule: Rule
+    rule: TypeRule
 
 
 _OPERATORS: Registry[tuple[str, TosaSpecification], FakeOp] = Registry("fake TOSA operator")

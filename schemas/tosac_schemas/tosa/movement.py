@@ -7,11 +7,11 @@ from tosac_schemas.errors import TosaValueError
 from tosac_schemas.graph import DType, Shape, TensorType, Value
 from tosac_schemas.shapes import resized
 from tosac_schemas.tosa import checks
-from tosac_schemas.tosa.checks import ALL_SPECS, MOVABLE, Types
+from tosac_schemas.tosa.checks import ALL_SPECS, MOVABLE, ProfileByType
 from tosac_schemas.tosa.library import register_fake_tosa_op
 
-_CONCATENATED: Types = {**MOVABLE, DType.INT16: "int16"}
-_INDEXED: Types = {**checks.INTEGERS, **checks.FLOATS}
+_CONCATENATED: ProfileByType = {**MOVABLE, DType.INT16: "int16"}
+_INDEXED: ProfileByType = {**checks.INTEGERS, **checks.FLOATS}
 
 
 def _check_per_axis(input: Value, name: str, values: Shape, least: int, per_axis: int = 1) -> None:

@@ -6,10 +6,10 @@ from tosac_schemas.errors import TosaValueError
 from tosac_schemas.graph import DType, TensorType, Value
 from tosac_schemas.shapes import resized
 from tosac_schemas.tosa import checks
-from tosac_schemas.tosa.checks import ALL_SPECS, BOOLS, FLOATS, INTEGERS, NAN_MODE, Types
+from tosac_schemas.tosa.checks import ALL_SPECS, BOOLS, FLOATS, INTEGERS, NAN_MODE, ProfileByType
 from tosac_schemas.tosa.library import register_fake_tosa_op
 
-_REDUCTIONS: list[tuple[str, str, Types]] = [
+_REDUCTIONS: list[tuple[str, str, ProfileByType]] = [
     ("REDUCE_ALL REDUCE_ANY", "", BOOLS),
     ("REDUCE_MAX REDUCE_MIN", f", {NAN_MODE}", {**INTEGERS, **FLOATS}),
     ("REDUCE_PRODUCT", "", FLOATS),
@@ -28,7 +28,7 @@ _WIDENED = {DType.INT8: DType.INT32, DType.INT16: DType.INT48, DType.BF16: DType
 _FFT_SPECS = [f"{spec}+fft" for spec in checks.FP_SPECS]
 
 
-def reduce(types: Types, input: Value, axis: int, nan_mode: str = "PROPAGATE") -> TensorType:
+def reduce(types: ProfileByType, input: Value, axis: int, nan_mode: str = "PROPAGATE") -> TensorType:
     checks.check_type(input.dtype, types)
     checks.check_axis(input, axis)
     checks.check_nan_mode(nan_mode)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from tosac.frontend.capture.isolation import attributes_restored
-from tosac.frontend.capture.probing import Probe, agree
-from tosac.frontend.capture.rebinding import Link, add_link, links_of, owner_of, write_in_place
-from tosac.frontend.capture.snapshots import Place, SavedTensor, Variable
+from tosac.frontend.capture.probing import StateProbe, agree
+from tosac.frontend.capture.rebinding import BufferLink, add_link, links_of, owner_of, write_in_place
+from tosac.frontend.capture.snapshots import SavedTensor, Variable, VariablePlace
 from tosac_schemas.errors import TosacError
 
 _ADVICE = "Keep it in a tensor of a fixed shape from register_buffer, or pass it in and return it."
@@ -26,9 +26,9 @@ class HiddenState:
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int = 0) -> None:
         self._module = module
         self._depth = depth
-        self._probe = Probe(module, args, kwargs)
+        self._probe = StateProbe(module, args, kwargs)
         self._buffers = {Variable(name) for name in _buffer_names(module)}
-        self._fixed_buffers = {each for each in self._buffers if self._keeps_its_type(Place(each))}
+        self._fixed_buffers = {each for each in self._buffers if self._keeps_its_type(VariablePlace(each))}
         written = {place.variable for place in self._probe.written}
         self._state = self._probe.state(known=written & self._fixed_buffers)
 
@@ -72,11 +72,11 @@ class HiddenState:
                 f"module and its export give different results. {_ADVICE}"
             )
 
-    def _saved(self, place: Place) -> list[Any]:
+    def _saved(self, place: VariablePlace) -> list[Any]:
         probe = self._probe
         return [snapshot.leaves.get(place) for snapshot in (probe.before, probe.after_one, probe.after_all)]
 
-    def _keeps_its_type(self, place: Place) -> bool:
+    def _keeps_its_type(self, place: VariablePlace) -> bool:
         saved = self._saved(place)
         if not all(isinstance(each, SavedTensor) for each in saved):
             return False
@@ -85,12 +85,12 @@ class HiddenState:
             return True
         return len({(each.values.shape, each.values.dtype) for each in saved}) == 1
 
-    def _stays(self, place: Place) -> bool:
+    def _stays(self, place: VariablePlace) -> bool:
         """Whether it is always the same tensor, so that any write is in place."""
         saved = self._saved(place)
         return all(isinstance(each, SavedTensor) and each.tensor is saved[0].tensor for each in saved)
 
-    def _can_be_carried(self, place: Place) -> bool:
+    def _can_be_carried(self, place: VariablePlace) -> bool:
         if place.variable.kind != "attribute" or not self._keeps_its_type(place):
             return False
         if not self._stays(place):  # No parameter can be assigned to a buffer.
@@ -103,7 +103,7 @@ class HiddenState:
                 return False
         return True
 
-    def _give_a_buffer(self, place: Place) -> None:
+    def _give_a_buffer(self, place: VariablePlace) -> None:
         saved = self._probe.before.leaves[place]
         places = [place]
         if self._stays(place):
@@ -119,19 +119,19 @@ class HiddenState:
                 delattr(owner, attribute)
                 owner.register_buffer(attribute, buffer)
 
-    def _has_a_buffer(self, place: Place) -> bool:
+    def _has_a_buffer(self, place: VariablePlace) -> bool:
         owner, attribute = owner_of(self._module, place.variable.name)
         is_linked = any((link.attribute, link.keys) == (attribute, place.keys) for link in links_of(owner))
         return is_linked or attribute in owner._buffers
 
     def _is_assigned(self, variable: Variable) -> bool:
         """Whether that buffer is replaced, or its `.data` is."""
-        place = Place(variable)
+        place = VariablePlace(variable)
         if place not in self._probe.written or not self._keeps_its_type(place):
             return False
         return not self._stays(place) or id(self._probe.before.leaves[place].tensor) in self._probe.reached_through_data
 
-    def _is_scratch(self, place: Place) -> bool:
+    def _is_scratch(self, place: VariablePlace) -> bool:
         """Whether it is written in place and yet is no state, as a weight that each call masks or clamps."""
         if place.variable.kind != "attribute" or not self._stays(place) or self._has_a_buffer(place):
             return False
@@ -173,4 +173,4 @@ def _link(owner: nn.Module, attribute: str, keys: tuple[Any, ...], buffer: Tenso
     while hasattr(owner, name):
         name += "_"
     owner.register_buffer(name, buffer)
-    add_link(owner, Link(name, attribute, keys))
+    add_link(owner, BufferLink(name, attribute, keys))

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from tosac.frontend.capture.copies import call
 from tosac.frontend.capture.holders import Items, put
 from tosac.frontend.capture.rebinding import GET_DATA, SET_DATA
-from tosac.frontend.capture.snapshots import Place, SavedArray, SavedTensor, Snapshot, Variable, are_identical
+from tosac.frontend.capture.snapshots import SavedArray, SavedTensor, Snapshot, Variable, VariablePlace, are_identical
 
 _CALLS = 5
 _REPEATED_CALLS = 3
@@ -26,9 +26,9 @@ _MOST_COUNTS = 128
 _FAR_AHEAD = 100_003
 _ABSENT = object()
 
-Results = list[list[Tensor]]  # of calls in turn
-Outcome = list[Any] | None  # the results of one call and the state that it leaves, unless it fails
-Change = Callable[[Collection[Variable]], None]  # gives those variables later values
+CallResults = list[list[Tensor]]  # of calls in turn
+CallOutcome = list[Any] | None  # the results of one call and the state that it leaves, unless it fails
+Advance = Callable[[Collection[Variable]], None]  # gives those variables later values
 
 
 class _DataWatcher(TorchFunctionMode):
@@ -42,7 +42,7 @@ class _DataWatcher(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Probe:
+class StateProbe:
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._module = module
         self._inputs = (args, kwargs)
@@ -69,7 +69,7 @@ class Probe:
         """The ids of the tensors whose `.data` the model uses."""
         return self._watcher.tensors.keys()
 
-    def run(self, module: nn.Module, count: int, first: int = 0) -> Results:
+    def run(self, module: nn.Module, count: int, first: int = 0) -> CallResults:
         """Up to the first call that fails, as one does when a cache is full."""
         results = []
         for seed in range(first, first + count):
@@ -106,7 +106,7 @@ class Probe:
             torch.default_generator.manual_seed(seed)
             return call(module, args, kwargs)
 
-    def _observe(self) -> Results:
+    def _observe(self) -> CallResults:
         self.before.restore()
         with self._watcher:
             results = self.run(self._module, 1)
@@ -127,7 +127,7 @@ class Probe:
             self._unsettled = {place.variable for place in self._overwritten(self.after_all) - reached}
         return results
 
-    def _overwritten(self, later: Snapshot) -> set[Place]:
+    def _overwritten(self, later: Snapshot) -> set[VariablePlace]:
         return _written(self.before, later) & self.before.leaves.keys()
 
     def _repeats(self) -> bool:
@@ -149,8 +149,8 @@ class Probe:
         return []
 
     def _outcome(
-        self, start: Snapshot, state: Collection[Variable], change: Change, changed: Collection[Variable]
-    ) -> Outcome:
+        self, start: Snapshot, state: Collection[Variable], change: Advance, changed: Collection[Variable]
+    ) -> CallOutcome:
         self.before.restore()
         start.restore(state)
         change(changed)
@@ -160,7 +160,7 @@ class Probe:
         leaves = Snapshot(self._module, self.before).leaves if state else {}
         return [*results[0], *(value for place, value in leaves.items() if place.variable in state)]
 
-    def _changes(self) -> Iterator[Change]:
+    def _changes(self) -> Iterator[Advance]:
         yield self.after_one.restore
         yield self.after_all.restore
         if self._rewritten:
@@ -202,7 +202,7 @@ class Probe:
             for key, number in contents.items():
                 if type(number) not in (int, float) or (parent is None and key not in own):
                     continue
-                place = Place(own[key]) if parent is None else parent.at(key)
+                place = VariablePlace(own[key]) if parent is None else parent.at(key)
                 first = self.after_one.leaves.get(place)
                 if place.variable in variables and place in self._rewritten and type(first) is type(number):
                     changed[key] = function(number, first)
@@ -211,7 +211,7 @@ class Probe:
 
 
 def _culprits(
-    outcome: Callable[[Collection[Variable]], Outcome], changed: list[Variable], usual: Outcome
+    outcome: Callable[[Collection[Variable]], CallOutcome], changed: list[Variable], usual: CallOutcome
 ) -> list[Variable]:
     alone = {each: outcome([each]) for each in changed}
     different = [each for each in changed if not _is_same(alone[each], usual)]
@@ -232,7 +232,7 @@ def _disturb_values(saved: SavedTensor | SavedArray, amount: int, generator: tor
         saved.tensor.data = saved.values + noise.to(saved.values.dtype)
 
 
-def _written(earlier: Snapshot, later: Snapshot) -> set[Place]:
+def _written(earlier: Snapshot, later: Snapshot) -> set[VariablePlace]:
     places = earlier.leaves.keys() | later.leaves.keys()
     return {each for each in places if _differs(earlier.leaves.get(each, _ABSENT), later.leaves.get(each, _ABSENT))}
 
@@ -275,7 +275,7 @@ def _are_close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     return torch.allclose(a.to_dense(), b.to_dense(), rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
-def agree(results: Results, expected: Results) -> bool:
+def agree(results: CallResults, expected: CallResults) -> bool:
     """But for rounding, which may differ between a module and its export."""
     if [len(each) for each in results] != [len(each) for each in expected]:
         return False

@@ -15,14 +15,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tosac.frontend.capture.holders import part_of, with_part
-from tosac.frontend.capture.snapshots import Place
+from tosac.frontend.capture.snapshots import VariablePlace
 
 GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _LINKS = "_tosac_links"
 
 
-class Link:
+class BufferLink:
     """A buffer that stands for the tensor at `keys` within an attribute of the same module."""
 
     def __init__(self, buffer: str, attribute: str, keys: tuple[Any, ...]) -> None:
@@ -38,12 +38,12 @@ class Link:
         attributes[self.attribute] = with_part(attributes[self.attribute], self.keys, getattr(owner, self.buffer))
 
 
-def links_of(module: nn.Module) -> tuple[Link, ...]:
-    links: tuple[Link, ...] = vars(module).get(_LINKS, ())
+def links_of(module: nn.Module) -> tuple[BufferLink, ...]:
+    links: tuple[BufferLink, ...] = vars(module).get(_LINKS, ())
     return links
 
 
-def add_link(module: nn.Module, link: Link) -> None:
+def add_link(module: nn.Module, link: BufferLink) -> None:
     vars(module)[_LINKS] = (*links_of(module), link)
     link.point_at_buffer(module)
 
@@ -75,7 +75,7 @@ class _Redirection(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def write_in_place(model: nn.Module, buffers: Sequence[str], scratch: Sequence[Place], uses_data: bool) -> None:
+def write_in_place(model: nn.Module, buffers: Sequence[str], scratch: Sequence[VariablePlace], uses_data: bool) -> None:
     """Makes `forward` end by copying the new values into those buffers and all linked ones. The caller must undo that.
 
     The model also writes to the tensors at `scratch`, but no later call depends on that, so it is given copies.

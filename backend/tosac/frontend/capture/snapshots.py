@@ -28,12 +28,12 @@ class Variable(NamedTuple):
     kind: str = "attribute"  # or "global", "class attribute" and so on, which no copy of the module has for itself
 
 
-class Place(NamedTuple):
+class VariablePlace(NamedTuple):
     variable: Variable
     keys: tuple[Any, ...] = ()  # the way from its value through containers and objects
 
-    def at(self, key: Any) -> "Place":
-        return Place(self.variable, (*self.keys, key))
+    def at(self, key: Any) -> "VariablePlace":
+        return VariablePlace(self.variable, (*self.keys, key))
 
 
 class SavedTensor:
@@ -70,7 +70,7 @@ class SavedArray:
 class SavedHolder(NamedTuple):
     holder: Holder
     contents: Contents
-    place: Place | None  # None if each of its entries is a variable
+    place: VariablePlace | None  # None if each of its entries is a variable
     variables: dict[Any, Variable]  # by key, in that case
 
 
@@ -81,17 +81,17 @@ class Snapshot:
     """
 
     def __init__(self, module: nn.Module, earlier: "Snapshot | None" = None, with_parameters: bool = True) -> None:
-        self.leaves: dict[Place, Any] = {}
+        self.leaves: dict[VariablePlace, Any] = {}
         self.holders: list[SavedHolder] = []
-        self.owned: dict[Place, SavedTensor | SavedArray] = {}
+        self.owned: dict[VariablePlace, SavedTensor | SavedArray] = {}
         self.numbers: set[int] = set()  # the integers that are written in the model's code
         self._saved: dict[int, Any] = {}
         self._earlier = earlier._saved if earlier else {}
         self._with_parameters = with_parameters
         self._seen: dict[Any, Any] = {id(part): part for part in module.modules()}
-        self._pending: deque[tuple[Place, Any]] = deque()
+        self._pending: deque[tuple[VariablePlace, Any]] = deque()
         self._used_names = {"forward"}
-        self._unused_methods: defaultdict[str, list[tuple[Place, Any]]] = defaultdict(list)
+        self._unused_methods: defaultdict[str, list[tuple[VariablePlace, Any]]] = defaultdict(list)
         for table in _TABLES[:2]:
             for path, part in module.named_modules():
                 self._add_attributes(path, vars(part)[table])
@@ -128,9 +128,9 @@ class Snapshot:
         contents = holder.read()
         present = {key: variable for key, variable in variables.items() if key in contents}
         self.holders.append(SavedHolder(holder, contents, None, present))
-        self._pending.extend((Place(variable), contents[key]) for key, variable in present.items())
+        self._pending.extend((VariablePlace(variable), contents[key]) for key, variable in present.items())
 
-    def _add_container(self, place: Place, holder: Holder) -> None:
+    def _add_container(self, place: VariablePlace, holder: Holder) -> None:
         contents = holder.read()
         self.holders.append(SavedHolder(holder, contents, place, {}))
         self._pending.extend((place.at(key), value) for key, value in contents.items())
@@ -143,19 +143,19 @@ class Snapshot:
             for name, value in vars(base).items():
                 variable = Variable(f"{base.__name__}.{name}", "class attribute")
                 if isinstance(value, types.FunctionType | staticmethod | classmethod | property):
-                    self._add_method(name, Place(variable), value)
+                    self._add_method(name, VariablePlace(variable), value)
                 else:
                     variables[name] = variable
             self._add_variables(ClassAttributes(base), variables)
 
-    def _add_method(self, name: str, place: Place, method: Any) -> None:
+    def _add_method(self, name: str, place: VariablePlace, method: Any) -> None:
         """Only code that a call can reach is followed. The globals of the rest are no concern of the model's."""
         if name in self._used_names or (name.startswith("__") and name != "__init__"):
             self._pending.append((place, method))
         else:
             self._unused_methods[name].append((place, method))
 
-    def _visit(self, place: Place, value: Any) -> None:
+    def _visit(self, place: VariablePlace, value: Any) -> None:
         if value is None or isinstance(value, int | float | str):
             self.leaves[place] = value
         elif isinstance(value, Tensor | np.ndarray):
@@ -169,7 +169,7 @@ class Snapshot:
         elif self._is_new(value):
             self._visit_object(place, value)
 
-    def _save(self, place: Place, value: Tensor | np.ndarray[Any, Any]) -> Any:
+    def _save(self, place: VariablePlace, value: Tensor | np.ndarray[Any, Any]) -> Any:
         if id(value) in self._saved:
             return self._saved[id(value)]
         saved: SavedTensor | SavedArray
@@ -183,7 +183,7 @@ class Snapshot:
         self.owned[place] = saved
         return saved
 
-    def _visit_object(self, place: Place, value: Any) -> None:
+    def _visit_object(self, place: VariablePlace, value: Any) -> None:
         if isinstance(value, dict | list | deque | set | bytearray):
             self._add_container(place, Items(value))
         elif isinstance(value, types.FunctionType):
@@ -203,7 +203,7 @@ class Snapshot:
     def _visit_function(self, function: types.FunctionType) -> None:
         title = function.__name__
         if inner := vars(function).get("__wrapped__"):
-            self._pending.append((Place(Variable(title, "function")), inner))
+            self._pending.append((VariablePlace(Variable(title, "function")), inner))
         is_ours = str(function.__globals__.get("__name__")).partition(".")[0] == "tosac"
         if is_ours or function.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
             return
@@ -214,7 +214,7 @@ class Snapshot:
         own = {name: Variable(f"{title}.{name}", "function attribute") for name in vars(function)}
         self._add_variables(Items(vars(function)), own)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        self._pending.append((Place(Variable(f"of {function.__qualname__}", "default argument")), defaults))
+        self._pending.append((VariablePlace(Variable(f"of {function.__qualname__}", "default argument")), defaults))
         codes = list(_codes_in(function.__code__))
         self.numbers.update(each for code in codes for each in code.co_consts if type(each) is int)
         names = sorted({name for code in codes for name in code.co_names})

@@ -34,7 +34,7 @@ from tosac.ir import model
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
 from tosac.ir.held import Complex
-from tosac.ir.host import HostCall, Operand, name_of
+from tosac.ir.host import CallOperand, HostCall, name_of
 from tosac.ir.model import Buffer, Model, Rejections
 from tosac.ir.primitives import Kind
 from tosac.ir.shuffle import Shuffle
@@ -194,7 +194,7 @@ class _Importer:
                 return x
             if x.is_constant:
                 return torch.tensor(x.data)
-            return Operand(operands.index(x.value), None if x.dtype is DType.OPAQUE else torch.float32)
+            return CallOperand(operands.index(x.value), None if x.dtype is DType.OPAQUE else torch.float32)
 
         call = HostCall(name, map_aggregate(args, argument), {})
         self.builder.append(Op(Kind.HOST, tuple(operands), (Value(result),), {"call": call}, self.builder.origin))
@@ -245,7 +245,9 @@ class _Importer:
                 if not isinstance(meaning, Expr):
                     return meaning
                 operands.append(meaning.value)
-                return Operand(len(operands) - 1, None if meaning.dtype is DType.OPAQUE else source.meta["val"].dtype)
+                return CallOperand(
+                    len(operands) - 1, None if meaning.dtype is DType.OPAQUE else source.meta["val"].dtype
+                )
 
             return map_aggregate(self.meanings[source], operand)
 
@@ -271,7 +273,7 @@ class _Importer:
         reason = f"the result is {example.dtype}{list(example.shape)}, which no NPU port can carry"
         self.rejections[node.name] = Unsupported(reason, "leave it out of the model's results")
         operands = (meaning.value,) if isinstance(meaning, Expr) else ()
-        call = HostCall("aten.clone.default", [Operand(0, None) if operands else meaning], {})
+        call = HostCall("aten.clone.default", [CallOperand(0, None) if operands else meaning], {})
         self.builder.origin, copies = origin_of(node), (Value(type_of(None), node.name),)
         body = Graph((), (Op(Kind.HOST, operands, copies, {"call": call}, self.builder.origin),), copies)
         returned: Expr = self.record(node, Expr(self.builder, copies[0]), body, body)

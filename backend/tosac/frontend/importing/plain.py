@@ -18,7 +18,7 @@ from tosac.ir.held import Complex
 from tosac_schemas.errors import Unsupported
 
 
-class Typed(NamedTuple):
+class TypedExpr(NamedTuple):
     """The mid IR has no int64, but PyTorch's rules of promotion go by it."""
 
     expr: Expr
@@ -29,7 +29,7 @@ def replaced(arguments: Any, function: Any) -> Any:
     """With `function` applied to each leaf of nested lists and dicts."""
     if isinstance(arguments, dict):
         return {key: replaced(value, function) for key, value in arguments.items()}
-    is_nested = isinstance(arguments, list | tuple) and not isinstance(arguments, Typed)
+    is_nested = isinstance(arguments, list | tuple) and not isinstance(arguments, TypedExpr)
     return [replaced(item, function) for item in arguments] if is_nested else function(arguments)
 
 
@@ -38,15 +38,15 @@ def _fakes() -> FakeTensorMode:
     return FakeTensorMode()
 
 
-def import_plain(builder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> list[Typed | Complex | None]:
+def import_plain(builder: Builder, op: OpOverload, *args: Any, **kwargs: Any) -> list[TypedExpr | Complex | None]:
     graph, meanings = Graph(), dict[Node, Meaning]()
 
     def as_node(leaf: Any) -> Any:
         if isinstance(leaf, Expr):
-            leaf = Typed(leaf, torch_dtype(leaf.dtype))
-        if not isinstance(leaf, Typed | Complex | torch.Tensor):
+            leaf = TypedExpr(leaf, torch_dtype(leaf.dtype))
+        if not isinstance(leaf, TypedExpr | Complex | torch.Tensor):
             return leaf
-        meaning, node = leaf.expr if isinstance(leaf, Typed) else leaf, graph.placeholder("x")
+        meaning, node = leaf.expr if isinstance(leaf, TypedExpr) else leaf, graph.placeholder("x")
         dtype = torch.complex64 if isinstance(leaf, Complex) else leaf.dtype
         with _fakes():
             node.meta["val"] = torch.empty(tuple(meaning.shape), dtype=dtype)
@@ -61,21 +61,21 @@ def import_plain(builder: Builder, op: OpOverload, *args: Any, **kwargs: Any) ->
     except Exception as error:  # It ran when the model was exported, so its shape depends on the data.
         raise Unsupported("the size or value of its result depends on the data") from error
 
-    def typed(found: Meaning, example: Any) -> Typed | Complex | None:
+    def typed(found: Meaning, example: Any) -> TypedExpr | Complex | None:
         if isinstance(found, Complex):
             return found
         if isinstance(found, torch.Tensor) and found.is_complex():
             return Complex.constant(builder, found.resolve_conj().numpy())
         if not isinstance(found, Expr | torch.Tensor):
             return None
-        return Typed(found if isinstance(found, Expr) else as_expr(builder, found), example.dtype)
+        return TypedExpr(found if isinstance(found, Expr) else as_expr(builder, found), example.dtype)
 
     with torch.no_grad():
         return list(map(typed, leaves_of(import_call(builder, node, meanings)), leaves_of(node.meta["val"])))
 
 
 def real_results(builder: Builder, op: OpOverload, *args: Any) -> list[Expr]:
-    return [each.expr for each in import_plain(builder, op, *args) if isinstance(each, Typed)]
+    return [each.expr for each in import_plain(builder, op, *args) if isinstance(each, TypedExpr)]
 
 
 def aten(op: OpOverload, x: Expr, *args: Any) -> Expr:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tosac.runtime.npu.errors import StreamError, expect, expect_known
-from tosac.runtime.npu.feature_maps import FeatureMap, Port
+from tosac.runtime.npu.feature_maps import FeatureMap, MapRole
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.output import write_result
 from tosac.runtime.npu.registers import Register
@@ -26,7 +26,7 @@ def continued(machine: Machine, partial: Array, combine: Callable[[Array, Array]
     if start == _FROM_ZERO:
         return partial
     if start == _FROM_IFM2:
-        return combine(partial, FeatureMap(machine, Port.IFM2).read(partial.shape))
+        return combine(partial, FeatureMap(machine, MapRole.IFM2).read(partial.shape))
     expect_known(start == _KEPT, f"the accumulator source {start}")
     if machine.accumulators is None or machine.accumulators.shape != partial.shape:
         raise StreamError("it continues from accumulators that no operation left")

@@ -6,7 +6,7 @@ import numpy as np
 
 from tosac.runtime.npu.accumulators import continued, finish
 from tosac.runtime.npu.errors import not_modelled
-from tosac.runtime.npu.feature_maps import FeatureMap, Port
+from tosac.runtime.npu.feature_maps import FeatureMap, MapRole
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.weights import WeightStore
 from tosac.runtime.npu.windows import Windows
@@ -20,7 +20,7 @@ def convolve(machine: Machine, store: WeightStore, weights_in_ifm2: bool) -> Non
     if not weights_in_ifm2:
         weights, gain = store.fetch(machine, depthwise=False)
     elif machine.npu.is_u85 and windows.kernel.taps == (1, 1):
-        weights = FeatureMap(machine, Port.IFM2).read((1, machine.output_shape[2], depth))[0]
+        weights = FeatureMap(machine, MapRole.IFM2).read((1, machine.output_shape[2], depth))[0]
         gain = int(np.abs(weights).sum(1).max())
     else:
         raise not_modelled("a kernel that is a tensor")
@@ -42,7 +42,7 @@ def convolve_depthwise(machine: Machine, store: WeightStore) -> None:
 
 def _exact_float(machine: Machine, gain: int) -> type[np.float32 | np.float64]:
     """Floats multiply much faster than integers, and are as exact while every partial sum fits the significand."""
-    input = FeatureMap(machine, Port.IFM)
+    input = FeatureMap(machine, MapRole.IFM)
     limits = np.iinfo(input.dtype)
     largest_input = max(limits.max - input.zero_point, input.zero_point - limits.min)
     return np.float32 if largest_input * gain <= _FLOAT32_EXACT else np.float64

@@ -6,18 +6,18 @@ from enum import IntEnum
 import numpy as np
 
 from tosac.runtime.npu.errors import StreamError, expect, not_modelled
-from tosac.runtime.npu.feature_maps import FeatureMap, Port
+from tosac.runtime.npu.feature_maps import FeatureMap, MapRole
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.output import write_result
 from tosac.runtime.npu.registers import Register, signed
-from tosac.runtime.npu.scaling import Rounding, Scale, scale_in
+from tosac.runtime.npu.scaling import NpuRounding, NpuScale, scale_in
 from tosac_schemas.graph import Array
 
 _SWAPPED, _U55_SCALAR, _U85_SCALAR = 1 << 6, 1 << 7, 1 << 3
 _BOTH_BY_16_BITS, _FIRST_BY_32_BITS, _SECOND_BY_32_BITS = range(3)
 
 
-class _Mode(IntEnum):
+class _ElementwiseMode(IntEnum):
     MUL = 0
     ADD = 1
     SUB = 2
@@ -51,59 +51,61 @@ def _as_mask(compare: np.ufunc) -> Callable[[Array, Array], Array]:
 
 
 _UNARY: dict[int, Callable[[Array], Array]] = {
-    _Mode.ABS: np.abs,
-    _Mode.NOT: np.invert,
-    _Mode.CLZ: lambda a: 32 - np.frexp(a % 2**32)[1].astype(np.int64),
+    _ElementwiseMode.ABS: np.abs,
+    _ElementwiseMode.NOT: np.invert,
+    _ElementwiseMode.CLZ: lambda a: 32 - np.frexp(a % 2**32)[1].astype(np.int64),
 }
 _BINARY: dict[int, Callable[[Array, Array], Array]] = {
-    _Mode.MUL: np.multiply,
-    _Mode.ADD: np.add,
-    _Mode.SUB: np.subtract,
-    _Mode.MIN: np.minimum,
-    _Mode.MAX: np.maximum,
-    _Mode.DIV: _divide,
-    _Mode.EQUAL: _as_mask(np.equal),
-    _Mode.NOT_EQUAL: _as_mask(np.not_equal),
-    _Mode.GREATER_EQUAL: _as_mask(np.greater_equal),
-    _Mode.GREATER: _as_mask(np.greater),
-    _Mode.AND: np.bitwise_and,
-    _Mode.OR: np.bitwise_or,
-    _Mode.XOR: np.bitwise_xor,
-    _Mode.AND_NOT: lambda a, b: a & ~b,
+    _ElementwiseMode.MUL: np.multiply,
+    _ElementwiseMode.ADD: np.add,
+    _ElementwiseMode.SUB: np.subtract,
+    _ElementwiseMode.MIN: np.minimum,
+    _ElementwiseMode.MAX: np.maximum,
+    _ElementwiseMode.DIV: _divide,
+    _ElementwiseMode.EQUAL: _as_mask(np.equal),
+    _ElementwiseMode.NOT_EQUAL: _as_mask(np.not_equal),
+    _ElementwiseMode.GREATER_EQUAL: _as_mask(np.greater_equal),
+    _ElementwiseMode.GREATER: _as_mask(np.greater),
+    _ElementwiseMode.AND: np.bitwise_and,
+    _ElementwiseMode.OR: np.bitwise_or,
+    _ElementwiseMode.XOR: np.bitwise_xor,
+    _ElementwiseMode.AND_NOT: lambda a, b: a & ~b,
 }
-_SHIFTS = {_Mode.SHR, _Mode.SHL, _Mode.LSR}
-_KNOWN = {*_UNARY, *_BINARY, *_SHIFTS, _Mode.LEAKY_RELU}
+_SHIFTS = {_ElementwiseMode.SHR, _ElementwiseMode.SHL, _ElementwiseMode.LSR}
+_KNOWN = {*_UNARY, *_BINARY, *_SHIFTS, _ElementwiseMode.LEAKY_RELU}
 
 
 def elementwise(machine: Machine, mode: int) -> None:
-    if mode not in _KNOWN or (mode > _Mode.SHL and not machine.npu.is_u85):
+    if mode not in _KNOWN or (mode > _ElementwiseMode.SHL and not machine.npu.is_u85):
         raise not_modelled(f"the elementwise operation {mode}")
     result = _on_u85(machine, mode) if machine.npu.is_u85 else _on_u55(machine, mode)
     write_result(machine, np.broadcast_to(result, machine.output_shape))
 
 
 def _on_u55(machine: Machine, mode: int) -> Array:
-    first, flags = FeatureMap(machine, Port.IFM), machine.registers[Register.IFM2_BROADCAST]
+    first, flags = FeatureMap(machine, MapRole.IFM), machine.registers[Register.IFM2_BROADCAST]
     a, scale = first.read(machine.output_shape), scale_in(machine, Register.OFM_SCALE)
     if first.bits == 32:
         scale = scale._replace(multiplier=1)
-    if mode == _Mode.LEAKY_RELU:
+    if mode == _ElementwiseMode.LEAKY_RELU:
         return np.where(a < 0, scale(a), a)
     if mode in _UNARY:
-        return scale(_UNARY[mode](a)) if mode == _Mode.ABS else _UNARY[mode](a)
-    second = FeatureMap(machine, Port.IFM2)
+        return scale(_UNARY[mode](a)) if mode == _ElementwiseMode.ABS else _UNARY[mode](a)
+    second = FeatureMap(machine, MapRole.IFM2)
     if flags & _U55_SCALAR:
         b = _scalar(second.number(machine.registers[Register.IFM2_SCALAR]), second)
     else:
         b = _broadcast(machine, second, flags)
     if flags & _SWAPPED:
         a, b = b, a
-    if mode in (_Mode.ADD, _Mode.SUB) and first.bits < 32:
+    if mode in (_ElementwiseMode.ADD, _ElementwiseMode.SUB) and first.bits < 32:
         a, b = _u55_summands(machine, a, b, first.bits)
     if mode in _SHIFTS:
         # Unlike a scale, this shift drops bits when it is told to truncate.
-        return _shift(mode, a, b, first, Rounding.DOWN if scale.rounding is Rounding.TOWARD_ZERO else scale.rounding)
-    return _BINARY[mode](a, b) if mode in (_Mode.MIN, _Mode.MAX) else scale(_BINARY[mode](a, b))
+        return _shift(
+            mode, a, b, first, NpuRounding.DOWN if scale.rounding is NpuRounding.TOWARD_ZERO else scale.rounding
+        )
+    return _BINARY[mode](a, b) if mode in (_ElementwiseMode.MIN, _ElementwiseMode.MAX) else scale(_BINARY[mode](a, b))
 
 
 def _u55_summands(machine: Machine, a: Array, b: Array, bits: int) -> tuple[Array, Array]:
@@ -122,17 +124,17 @@ def _u55_summands(machine: Machine, a: Array, b: Array, bits: int) -> tuple[Arra
 
 
 def _on_u85(machine: Machine, mode: int) -> Array:
-    first, scale = FeatureMap(machine, Port.IFM), scale_in(machine, Register.OFM_SCALE)
+    first, scale = FeatureMap(machine, MapRole.IFM), scale_in(machine, Register.OFM_SCALE)
     a = _u85_operand(machine, first, Register.IFM_BROADCAST)
     scaled_a = scale_in(machine, Register.IFM_SCALE)(a)
-    if mode == _Mode.LEAKY_RELU:
+    if mode == _ElementwiseMode.LEAKY_RELU:
         return scale(np.where(a < 0, scale_in(machine, Register.IFM2_SCALE)(a), scaled_a))
     if mode in _UNARY:
         return scale(_UNARY[mode](scaled_a))
-    b = _u85_operand(machine, FeatureMap(machine, Port.IFM2), Register.IFM2_BROADCAST)
+    b = _u85_operand(machine, FeatureMap(machine, MapRole.IFM2), Register.IFM2_BROADCAST)
     if mode in _SHIFTS:
         return _shift(mode, a, b, first, scale.rounding)
-    if mode == _Mode.MUL:
+    if mode == _ElementwiseMode.MUL:
         return scale._replace(multiplier=1)(a * b) if first.bits == 32 else scale(a * b)
     return scale(_BINARY[mode](scaled_a, scale_in(machine, Register.IFM2_SCALE)(b)))
 
@@ -153,9 +155,9 @@ def _broadcast(machine: Machine, operand: FeatureMap, flags: int) -> Array:
     return operand.read(tuple(1 if flags >> axis & 1 else size for axis, size in enumerate(machine.output_shape)))
 
 
-def _shift(mode: int, values: Array, counts: Array, operand: FeatureMap, rounding: Rounding) -> Array:
-    if not 0 <= counts.min() <= counts.max() < (32 if mode == _Mode.SHL else 64):
+def _shift(mode: int, values: Array, counts: Array, operand: FeatureMap, rounding: NpuRounding) -> Array:
+    if not 0 <= counts.min() <= counts.max() < (32 if mode == _ElementwiseMode.SHL else 64):
         raise StreamError(f"it shifts by {counts.min()} to {counts.max()} bits")
-    if mode == _Mode.SHL:
+    if mode == _ElementwiseMode.SHL:
         return values << counts
-    return Scale(1, counts, rounding)(values % 2**operand.bits if mode == _Mode.LSR else values)
+    return NpuScale(1, counts, rounding)(values % 2**operand.bits if mode == _ElementwiseMode.LSR else values)

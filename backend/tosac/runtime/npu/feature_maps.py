@@ -27,7 +27,7 @@ class _Layout(NamedTuple):
     region: int
 
 
-class Port(Enum):
+class MapRole(Enum):
     IFM = _Layout(Register.IFM_PRECISION, 2, Register.IFM_ZERO_POINT, Register.IFM_BASE0, 0x10A, 0x10F)
     IFM2 = _Layout(Register.IFM2_PRECISION, 2, Register.IFM2_ZERO_POINT, Register.IFM2_BASE0, 0x18A, 0x18F)
     OFM = _Layout(Register.OFM_PRECISION, 1, Register.OFM_ZERO_POINT, Register.OFM_BASE0, 0x11A, 0x11F)
@@ -43,7 +43,7 @@ class Storage(IntEnum):
 class FeatureMap:
     """Tensors here have the axes height, width and depth."""
 
-    def __init__(self, machine: Machine, port: Port) -> None:
+    def __init__(self, machine: Machine, port: MapRole) -> None:
         self._machine, self._layout = machine, port.value
         precision = machine.registers[self._layout.precision]
         self.is_signed = bool(precision & 1)

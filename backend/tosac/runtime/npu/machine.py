@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from tosac.runtime.npu.memory import Area, Memory
+from tosac.runtime.npu.memory import Area, NpuMemory
 from tosac.runtime.npu.registers import Register, Registers, signed
-from tosac.runtime.npu.stream import Npu
+from tosac.runtime.npu.stream import NpuVariant
 from tosac_schemas.graph import Array
 
 
 @dataclass
 class Machine:
-    npu: Npu
-    memory: Memory
+    npu: NpuVariant
+    memory: NpuMemory
     registers: Registers = field(default_factory=Registers)
     # A U85 can pass a result straight to the next operations, and can keep its accumulators for the next one.
     chained: dict[int, Array] = field(default_factory=dict)

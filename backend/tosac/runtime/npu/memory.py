@@ -40,12 +40,12 @@ class Area(NamedTuple):
         return first, end
 
 
-Watcher = Callable[[Area], None]
+AreaWatcher = Callable[[Area], None]
 
 
-class Memory:
+class NpuMemory:
     def __init__(self, constants: bytes, sizes: dict[int, int]) -> None:
-        self.watch: Watcher | None = None
+        self.watch: AreaWatcher | None = None
         self._bytes = {region: np.zeros(size, np.uint8) for region, size in sizes.items()}
         # 0xFF for each written byte, so that the same strided view serves for data and marks.
         self._marks = {region: bytearray(size) for region, size in sizes.items()}

@@ -12,10 +12,10 @@ from tosac.runtime.npu.elementwise import elementwise
 from tosac.runtime.npu.errors import StreamError, expect
 from tosac.runtime.npu.feature_maps import require_modest
 from tosac.runtime.npu.machine import Machine
-from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, INTERNAL, Area, Memory, Watcher
+from tosac.runtime.npu.memory import ARENA, FAST_SCRATCH, INTERNAL, Area, AreaWatcher, NpuMemory
 from tosac.runtime.npu.pooling import pool
 from tosac.runtime.npu.resize import resize
-from tosac.runtime.npu.stream import Command, Npu, Operation, read_commands, read_container
+from tosac.runtime.npu.stream import Command, NpuVariant, Operation, read_commands, read_container
 from tosac.runtime.npu.weights import Encoded, WeightStore
 from tosac_schemas.graph import Array
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
@@ -23,10 +23,10 @@ from tosac_serializer.ethos_u import VelaPort, VelaRaw
 _U85_TABLE_BYTES = 2048
 
 
-class Program:
+class NpuProgram:
     """Commands and their constants, to run on any memory."""
 
-    def __init__(self, npu: Npu, commands: bytes, constants: bytes, sizes: Mapping[int, int]) -> None:
+    def __init__(self, npu: NpuVariant, commands: bytes, constants: bytes, sizes: Mapping[int, int]) -> None:
         """`sizes` are those of the writable regions."""
         self._npu, self._constants = npu, constants
         self._commands = list(read_commands(commands, npu))
@@ -35,14 +35,14 @@ class Program:
         self._weights = WeightStore()
         self._weights.decode(self._foreseen_weights())
 
-    def fresh_memory(self) -> Memory:
-        return Memory(self._constants, self._sizes)
+    def fresh_memory(self) -> NpuMemory:
+        return NpuMemory(self._constants, self._sizes)
 
-    def run(self, memory: Memory) -> None:
+    def run(self, memory: NpuMemory) -> None:
         for _ in self.steps(memory):
             pass
 
-    def steps(self, memory: Memory) -> Iterator[tuple[Command, Machine]]:
+    def steps(self, memory: NpuMemory) -> Iterator[tuple[Command, Machine]]:
         """Runs the commands, and pauses after each."""
         machine = Machine(self._npu, memory)
         for number, command in enumerate(self._commands, 1):
@@ -94,9 +94,9 @@ class FunctionalModel:
             for area in map(_area, (*raw.inputs, *raw.outputs)):
                 if area.region > FAST_SCRATCH:  # Vela can give the inputs and the outputs a region each.
                     sizes[area.region] = max(sizes.get(area.region, 0), area.offset + area.shape[0])
-            self._program = Program(npu, commands, raw.weights, sizes)
+            self._program = NpuProgram(npu, commands, raw.weights, sizes)
 
-    def steps(self, watch: Watcher) -> Iterator[tuple[Command, Machine]]:
+    def steps(self, watch: AreaWatcher) -> Iterator[tuple[Command, Machine]]:
         """A run on inputs of zeros. `watch` is shown each area that is read or written."""
         memory = self._program.fresh_memory()
         for area in map(_area, self._raw.inputs):

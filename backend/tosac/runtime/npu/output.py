@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tosac.runtime.npu.errors import StreamError, expect_known, not_modelled
-from tosac.runtime.npu.feature_maps import FeatureMap, Port
+from tosac.runtime.npu.feature_maps import FeatureMap, MapRole
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.memory import INTERNAL, Area
 from tosac.runtime.npu.registers import Register, signed
@@ -26,7 +26,7 @@ class _Activation(NamedTuple):
 
 
 def write_result(machine: Machine, values: Array) -> None:
-    output = FeatureMap(machine, Port.OFM)
+    output = FeatureMap(machine, MapRole.OFM)
     clamp_type, table_offset, has_bounds = (_u85_activation if machine.npu.is_u85 else _u55_activation)(machine, output)
     if clamp_type is not None or output.bits < 32:
         values = values + output.zero_point

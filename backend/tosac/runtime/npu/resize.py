@@ -3,7 +3,7 @@
 import numpy as np
 
 from tosac.runtime.npu.errors import expect_known
-from tosac.runtime.npu.feature_maps import FeatureMap, Port
+from tosac.runtime.npu.feature_maps import FeatureMap, MapRole
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.output import write_result
 from tosac.runtime.npu.registers import Register, signed
@@ -28,7 +28,7 @@ def resize(machine: Machine, mode: int) -> None:
             index += 2 * fraction >= unit
         last_used = min(registers[size_m1], int(index[-1]) + int(mode == _BILINEAR and fraction[-1] > 0))
         samples.append((index, fraction, unit, max(last_used, 0) + 1))
-    image = FeatureMap(machine, Port.IFM).read((*(size for *_, size in samples), machine.output_shape[2]))
+    image = FeatureMap(machine, MapRole.IFM).read((*(size for *_, size in samples), machine.output_shape[2]))
     for axis, (index, fraction, unit, _) in enumerate(samples):
         before = image.take(index, axis, mode="clip")
         if mode == _BILINEAR:

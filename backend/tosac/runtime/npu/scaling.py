@@ -11,7 +11,7 @@ from tosac.runtime.npu.registers import Register
 from tosac_schemas.graph import Array
 
 
-class Rounding(Enum):
+class NpuRounding(Enum):
     DOUBLE = auto()
     HALF_UP = auto()
     HALF_AWAY = auto()
@@ -19,17 +19,17 @@ class Rounding(Enum):
     DOWN = auto()
 
 
-_U55_ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.TOWARD_ZERO, 2: Rounding.HALF_UP}
-_U85_ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.HALF_UP, 3: Rounding.HALF_AWAY, 4: Rounding.TOWARD_ZERO}
-_U85_ROUNDINGS[5] = Rounding.DOWN
+_U55_ROUNDINGS = {0: NpuRounding.DOUBLE, 1: NpuRounding.TOWARD_ZERO, 2: NpuRounding.HALF_UP}
+_U85_ROUNDINGS = {0: NpuRounding.DOUBLE, 1: NpuRounding.HALF_UP, 3: NpuRounding.HALF_AWAY, 4: NpuRounding.TOWARD_ZERO}
+_U85_ROUNDINGS[5] = NpuRounding.DOWN
 
 
-class Scale(NamedTuple):
+class NpuScale(NamedTuple):
     """Double rounding rounds first at bit `31 - headroom`, as if the values had been shifted left by `headroom`."""
 
     multiplier: int | Array
     shift: int | Array
-    rounding: Rounding
+    rounding: NpuRounding
     headroom: int = 0
 
     def __call__(self, values: Array) -> Array:
@@ -42,33 +42,33 @@ class Scale(NamedTuple):
         products = values * self.multiplier
         half = (1 << shift) >> 1
         match self.rounding:
-            case Rounding.DOUBLE if np.any(twice := shift > 31 - self.headroom):
+            case NpuRounding.DOUBLE if np.any(twice := shift > 31 - self.headroom):
                 nudge = twice * (2**30 >> self.headroom)
                 products = products + np.where(values < 0, half - nudge, half + nudge)
-            case Rounding.DOUBLE | Rounding.HALF_UP:
+            case NpuRounding.DOUBLE | NpuRounding.HALF_UP:
                 products = products + half
-            case Rounding.HALF_AWAY:
+            case NpuRounding.HALF_AWAY:
                 products = products + (half - ((values < 0) & (shift > 0)))
-            case Rounding.TOWARD_ZERO:
+            case NpuRounding.TOWARD_ZERO:
                 products = products + (values < 0) * ((1 << shift) - 1)
         scaled = products >> shift
         return np.asarray(scaled.clip(-(2**62), 2**62) if scaled.dtype == object else scaled, np.int64)
 
 
-def u55_rounding(machine: Machine, precision: Register) -> Rounding:
+def u55_rounding(machine: Machine, precision: Register) -> NpuRounding:
     return _rounding(_U55_ROUNDINGS, machine.registers.field(precision, 14, 2))
 
 
-def scale_in(machine: Machine, register: Register) -> Scale:
+def scale_in(machine: Machine, register: Register) -> NpuScale:
     registers = machine.registers
     shift = registers.field(register, 32, 6)
     if not machine.npu.is_u85:
         precision = Register.OFM_PRECISION if register is Register.OFM_SCALE else Register.IFM_PRECISION
-        return Scale(registers.field(register, 0, 32), shift, u55_rounding(machine, precision))
+        return NpuScale(registers.field(register, 0, 32), shift, u55_rounding(machine, precision))
     rounding = _rounding(_U85_ROUNDINGS, registers.field(register, 45, 3))
-    return Scale(registers.field(register, 0, 31), shift, rounding, registers.field(register, 38, 5))
+    return NpuScale(registers.field(register, 0, 31), shift, rounding, registers.field(register, 38, 5))
 
 
-def _rounding(roundings: dict[int, Rounding], code: int) -> Rounding:
+def _rounding(roundings: dict[int, NpuRounding], code: int) -> NpuRounding:
     expect_known(code in roundings, f"the rounding mode {code}")
     return roundings[code]

@@ -18,13 +18,13 @@ _WITHOUT_EFFECT = {0x01, 0x11, 0x12, 0x13}  # an interrupt, two waits, and the p
 
 
 @dataclass(frozen=True)
-class Npu:
+class NpuVariant:
     product: str
     macs: int
     internal_kib: int
 
     @classmethod
-    def from_config(cls, config: int) -> "Npu":
+    def from_config(cls, config: int) -> "NpuVariant":
         """`config` is the value of the NPU's CONFIG register."""
         product, macs = config >> 28, 1 << (config & 15)
         if product >= len(_PRODUCTS) or macs not in _MACS[_PRODUCTS[product]]:
@@ -62,18 +62,18 @@ class Command(NamedTuple):
     settings: dict[int, int]
 
 
-def read_container(data: bytes) -> tuple[Npu, bytes]:
+def read_container(data: bytes) -> tuple[NpuVariant, bytes]:
     """The NPU that a stream was made for, and its commands."""
     if data.startswith(b"COP2") and len(data) >= _COP2_HEADER.size:
         entry_bytes, metadata_bytes, config = _COP2_HEADER.unpack_from(data)
-        return Npu.from_config(config), data[_COP2_ENTRY + 4 + metadata_bytes : _COP2_ENTRY + entry_bytes]
+        return NpuVariant.from_config(config), data[_COP2_ENTRY + 4 + metadata_bytes : _COP2_ENTRY + entry_bytes]
     expect(data.startswith(b"COP1"), "it lacks its header")
     npu, position = None, 4
     while position + 4 <= len(data):
         action, length_high, length_low = struct.unpack_from("<BBH", data, position)
         position += 4
         if action == _CONFIGURATION:
-            npu = Npu.from_config(int.from_bytes(data[position : position + 4], "little"))
+            npu = NpuVariant.from_config(int.from_bytes(data[position : position + 4], "little"))
             position += 8
         elif action == _COMMANDS and npu:
             end = position + 4 * (length_high << 16 | length_low)
@@ -93,7 +93,7 @@ def with_commands(data: bytes, commands: bytes) -> bytes:
     return data[: start - 4] + struct.pack("<BBH", _COMMANDS, words >> 16, words & 0xFFFF) + commands
 
 
-def read_commands(data: bytes, npu: Npu) -> Iterator[Command]:
+def read_commands(data: bytes, npu: NpuVariant) -> Iterator[Command]:
     registers = U85_REGISTERS if npu.is_u85 else U55_REGISTERS
     operations = {each.value: each for each in Operation if npu.is_u85 or each is not Operation.RESIZE}
     words = iter(struct.unpack_from(f"<{len(data) // 4}I", data))

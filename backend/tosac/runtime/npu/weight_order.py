@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tosac.runtime.npu.errors import StreamError, expect, expect_known
-from tosac.runtime.npu.feature_maps import FeatureMap, Port, require_modest
+from tosac.runtime.npu.feature_maps import FeatureMap, MapRole, require_modest
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.registers import Register
-from tosac.runtime.npu.stream import Npu
-from tosac.runtime.npu.windows import Kernel, Pair
+from tosac.runtime.npu.stream import NpuVariant
+from tosac.runtime.npu.windows import KernelShape, Pair
 from tosac_schemas.graph import Array
 
 _SUB_KERNEL = 8
@@ -23,8 +23,8 @@ _U85_OUTPUTS_PER_TURN = 4
 class WeightOrder(NamedTuple):
     """All that decides the order."""
 
-    npu: Npu
-    kernel: Kernel
+    npu: NpuVariant
+    kernel: KernelShape
     outputs: int
     inputs: int
     output_block: int
@@ -41,13 +41,13 @@ class WeightOrder(NamedTuple):
         expect_known(not field(Register.KERNEL_STRIDE, 5), "sub-kernels of 4 by 4")
         order = cls(
             npu,
-            Kernel.of(machine),
+            KernelShape.of(machine),
             outputs=machine.output_shape[2],
             inputs=1 if depthwise else machine.input_depth,
             output_block=field(Register.OFM_BLOCK_DEPTH_M1, 0, 10 if npu.is_u85 else 7) + 1,
             depthwise=depthwise,
             part_kernel=bool(field(Register.KERNEL_STRIDE, 2)) and not depthwise,
-            is_16_bit=FeatureMap(machine, Port.IFM).bits == 16,
+            is_16_bit=FeatureMap(machine, MapRole.IFM).bits == 16,
         )
         if not npu.is_u85:
             return order._replace(micro_block=4 if npu.macs == 32 else 8)
@@ -66,11 +66,11 @@ class WeightOrder(NamedTuple):
         else:
             for core, stream in enumerate(streams):
                 block = (self.output_block + self.npu.cores - 1 - core) // self.npu.cores
-                _fill_for_u55(self, weights[core :: self.npu.cores], _Reader(stream[None]), max(block, 1))
+                _fill_for_u55(self, weights[core :: self.npu.cores], _CoreReader(stream[None]), max(block, 1))
         return weights
 
 
-class _Reader:
+class _CoreReader:
     """Takes from every core's stream at once."""
 
     def __init__(self, streams: Array) -> None:
@@ -94,11 +94,11 @@ def _spans(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def _sub_kernels(kernel: Kernel) -> Iterator[list[slice]]:
+def _sub_kernels(kernel: KernelShape) -> Iterator[list[slice]]:
     return (_spans(taps, _SUB_KERNEL // dilation) for taps, dilation in zip(kernel.taps, kernel.dilation, strict=True))
 
 
-def _fill_for_u55(order: WeightOrder, weights: Array, reader: _Reader, output_block: int) -> None:
+def _fill_for_u55(order: WeightOrder, weights: Array, reader: _CoreReader, output_block: int) -> None:
     input_block = 16 if order.part_kernel or order.is_16_bit else 32
     tap_group = 4 if order.depthwise else (2 if order.is_16_bit else 4) if order.part_kernel else 1
     blocks = (_spans(len(weights), output_block), _spans(order.inputs, input_block), *_sub_kernels(order.kernel))
@@ -124,9 +124,9 @@ def _fill_for_u85(order: WeightOrder, weights: Array, streams: Sequence[Array]) 
     if order.fast:  # one stream, in which the cores take turns
         turn = order.micro_block * input_group * tap_group // cores
         whole_rounds = streams[0][: len(streams[0]) // (cores * turn) * cores * turn]
-        reader = _Reader(whole_rounds.reshape(-1, cores, turn).transpose(1, 0, 2).reshape(cores, -1))
+        reader = _CoreReader(whole_rounds.reshape(-1, cores, turn).transpose(1, 0, 2).reshape(cores, -1))
     elif len({len(stream) for stream in streams}) == 1:
-        reader = _Reader(np.stack(streams))
+        reader = _CoreReader(np.stack(streams))
     else:
         raise StreamError("its cores have unequal numbers of weights")
     turns = order.micro_block // _U85_OUTPUTS_PER_TURN // cores

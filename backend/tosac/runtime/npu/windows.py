@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tosac.runtime.npu.errors import expect_known
-from tosac.runtime.npu.feature_maps import FeatureMap, Port, require_modest
+from tosac.runtime.npu.feature_maps import FeatureMap, MapRole, require_modest
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.registers import Register
 from tosac_schemas.graph import Array
@@ -14,7 +14,7 @@ Pair = tuple[int, int]
 _SAME_SIZE, _REPEAT, _INSERT_ZEROS = range(3)
 
 
-class Kernel(NamedTuple):
+class KernelShape(NamedTuple):
     """Each pair is for rows, then columns."""
 
     taps: Pair
@@ -22,7 +22,7 @@ class Kernel(NamedTuple):
     dilation: Pair
 
     @classmethod
-    def of(cls, machine: Machine) -> "Kernel":
+    def of(cls, machine: Machine) -> "KernelShape":
         registers = machine.registers
 
         def bit(position: int) -> int:
@@ -38,7 +38,7 @@ class Windows:
     """No register has the input's height and width: they follow from the output's, the kernel and the padding."""
 
     def __init__(self, machine: Machine) -> None:
-        self._machine, self.kernel, field = machine, Kernel.of(machine), machine.registers.field
+        self._machine, self.kernel, field = machine, KernelShape.of(machine), machine.registers.field
         self._before = (field(Register.PAD_TOP, 0, 7), field(Register.PAD_LEFT, 0, 7))
         after = (field(Register.PAD_BOTTOM, 0, 8), field(Register.PAD_RIGHT, 0, 8))
         self._positions = machine.output_shape[:2]
@@ -52,7 +52,7 @@ class Windows:
     def of_input(self, depth: int, dtype: Any = np.int64, fill: int = 0) -> Array:
         """A view with the axes [row, column, kernel row, kernel column, channel]."""
         upscale, (height, width) = self._machine.registers[Register.IFM_UPSCALE], self._inside
-        input = FeatureMap(self._machine, Port.IFM)
+        input = FeatureMap(self._machine, MapRole.IFM)
         if upscale == _SAME_SIZE:
             return self._slide(input.read((height, width, depth), dtype), fill)
         expect_known(upscale in (_REPEAT, _INSERT_ZEROS), f"the upscaling {upscale}")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tosac.runtime.simulator.kernels import Run, register_kernel
+from tosac.runtime.simulator.kernels import KernelFunction, register_kernel
 from tosac.runtime.simulator.numerics import fitting, require, within
 from tosac_schemas.graph import Array, DType, Op
 
@@ -10,7 +10,7 @@ _BLOCK = 1 << 15  # elements; their 64-bit products stay in the cache from one p
 
 
 @register_kernel("CAST")
-def cast(op: Op) -> Run:
+def cast(op: Op) -> KernelFunction:
     dtype = op.output.dtype
 
     def saturate(x: Array) -> Array:
@@ -26,7 +26,7 @@ def _read_as(array: Array, unsigned: bool) -> Array:
 
 
 @register_kernel("RESCALE")
-def rescale(op: Op) -> Run:
+def rescale(op: Op) -> KernelFunction:
     attrs, dtype = op.attrs, op.output.dtype
     multiplier = within(op.inputs[1].data, 0, 2**31 - 1, "the multiplier").astype(np.int64)
     shift = within(op.inputs[2].data, 2, 62, "the shift").astype(np.int64)

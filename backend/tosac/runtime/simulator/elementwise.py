@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tosac.runtime.simulator.kernels import Run, register_kernel
+from tosac.runtime.simulator.kernels import KernelFunction, register_kernel
 from tosac.runtime.simulator.numerics import extremum, fitting, require, widened, within
 from tosac_schemas.graph import Array, DType, Op
 
@@ -38,7 +38,7 @@ def _logical_right_shift(x: Array, amount: Array) -> Array:
 
 
 # Computed in the operands' own type.
-_EXACT: dict[str, Run] = {
+_EXACT: dict[str, KernelFunction] = {
     "BITWISE_AND": np.bitwise_and,
     "BITWISE_NOT": np.invert,
     "BITWISE_OR": np.bitwise_or,
@@ -78,11 +78,11 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
 }
 
 
-def exact(function: Run, op: Op) -> Run:
+def exact(function: KernelFunction, op: Op) -> KernelFunction:
     return function
 
 
-def arithmetic(function: Callable[..., Array], op: Op) -> Run:
+def arithmetic(function: Callable[..., Array], op: Op) -> KernelFunction:
     return lambda *operands: fitting(function(*map(widened, operands)), op.output.dtype)
 
 
@@ -95,7 +95,7 @@ for _kind in ("MAXIMUM", "MINIMUM"):
 
 
 @register_kernel("ARITHMETIC_RIGHT_SHIFT")
-def arithmetic_right_shift(op: Op) -> Run:
+def arithmetic_right_shift(op: Op) -> KernelFunction:
     def rounded(x: Array, amount: Array) -> Array:
         last_bit_out = (x >> np.maximum(_shift(amount) - 1, 0)) & (amount > 0)
         return np.asarray((x >> amount) + last_bit_out)
@@ -104,7 +104,7 @@ def arithmetic_right_shift(op: Op) -> Run:
 
 
 @register_kernel("MUL")
-def multiply(op: Op) -> Run:
+def multiply(op: Op) -> KernelFunction:
     if shift := op.inputs[2].data.item():
         # (p + 2^(s-1)) >> s, in an order that stays within 64 bits
         return lambda a, b, _: fitting((np.multiply(a, b, dtype=np.int64) >> shift - 1) + 1 >> 1, DType.INT32)
@@ -113,7 +113,7 @@ def multiply(op: Op) -> Run:
 
 
 @register_kernel("NEGATE")
-def negate(op: Op) -> Run:
+def negate(op: Op) -> KernelFunction:
     if op.output.dtype.is_float:
         return lambda x, *_: -x
     offset = sum(zero_point.data.item() for zero_point in op.inputs[1:])
@@ -121,7 +121,7 @@ def negate(op: Op) -> Run:
 
 
 @register_kernel("CLAMP")
-def clamp(op: Op) -> Run:
+def clamp(op: Op) -> KernelFunction:
     least, greatest = (np.array(op.attrs[name]).astype(op.output.dtype.numpy) for name in ("min_val", "max_val"))
     if op.attrs["nan_mode"] == "IGNORE":
         return lambda x: np.fmin(np.fmax(x, least), greatest)
@@ -129,7 +129,7 @@ def clamp(op: Op) -> Run:
 
 
 @register_kernel("TABLE")
-def table(op: Op) -> Run:
+def table(op: Op) -> KernelFunction:
     entries = op.inputs[1].data
     if op.output.dtype is DType.INT8:
         by_bit_pattern = np.roll(entries, 128)

@@ -6,17 +6,17 @@ import numpy as np
 
 from tosac.ir.liveness import expiring
 from tosac.runtime.reference import checked_inputs
-from tosac.runtime.simulator.kernels import Kernel, Run, dim_order, find_kernel
+from tosac.runtime.simulator.kernels import KernelFunction, KernelMaker, dim_order, find_kernel
 from tosac.runtime.simulator.numerics import Unpredictable
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Op, Shape, Value
 
 
-class _Step:
+class _PreparedOp:
     def __init__(self, op: Op) -> None:
         self.op = op
-        self._kernels: dict[tuple[Shape, ...], Kernel] = {}
-        self._prepared: dict[Kernel, Run] = {}
+        self._kernels: dict[tuple[Shape, ...], KernelMaker] = {}
+        self._prepared: dict[KernelMaker, KernelFunction] = {}
 
     def __call__(self, arrays: list[Array]) -> list[Array]:
         op, orders = self.op, tuple(map(dim_order, arrays))
@@ -40,7 +40,7 @@ class Simulator:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._constants = {value: np.asarray(value.data, value.dtype.numpy) for value in graph.constants()}
-        self._steps = [_Step(op) for op in graph.ops]
+        self._steps = [_PreparedOp(op) for op in graph.ops]
         self._expiring = expiring(graph.ops, graph.outputs)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from tosac_schemas.graph import Array, DType, Op, Shape
 from tosac_schemas.registry import Registry, RegistryError
 
-Run = Callable[..., Any]
-Kernel = Callable[[Op], Run]
-SomeKernel = TypeVar("SomeKernel", bound=Kernel)
+KernelFunction = Callable[..., Any]
+KernelMaker = Callable[[Op], KernelFunction]
+SomeKernel = TypeVar("SomeKernel", bound=KernelMaker)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class KernelKey:
         return f"{self.kind}({', '.join(dtype + order for dtype, order in zip(self.dtypes, orders, strict=True))})"
 
 
-_KERNELS: Registry[KernelKey, Kernel] = Registry("kernel")
+_KERNELS: Registry[KernelKey, KernelMaker] = Registry("kernel")
 
 
 def register_kernel(
@@ -59,7 +59,7 @@ def _as_dtype(name: str) -> DType:
         raise RegistryError(f"unknown dtype {name!r}; known: {', '.join(DType)}") from None
 
 
-def find_kernel(op: Op, dim_orders: tuple[Shape, ...]) -> Kernel:
+def find_kernel(op: Op, dim_orders: tuple[Shape, ...]) -> KernelMaker:
     exact = KernelKey(op.kind, tuple(value.dtype for value in op.inputs), dim_orders)
     key = next((key for key in (exact, KernelKey(op.kind, exact.dtypes), KernelKey(op.kind)) if key in _KERNELS), exact)
     return _KERNELS.require(key, related=lambda other: other.kind == op.kind)

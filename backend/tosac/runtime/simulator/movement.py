@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tosac.runtime.simulator.kernels import Run, register_kernel
+from tosac.runtime.simulator.kernels import KernelFunction, register_kernel
 from tosac.runtime.simulator.numerics import padded, require, within
 from tosac_schemas.graph import Array, Op
 
@@ -20,13 +20,13 @@ def _rows(values: Array, indices: Array) -> tuple[Array, Array]:
 
 
 @register_kernel("SLICE")
-def slice_(op: Op) -> Run:
+def slice_(op: Op) -> KernelFunction:
     index = tuple(slice(start, start + size) for start, size in zip(op.attrs["start"], op.attrs["size"], strict=True))
     return lambda x: x[index]
 
 
 @register_kernel("SCATTER")
-def scatter(op: Op) -> Run:
+def scatter(op: Op) -> KernelFunction:
     def run(values: Array, indices: Array, updates: Array) -> Array:
         require(np.diff(np.sort(indices)).all(), "an index is repeated")
         result = values.copy()

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tosac.runtime.simulator.kernels import Run, register_kernel
+from tosac.runtime.simulator.kernels import KernelFunction, register_kernel
 from tosac.runtime.simulator.numerics import fitting, once_if_constant, padded
 from tosac_schemas.graph import Array, Op, Shape, Value
 
 _FLOAT32_EXACT = 2**24
 
 
-class _Weights(NamedTuple):
+class _WeightMatrix(NamedTuple):
     matrix: Array  # [..., terms, outputs], less the zero point, in a float type that makes integer sums exact
     bound: float  # no partial sum is larger, in whatever order the terms are added
 
@@ -25,23 +25,23 @@ def _centred(array: Array, zero_point: Value, dtype: Any) -> Array:
     return np.subtract(array, offset, dtype=dtype) if offset else array.astype(dtype, copy=False)
 
 
-def _weights(op: Op, as_matrix: Callable[[Array], Array]) -> Callable[[Array], _Weights]:
+def _weights(op: Op, as_matrix: Callable[[Array], Array]) -> Callable[[Array], _WeightMatrix]:
     input, weight, *_, input_zp, weight_zp = op.inputs
 
-    def prepare(array: Array) -> _Weights:
+    def prepare(array: Array) -> _WeightMatrix:
         matrix = _centred(as_matrix(array), weight_zp, np.float32)
         if input.dtype.is_float:
-            return _Weights(matrix, 0)
+            return _WeightMatrix(matrix, 0)
         below, above = (abs(limit - input_zp.data.item()) for limit in input.dtype.limits)
         magnitude, total = np.abs(matrix).sum(-2, np.float64), matrix.sum(-2, np.float64)
         # The worst input meets each weight with whichever of its two extremes pushes the sum the same way.
         bound = float((magnitude * (above + below) + np.abs(total) * abs(above - below)).max()) / 2
-        return _Weights(matrix if bound <= _FLOAT32_EXACT else matrix.astype(np.float64), bound)
+        return _WeightMatrix(matrix if bound <= _FLOAT32_EXACT else matrix.astype(np.float64), bound)
 
     return once_if_constant(weight, prepare)
 
 
-def _product(op: Op, rows: Array, weights: _Weights) -> Array:
+def _product(op: Op, rows: Array, weights: _WeightMatrix) -> Array:
     dtype = op.output.dtype
     if not dtype.is_float and weights.bound > dtype.limits[1]:
         for column in np.moveaxis(weights.matrix, -1, 0):  # even an overflow that later terms undo counts
@@ -49,7 +49,7 @@ def _product(op: Op, rows: Array, weights: _Weights) -> Array:
     return np.asarray(rows @ weights.matrix)
 
 
-def _add_bias(op: Op, sums: Array, bias: Array, weights: _Weights) -> Array:
+def _add_bias(op: Op, sums: Array, bias: Array, weights: _WeightMatrix) -> Array:
     dtype, sums = op.output.dtype, sums.reshape(op.output.shape)
     if dtype.is_float:
         return np.asarray(np.add(sums, bias.astype(np.float32), out=sums))
@@ -60,7 +60,7 @@ def _add_bias(op: Op, sums: Array, bias: Array, weights: _Weights) -> Array:
     return result
 
 
-def _patches(op: Op, x: Array, kernel: Shape, weights: _Weights) -> Array:
+def _patches(op: Op, x: Array, kernel: Shape, weights: _WeightMatrix) -> Array:
     """What the kernel sees, as a view with the axes [batch, *positions, *kernel, channels]."""
     image = padded(_centred(x, op.inputs[3], weights.matrix.dtype), (0, 0, *op.attrs["pad"], 0, 0), 0)
     batch, *spatial, channel = image.strides
@@ -70,7 +70,7 @@ def _patches(op: Op, x: Array, kernel: Shape, weights: _Weights) -> Array:
 
 
 @register_kernel("MATMUL")
-def matmul(op: Op) -> Run:
+def matmul(op: Op) -> KernelFunction:
     prepare = _weights(op, lambda b: b)
 
     def run(a: Array, b: Array, *_: Array) -> Array:
@@ -82,7 +82,7 @@ def matmul(op: Op) -> Run:
 
 @register_kernel("CONV2D")
 @register_kernel("CONV3D")
-def conv(op: Op) -> Run:
+def conv(op: Op) -> KernelFunction:
     prepare = _weights(op, lambda weight: weight.reshape(len(weight), -1).T)
 
     def run(x: Array, weight: Array, bias: Array, *_: Array) -> Array:
@@ -94,7 +94,7 @@ def conv(op: Op) -> Run:
 
 
 @register_kernel("DEPTHWISE_CONV2D")
-def depthwise_conv2d(op: Op) -> Run:
+def depthwise_conv2d(op: Op) -> KernelFunction:
     height, width, _, multiplier = op.inputs[1].shape
     prepare = _weights(op, lambda weight: np.ascontiguousarray(weight).reshape(height * width, -1))
 
@@ -108,7 +108,7 @@ def depthwise_conv2d(op: Op) -> Run:
 
 
 @register_kernel("TRANSPOSE_CONV2D")
-def transpose_conv2d(op: Op) -> Run:
+def transpose_conv2d(op: Op) -> KernelFunction:
     batch, height, width, depth = op.inputs[0].shape
     channels, kernel_y, kernel_x, _ = op.inputs[1].shape
     (stride_y, stride_x), out_pad = op.attrs["stride"], op.attrs["out_pad"]

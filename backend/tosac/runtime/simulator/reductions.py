@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tosac.runtime.simulator.kernels import Run, register_kernel
+from tosac.runtime.simulator.kernels import KernelFunction, register_kernel
 from tosac.runtime.simulator.numerics import extremum, fitting, widened
 from tosac_schemas.graph import Array, DType, Op
 
@@ -16,7 +16,7 @@ _REDUCERS: dict[str, np.ufunc] = {
 }
 
 
-def reduce(op: Op) -> Run:
+def reduce(op: Op) -> KernelFunction:
     axis = op.attrs["axis"]
     along = partial((_REDUCERS.get(op.kind) or extremum(op)).reduce, axis=axis, keepdims=True)
 
@@ -35,7 +35,7 @@ for _kind in (*_REDUCERS, "REDUCE_MAX", "REDUCE_MIN"):
 
 
 @register_kernel("ARGMAX")
-def argmax(op: Op) -> Run:
+def argmax(op: Op) -> KernelFunction:
     axis = op.attrs["axis"]
     if op.attrs["nan_mode"] == "IGNORE":
         return lambda x: (x == np.fmax.reduce(widened(x), axis, keepdims=True)).argmax(axis)
@@ -47,7 +47,7 @@ def _parts(spectrum: Array) -> tuple[Array, Array]:
 
 
 @register_kernel("FFT2D")
-def fft2d(op: Op) -> Run:
+def fft2d(op: Op) -> KernelFunction:
     transform = partial(np.fft.ifft2, norm="forward") if op.attrs["inverse"] else np.fft.fft2  # neither is scaled
     return lambda real, imaginary: _parts(transform(real + 1j * imaginary.astype(np.float64)))
 

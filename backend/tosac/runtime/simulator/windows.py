@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tosac.runtime.simulator.kernels import Run, register_kernel
+from tosac.runtime.simulator.kernels import KernelFunction, register_kernel
 from tosac.runtime.simulator.numerics import extremum, fitting, padded, widened
 from tosac_schemas.graph import Array, DType, Op
 
@@ -19,14 +19,14 @@ def _pool(op: Op, x: Array, combine: np.ufunc, fill: Any) -> Array:
 
 
 @register_kernel("MAX_POOL2D")
-def max_pool2d(op: Op) -> Run:
+def max_pool2d(op: Op) -> KernelFunction:
     if not op.output.dtype.is_float:
         return lambda x: _pool(op, x, np.maximum, op.output.dtype.limits[0])
     return lambda x: _pool(op, widened(x), extremum(op), np.nan if op.attrs["nan_mode"] == "IGNORE" else -np.inf)
 
 
 @register_kernel("AVG_POOL2D")
-def avg_pool2d(op: Op) -> Run:
+def avg_pool2d(op: Op) -> KernelFunction:
     counts = _pool(op, np.ones((1, *op.inputs[0].shape[1:3], 1), np.int64), np.add, 0)
     if op.output.dtype.is_float:
         return lambda x, *_: _pool(op, widened(x), np.add, 0) / counts
@@ -42,7 +42,7 @@ def avg_pool2d(op: Op) -> Run:
 
 
 @register_kernel("RESIZE")
-def resize(op: Op) -> Run:
+def resize(op: Op) -> KernelFunction:
     def along(x: Array, axis: int) -> Array:
         unit, step = op.attrs["scale"][2 * axis - 2 : 2 * axis]
         index, fraction = np.divmod(np.arange(op.output.shape[axis]) * step + op.attrs["offset"][axis - 1], unit)

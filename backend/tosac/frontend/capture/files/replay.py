@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from tosac.frontend.capture.files.tape import Held, Known, Step, Tape, Varying
+from tosac.frontend.capture.files.tape import Held, Known, Tape, TapeStep, Varying
 from tosac.ir.structure import unique
 
 
@@ -32,16 +32,16 @@ def identifiers(names: Iterable[str]) -> list[str]:
     )
 
 
-class _Node(nn.Module):
-    def forward(self, step: Step, values: dict[Held, Tensor]) -> None:
+class _StepModule(nn.Module):
+    def forward(self, step: TapeStep, values: dict[Held, Tensor]) -> None:
         results = step.run(lambda held: held.traced() if isinstance(held, Known) else values[held])
         values.update(zip(step.results, results, strict=True))
 
 
 class _Replay(nn.Module):
-    def __init__(self, recording: Recording, steps: Sequence[Step]) -> None:
+    def __init__(self, recording: Recording, steps: Sequence[TapeStep]) -> None:
         super().__init__()
-        self.nodes = nn.ModuleList(_Node() for _ in steps)
+        self.nodes = nn.ModuleList(_StepModule() for _ in steps)
         states = dict(
             zip(identifiers(f"state_{name}" for name in recording.states), recording.states.values(), strict=True)
         )
@@ -83,7 +83,7 @@ def exported(recording: Recording) -> ExportedProgram:
     return program
 
 
-def _needed(recording: Recording) -> list[Step]:
+def _needed(recording: Recording) -> list[TapeStep]:
     wanted = {*(held for _, held in recording.outputs), *(last for _, last in recording.states.values())}
     steps = []
     for step in reversed(recording.tape.steps):

@@ -22,7 +22,7 @@ from tosac_schemas.manifest import FileGrid
 REFERENCE = "tosac_reference"  # in a program's metadata: a function that starts the file's own runtime
 _GRIDS = "tosac_grids"  # there too: the fields of the manifest that say what the file's integers stand for
 MOST_TENSOR_BYTES = 1 << 30
-Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
+RunFile = Callable[[Mapping[str, Tensor]], list[Tensor]]
 
 
 class FileInput(NamedTuple):
@@ -55,7 +55,7 @@ class ModelFile(abc.ABC):
         """`Recording.inputs` is left to the caller."""
 
     @abc.abstractmethod
-    def start(self, examples: Mapping[str, Tensor]) -> Run:
+    def start(self, examples: Mapping[str, Tensor]) -> RunFile:
         """The file on its own runtime, with fresh state."""
 
 

@@ -71,7 +71,7 @@ class NeedsSettings(Exception):
         self.names = names
 
 
-class Step(NamedTuple):
+class TapeStep(NamedTuple):
     name: str
     kind: str
     function: Operator
@@ -88,7 +88,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Tape:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TapeStep] = field(default_factory=list)
     node: tuple[str, str] = ("", "")  # the name and the kind of the one that is being read
 
     def call(self, function: Operator, *operands: Any, **attributes: Any) -> Sequence[Held]:
@@ -103,7 +103,7 @@ class Tape:
             bound.arguments[name] = (
                 tuple(map(wanted, given)) if parameter.kind is parameter.VAR_POSITIONAL else wanted(given)
             )
-        step = Step(*self.node, function, bound, ())
+        step = TapeStep(*self.node, function, bound, ())
         with torch.no_grad():
             examples = step.run(lambda held: held.example)
         sources = [each.settings for each in (*bound.args, *bound.kwargs.values()) if isinstance(each, Varying)]

@@ -8,11 +8,11 @@ from torch._ops import OpOverload
 
 from tosac.frontend.importing.calls import CpuBuilder
 from tosac.frontend.importing.cpu import rows, rules  # noqa: F401 (the rules register)
-from tosac.frontend.importing.plain import Typed, import_plain
+from tosac.frontend.importing.plain import TypedExpr, import_plain
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
 from tosac.ir.held import Complex, Held, Rows
-from tosac.ir.host import HostCall, Operand
+from tosac.ir.host import CallOperand, HostCall
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import DType
 
@@ -29,21 +29,21 @@ def import_for_cpu(outer: Builder, call: HostCall, operands: Sequence[Held]) -> 
         x = Expr(builder, x.value)
         return x.cast(builder.long) if dtype == torch.int64 else x
 
-    def argument(operand: Operand) -> Any:
+    def argument(operand: CallOperand) -> Any:
         match operands[operand.index]:
             case Complex() as number:
                 return number.map(own)
             case Rows(padded, count, dtype):
                 return Rows(own(padded, dtype), own(count), dtype)
             case Expr() as x:
-                return Typed(own(x, operand.dtype), operand.dtype) if operand.dtype else own(x)
+                return TypedExpr(own(x, operand.dtype), operand.dtype) if operand.dtype else own(x)
 
     args, kwargs = call.arguments(argument)
     if rows.takes(op, args, kwargs):
         results = rows.import_rows(builder, op, args, kwargs)
     else:
         found = import_plain(builder, op, *args, **kwargs)
-        results = [each.expr if isinstance(each, Typed) else each for each in found]
+        results = [each.expr if isinstance(each, TypedExpr) else each for each in found]
     return [_in_type(held, DType.INT64 if call.integers.returns_wide else DType.INT32) for held in results]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from tosac.frontend.importing.calls import CpuBuilder, as_expr, by_schema
-from tosac.frontend.importing.plain import Typed, import_plain, replaced
+from tosac.frontend.importing.plain import TypedExpr, import_plain, replaced
 from tosac.ir.compose import gather, in_range
 from tosac.ir.expr import Expr, concat
 from tosac.ir.held import Held, Rows
@@ -31,7 +31,7 @@ def _leaves(arguments: Any) -> list[Any]:
 
 
 def _is_a_mask(index: Any) -> bool:
-    return isinstance(index, Typed | Rows | torch.Tensor) and index.dtype == torch.bool
+    return isinstance(index, TypedExpr | Rows | torch.Tensor) and index.dtype == torch.bool
 
 
 def takes(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> bool:
@@ -41,7 +41,7 @@ def takes(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> bool:
 
 def import_rows(builder: CpuBuilder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> list[Held | None]:
     def typed(leaf: Any) -> Any:
-        return Typed(as_expr(builder, leaf), leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
+        return TypedExpr(as_expr(builder, leaf), leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
 
     x, *rest = replaced(by_schema(op, args, kwargs)[0], typed)
     match str(op), rest:
@@ -65,7 +65,7 @@ def import_rows(builder: CpuBuilder, op: OpOverload, args: list[Any], kwargs: di
             return [_pick(x, places, 1)]
         case "aten.slice.Tensor", [0, None | 0, end, 1] if end is None or (isinstance(end, int) and end > 0):
             return [_first(x, end)]
-        case "aten.index.Tensor", [[Rows(), Rows(), *_] as axes] if isinstance(x, Typed):
+        case "aten.index.Tensor", [[Rows(), Rows(), *_] as axes] if isinstance(x, TypedExpr):
             return [_pick(x, _flat_places(axes, x.expr.shape), len(axes))]
         case "aten.argsort.default" | "aten.sort.default", [_, descending] if x.padded.rank == 1:
             order = _order(x, descending)
@@ -78,10 +78,10 @@ def import_rows(builder: CpuBuilder, op: OpOverload, args: list[Any], kwargs: di
             return [_total(x, op._opname == "mean", *rest)]
         case "aten.sym_size.int", [0]:
             return [x.count]
-        case "aten.unique_consecutive.default", [False, False, None] if isinstance(x, Typed):
+        case "aten.unique_consecutive.default", [False, False, None] if isinstance(x, TypedExpr):
             flat = x.expr.reshape(-1)
             repeats = flat.eq(flat.pad({0: (1, -1)})) & (flat.builder.constant(range(flat.shape[0]), DType.INT32) > 0)
-            return [_pick(Typed(flat, x.dtype), _places(Typed(~repeats, torch.bool)), 1)]
+            return [_pick(TypedExpr(flat, x.dtype), _places(TypedExpr(~repeats, torch.bool)), 1)]
     return _row_by_row(builder, op, args, kwargs)
 
 
@@ -113,7 +113,7 @@ def _flat_places(axes: list[Any], shape: tuple[int, ...]) -> Rows:
 
 
 def _expr(x: Any) -> Expr:
-    require(isinstance(x, Rows | Typed), _MIXES_ROWS)
+    require(isinstance(x, Rows | TypedExpr), _MIXES_ROWS)
     found: Expr = x.padded if isinstance(x, Rows) else x.expr
     return found
 
@@ -126,7 +126,7 @@ def _kept(indices: Expr) -> Rows:
     return Rows(indices, _how_many(indices >= 0), torch.int64)
 
 
-def _places(x: Typed | Rows) -> Rows:
+def _places(x: TypedExpr | Rows) -> Rows:
     """Where the flattened tensor is not zero."""
     mask = (x.filled(0) if isinstance(x, Rows) else x.expr).cast(DType.BOOL).reshape(-1)
     size, running = mask.shape[0], mask.cast(DType.INT32).op(Kind.SCAN, reduction=Kind.SUM)
@@ -145,7 +145,7 @@ def _coordinates(places: Rows, shape: tuple[int, ...]) -> list[Rows]:
     return [Rows(each, places.count, torch.int64) for each in found]
 
 
-def _pick(x: Typed | Rows, places: Rows, axes: int) -> Rows:
+def _pick(x: TypedExpr | Rows, places: Rows, axes: int) -> Rows:
     """At places along the first `axes` axes, taken as one."""
     source, indices = _expr(x).reshape(-1, *_expr(x).shape[axes:]), places.filled(0)
     length = x.count if isinstance(x, Rows) else source.shape[0]
@@ -172,10 +172,10 @@ def _row_by_row(builder: CpuBuilder, op: OpOverload, args: list[Any], kwargs: di
             return leaf
         # An integer that means nothing might be an index out of range, or a divisor of zero.
         harmless = 1 if op._opname in _DIVIDING else 0 if op._opname in ("gather", "index") else None
-        return Typed(leaf.padded if harmless is None else leaf.filled(harmless), leaf.dtype)
+        return TypedExpr(leaf.padded if harmless is None else leaf.filled(harmless), leaf.dtype)
 
     found = import_plain(builder, op, *replaced(args, padded), **replaced(kwargs, padded))
-    results = [each for each in found if each is None or isinstance(each, Typed)]
+    results = [each for each in found if each is None or isinstance(each, TypedExpr)]
     require(len(results) == len(found), "it makes complex rows whose number depends on the data")
     names = [argument.name for argument in op._schema.arguments]
     dims = _leaves(dict(zip(names, by_schema(op, args, kwargs)[0], strict=False)).get("dim"))

@@ -20,7 +20,7 @@ from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, DType
 
 Signal = Complex | Expr
-Sizes = Sequence[int] | None
+TransformSizes = Sequence[int] | None
 _MOST_OVERLAP = 16  # frames at one sample
 
 
@@ -90,7 +90,9 @@ def _hfft(x: Signal, size: int | None, dim: int, norm: str | None) -> Expr:
     return _irfft(Complex(_parts(x).real, -_parts(x).imaginary), size, dim, opposite)
 
 
-def _over_axes(last: Any, others: Any, is_2d: bool, x: Signal, sizes: Sizes, dims: Sizes, norm: str | None) -> Signal:
+def _over_axes(
+    last: Any, others: Any, is_2d: bool, x: Signal, sizes: TransformSizes, dims: TransformSizes, norm: str | None
+) -> Signal:
     """`last` transforms the last of the axes. A real result comes after the others, and a real operand before."""
     rank = 2 if is_2d else len(sizes or _parts(x).real.shape)
     axes = dims or range(-rank, 0)

@@ -9,7 +9,7 @@ from tosac.ir.builder import Rebuilder, as_pass
 from tosac.ir.evaluate import is_scalar, scalar_function
 from tosac.ir.expr import Expr, concat
 from tosac.ir.primitives import Kind, traits
-from tosac.passes.choices import Candidate, choose
+from tosac.passes.choices import RewriteCandidate, choose
 from tosac.targets.ethos_u.rewrites.cost import Npu
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Op, Value
@@ -29,7 +29,7 @@ def avoid_cliffs(new: Rebuilder, op: Op, npu: Npu) -> Expr | None:
     return choose(op, deepen, op, new) if is_shallow else None
 
 
-def pad_by_clamps(op: Op, x: Expr, readers: list[Op | None]) -> Iterator[Candidate[Expr]]:
+def pad_by_clamps(op: Op, x: Expr, readers: list[Op | None]) -> Iterator[RewriteCandidate[Expr]]:
     """Vela stores a border in flash and copies it from there. Some of the tensor, clamped to one value, costs less."""
     require(op.output.type.size - x.type.size >= _WORTH_IT // 4, "the border is small")
     require(math.isfinite(op.attrs["value"]), "the border is infinite")
@@ -49,10 +49,10 @@ def pad_by_clamps(op: Op, x: Expr, readers: list[Op | None]) -> Iterator[Candida
     require(
         all(max(pair) <= 4 * size for pair, size in zip(op.attrs["pads"], x.shape, strict=True)), "it is mostly border"
     )
-    yield Candidate("clamps", padded)
+    yield RewriteCandidate("clamps", padded)
 
 
-def deepen(op: Op, new: Rebuilder) -> Iterator[Candidate[Expr]]:
+def deepen(op: Op, new: Rebuilder) -> Iterator[RewriteCandidate[Expr]]:
     """Element-wise work takes as long for one channel as for a block of them."""
     size, maker = op.output.type.size, new.makers.get(op.inputs[0])
     require(not (scalar_function(op) and maker and "stride" in maker.attrs), "it leaves the NPU with its layer")
@@ -77,4 +77,4 @@ def deepen(op: Op, new: Rebuilder) -> Iterator[Candidate[Expr]]:
     def deepened() -> Expr:
         return new.emit(op.kind, *map(deep, op.inputs), like=op.output.type, **op.attrs).reshape(*op.output.shape)
 
-    yield Candidate(f"{depth} deep", deepened)
+    yield RewriteCandidate(f"{depth} deep", deepened)

@@ -13,7 +13,7 @@ from tosac.ir.evaluate import scalar_function
 from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
-from tosac.passes.choices import Candidate, choose
+from tosac.passes.choices import RewriteCandidate, choose
 from tosac.targets.ethos_u.rewrites.cost import Npu
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, Graph, Op, Shape
@@ -25,7 +25,7 @@ _TALLEST_KERNEL = 64
 
 
 @dataclass(frozen=True)
-class _Block:
+class _FusedConvolution:
     """A convolution and the activations that the NPU applies on its way out."""
 
     ops: Sequence[Op]
@@ -47,14 +47,14 @@ class _Block:
 
 def tune_convolutions(graph: Graph, npu: Npu) -> Graph:
     new, readers = Rebuilder(graph), graph.readers()
-    blocks: dict[Op, _Block] = {}  # by the last operator that each replaces
+    blocks: dict[Op, _FusedConvolution] = {}  # by the last operator that each replaces
     for conv in (op for op in graph.ops if op.kind == Kind.CONV):
         ops = [conv]
         while (reader := _only(readers[ops[-1].output])) and scalar_function(reader) and reader.output.type.quant:
             ops.append(reader)
         rows = choose(conv, shuffle_as_rows, reader, conv) if reader and reader.kind == Kind.VIEW else None
         may_reshape_input = len(readers[conv.inputs[0]]) == 1 and len(rows or ()) <= 1
-        blocks[reader if reader and rows else ops[-1]] = _Block(ops, npu, may_reshape_input, rows)
+        blocks[reader if reader and rows else ops[-1]] = _FusedConvolution(ops, npu, may_reshape_input, rows)
 
     def rule(op: Op) -> Expr | None:
         if (block := blocks.get(op)) is None:
@@ -96,7 +96,7 @@ def _cycles(layer: Layer, shape: Shape, npu: Npu, kernel: Shape | None = None, g
     return groups * npu.convolving(pixels, outputs, kernel or layer.kernel, shape[3] // groups, size)
 
 
-def shuffle_as_rows(view: Op, conv: Op) -> Iterator[Candidate[list[Array]]]:
+def shuffle_as_rows(view: Op, conv: Op) -> Iterator[RewriteCandidate[list[Array]]]:
     """If `view` only deals each pixel's channels out to a few rows, as a pixel shuffle does, the channels of each row.
 
     One convolution for each row, side by side, then has the shuffled order with no transpose.
@@ -111,18 +111,18 @@ def shuffle_as_rows(view: Op, conv: Op) -> Iterator[Candidate[list[Array]]]:
     places = np.zeros(1, np.int64)
     for size, stride in depths:
         places = (places[:, None] + np.arange(size) * stride).ravel()
-    yield Candidate(f"{channels // run} rows", lambda: list(np.argsort(places).reshape(-1, run)))
+    yield RewriteCandidate(f"{channels // run} rows", lambda: list(np.argsort(places).reshape(-1, run)))
 
 
-def join_groups(layer: Layer, shape: Shape, npu: Npu) -> Iterator[Candidate[Layer]]:
+def join_groups(layer: Layer, shape: Shape, npu: Npu) -> Iterator[RewriteCandidate[Layer]]:
     """Each group is an operator of its own, so narrow groups are joined. A depth multiplier is slowest of all."""
     require(layer.groups > 1, "it has one group")
     for count in (count for count in range(1, min(layer.groups + 1, shape[3])) if layer.groups % count == 0):
         make = functools.partial(layer.regrouped, count)
-        yield Candidate(f"{count} groups", make, _cycles(layer, shape, npu, groups=count))
+        yield RewriteCandidate(f"{count} groups", make, _cycles(layer, shape, npu, groups=count))
 
 
-def fill_dilation(layer: Layer, shape: Shape, npu: Npu) -> Iterator[Candidate[Layer]]:
+def fill_dilation(layer: Layer, shape: Shape, npu: Npu) -> Iterator[RewriteCandidate[Layer]]:
     """The NPU dilates by 2 at most. Beyond that Vela reads the weights once for each phase; zeros can cost less."""
     require(max(layer.dilation) > 2, "the NPU has this dilation")
     kept = tuple(2 - gap % 2 for gap in layer.dilation)
@@ -130,21 +130,25 @@ def fill_dilation(layer: Layer, shape: Shape, npu: Npu) -> Iterator[Candidate[La
     kernel = _with_zeros(layer)
     require(max(kernel[0] * kept[0], kernel[1]) <= _TALLEST_KERNEL, "the kernel would be too large")
     filled, rereading = replace(layer, dilation=gaps), math.prod(layer.dilation) * layer.weight.size
-    yield Candidate("zeros", lambda: replace(filled.undilated(), dilation=kept), _cycles(layer, shape, npu, kernel))
-    yield Candidate("phases", lambda: layer, max(_cycles(layer, shape, npu), rereading / npu.weight_bytes_per_cycle))
+    yield RewriteCandidate(
+        "zeros", lambda: replace(filled.undilated(), dilation=kept), _cycles(layer, shape, npu, kernel)
+    )
+    yield RewriteCandidate(
+        "phases", lambda: layer, max(_cycles(layer, shape, npu), rereading / npu.weight_bytes_per_cycle)
+    )
 
 
-def gather_taps(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr | None]]:
+def gather_taps(block: _FusedConvolution, layer: Layer, x: Expr) -> Iterator[RewriteCandidate[Expr | None]]:
     require(max(layer.dilation) > 2 and layer.groups == 1, "the NPU has this dilation, or it has groups")
     copying = (1 + layer.kernel[1]) * x.type.size * block.npu.cycles_per_result
     cycles = 1.2 * _cycles(replace(layer, stride=(1, 1)), x.shape, block.npu) + copying
-    yield Candidate("gathered", functools.partial(undilated, block.apply, layer, x), cycles)
-    yield Candidate("zeros", lambda: None, _cycles(layer, x.shape, block.npu, _with_zeros(layer)))
+    yield RewriteCandidate("gathered", functools.partial(undilated, block.apply, layer, x), cycles)
+    yield RewriteCandidate("zeros", lambda: None, _cycles(layer, x.shape, block.npu, _with_zeros(layer)))
 
 
-def undilate_depthwise(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr]]:
+def undilate_depthwise(block: _FusedConvolution, layer: Layer, x: Expr) -> Iterator[RewriteCandidate[Expr]]:
     require(max(layer.dilation) > 2, "the NPU has this dilation")
-    yield Candidate("phases", functools.partial(undilated, block.apply, layer, x))
+    yield RewriteCandidate("phases", functools.partial(undilated, block.apply, layer, x))
 
 
 def _with_zeros(layer: Layer) -> Shape:
@@ -153,7 +157,9 @@ def _with_zeros(layer: Layer) -> Shape:
     return tuple((taps - 1) * gap // (2 - gap % 2) + 1 for taps, gap in pairs)
 
 
-def wrap_sequence(block: _Block, written: Layer, layer: Layer, x: Expr) -> Iterator[Candidate[Expr | None]]:
+def wrap_sequence(
+    block: _FusedConvolution, written: Layer, layer: Layer, x: Expr
+) -> Iterator[RewriteCandidate[Expr | None]]:
     """A sequence that is wrapped into rows as long as the dilation has its taps one above the other."""
     taps, gap, (top, bottom, before, after) = layer.kernel[1], layer.dilation[1], layer.pad
     require(x.shape[:2] == (1, 1) and top == bottom == 0 and layer.stride[1] == 1, "it is no sequence of stride 1")
@@ -166,11 +172,11 @@ def wrap_sequence(block: _Block, written: Layer, layer: Layer, x: Expr) -> Itera
         return block.apply(upright, rows).reshape(1, 1, -1, len(layer.weight)).narrow(2, 0, count)
 
     with_zeros = (1, (taps - 1) * gap // (2 - gap % 2) + 1)
-    yield Candidate("one row", lambda: None, _cycles(written, x.shape, block.npu, with_zeros))
-    yield Candidate("wrapped", wrapped, 1.8 * _cycles(written, x.shape, block.npu))
+    yield RewriteCandidate("one row", lambda: None, _cycles(written, x.shape, block.npu, with_zeros))
+    yield RewriteCandidate("wrapped", wrapped, 1.8 * _cycles(written, x.shape, block.npu))
 
 
-def fold_pixels(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr | None]]:
+def fold_pixels(block: _FusedConvolution, layer: Layer, x: Expr) -> Iterator[RewriteCandidate[Expr | None]]:
     require(layer.groups == 1 and layer.dilation == (1, 1), "it has groups or a dilation")
     npu, (outputs, height, width, inputs) = block.npu, map(int, layer.weight.shape)
     counts = window_counts(x.shape, layer.kernel, layer.stride, layer.pad)
@@ -188,10 +194,12 @@ def fold_pixels(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr
         # A reshaped tensor loses the NPU's own blocked format, which slows its other side.
         reshaped = (pixels * outputs if count > 1 else 0) + (x.type.size if fold > 1 and not is_port else 0)
         cost = (cycles + reshaped * npu.cycles_per_result / 4) / (1 if count == fold == 1 else _WORTHWHILE)
-        yield Candidate(f"{count} pixels at once, reading {fold} as one", functools.partial(folded, count, fold), cost)
+        yield RewriteCandidate(
+            f"{count} pixels at once, reading {fold} as one", functools.partial(folded, count, fold), cost
+        )
 
 
-def _folds(block: _Block, layer: Layer, x: Expr, columns: int) -> Iterator[tuple[int, int]]:
+def _folds(block: _FusedConvolution, layer: Layer, x: Expr, columns: int) -> Iterator[tuple[int, int]]:
     """(pixels computed at once, input pixels read as one). Both are free reshapes, and fill idle multipliers."""
     yield 1, 1
     is_port = x.value not in x.builder.producers
@@ -202,7 +210,7 @@ def _folds(block: _Block, layer: Layer, x: Expr, columns: int) -> Iterator[tuple
                 yield count, fold
 
 
-def split_into_bands(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate[Expr]]:
+def split_into_bands(block: _FusedConvolution, layer: Layer, x: Expr) -> Iterator[RewriteCandidate[Expr]]:
     """With constants in DRAM, a U85 waits for each channel's scale once for each block of its result.
 
     Fewer channels make each block cover more pixels, so the same scales are fetched less often.
@@ -215,4 +223,6 @@ def split_into_bands(block: _Block, layer: Layer, x: Expr) -> Iterator[Candidate
     results = x.shape[0] * math.prod(window_counts(x.shape, layer.kernel, layer.stride, layer.pad)) * outputs
     require(height * width * inputs <= 96 and outputs >= 2 * depth and results > 30_000, "the waits are hidden")
     bands = np.array_split(np.arange(outputs), range(depth, outputs, depth))
-    yield Candidate(f"{depth} deep", lambda: concat([block.apply(layer.with_outputs(each), x) for each in bands], 3))
+    yield RewriteCandidate(
+        f"{depth} deep", lambda: concat([block.apply(layer.with_outputs(each), x) for each in bands], 3)
+    )

@@ -11,7 +11,7 @@ from tosac.ir.builder import Rebuilder, as_pass
 from tosac.ir.expr import Expr, concat
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind, traits
-from tosac.passes.choices import Candidate, choose
+from tosac.passes.choices import RewriteCandidate, choose
 from tosac.targets.ethos_u.rewrites.cost import Npu
 from tosac_schemas.errors import require
 from tosac_schemas.graph import Array, Graph, Op, Shape, Value, constant
@@ -56,18 +56,18 @@ def tune_windows_and_views(new: Rebuilder, op: Op, npu: Npu) -> Expr | None:
     return None
 
 
-def separate_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Iterator[Candidate[Expr | None]]:
+def separate_pool(x: Expr, kernel: Shape, stride: Shape, pad: Shape) -> Iterator[RewriteCandidate[Expr | None]]:
     """A window costs its cells, but never less than four."""
 
     def separated() -> Expr:
         rows = x.op(Kind.MAX_POOL, kernel=(kernel[0], 1), stride=(stride[0], 1), pad=(*pad[:2], 0, 0))
         return rows.op(Kind.MAX_POOL, kernel=(1, kernel[1]), stride=(1, stride[1]), pad=(0, 0, *pad[2:]))
 
-    yield Candidate("one axis at a time", separated, max(kernel[0], 4) * stride[1] + max(kernel[1], 4))
-    yield Candidate("both at once", lambda: None, 0.8 * math.prod(kernel))
+    yield RewriteCandidate("one axis at a time", separated, max(kernel[0], 4) * stride[1] + max(kernel[1], 4))
+    yield RewriteCandidate("both at once", lambda: None, 0.8 * math.prod(kernel))
 
 
-def halve_attention(op: Op, scores: Expr, values: Expr, npu: Npu) -> Iterator[Candidate[Expr]]:
+def halve_attention(op: Op, scores: Expr, values: Expr, npu: Npu) -> Iterator[RewriteCandidate[Expr]]:
     """Without a matrix unit, Vela keeps a 32-bit product for every score that it is given."""
     rows, half = scores.shape[1], scores.shape[1] // 2
     require(not npu.is_u85, "the NPU has a matrix unit")
@@ -77,10 +77,10 @@ def halve_attention(op: Op, scores: Expr, values: Expr, npu: Npu) -> Iterator[Ca
         halves = scores.narrow(1, 0, half), scores.narrow(1, half, rows - half)
         return concat([each.op(Kind.ATTEND, values, like=op.output.type, **op.attrs) for each in halves], 1)
 
-    yield Candidate("halves", in_halves)
+    yield RewriteCandidate("halves", in_halves)
 
 
-def cancel_transpose(view: Op, x: Expr) -> Iterator[Candidate[Expr]]:
+def cancel_transpose(view: Op, x: Expr) -> Iterator[RewriteCandidate[Expr]]:
     """Vela transposes a product's second factor, which cancels a transpose of ours only if that comes last."""
     require(view.attrs["shuffle"].perm == (1, 0) and view.output.shape[0] > 1, "it is no transpose across a batch")
 
@@ -89,10 +89,10 @@ def cancel_transpose(view: Op, x: Expr) -> Iterator[Candidate[Expr]]:
         kept_apart = swapped.op(Kind.REQUANTIZE, like=x.type, quant=x.type.quant, storage=x.dtype)
         return kept_apart.permute(0, 2, 1)
 
-    yield Candidate("two steps", in_two_steps)
+    yield RewriteCandidate("two steps", in_two_steps)
 
 
-def transpose_by_slices(view: Op, x: Expr) -> Iterator[Candidate[Expr]]:
+def transpose_by_slices(view: Op, x: Expr) -> Iterator[RewriteCandidate[Expr]]:
     """[A, B, C, D] -> [A, C, B, D] takes Vela five passes. Slices side by side take one."""
     split, perm = view.attrs["shuffle"]
     require(perm == (0, 2, 1, 3) and min(split[1:3]) <= _MOST_SLICES, "it is no swap of a short middle axis")
@@ -101,8 +101,8 @@ def transpose_by_slices(view: Op, x: Expr) -> Iterator[Candidate[Expr]]:
     def joined(shape: Shape, cut: int, count: int, axis: int) -> Expr:
         return concat(x.reshape(1, outer, *shape).split(cut, count), axis).reshape(*view.output.shape)
 
-    yield Candidate("slices of columns", lambda: joined((first, second * inner), 3, second, 2), second)
-    yield Candidate("slices of rows", lambda: joined((first * second, inner), 2, first, 3), first)
+    yield RewriteCandidate("slices of columns", lambda: joined((first, second * inner), 3, second, 2), second)
+    yield RewriteCandidate("slices of rows", lambda: joined((first * second, inner), 2, first, 3), first)
 
 
 def avoid_copies(graph: Graph) -> Graph:

@@ -16,7 +16,7 @@ from tosac.frontend.capture.files.tape import Ints
 from tosac_schemas.errors import require
 
 
-class _Window:
+class _OnnxWindow:
     def __init__(
         self,
         sizes: Ints,
@@ -42,7 +42,7 @@ class _Window:
 
 @operator("Conv")
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **geometry: Any) -> Tensor:
-    window = _Window(x.shape[2:], geometry.pop("kernel_shape", weight.shape[2:]), **geometry)
+    window = _OnnxWindow(x.shape[2:], geometry.pop("kernel_shape", weight.shape[2:]), **geometry)
     return common.convolve(x, weight, bias, window.pads, window.strides, window.dilations, groups=group)
 
 
@@ -59,7 +59,10 @@ def _transposed(
     **geometry: Any,
 ) -> Tensor:
     sizes = x.shape[2:]
-    window, pads = _Window(sizes, geometry.pop("kernel_shape", weight.shape[2:]), **geometry), list[tuple[int, int]]()
+    window, pads = (
+        _OnnxWindow(sizes, geometry.pop("kernel_shape", weight.shape[2:]), **geometry),
+        list[tuple[int, int]](),
+    )
     for axis, (size, extra) in enumerate(zip(sizes, output_padding or [0] * len(sizes), strict=True)):
         (before, after), stride = window.pads[axis], window.strides[axis]
         if output_shape or auto_pad.startswith("SAME"):
@@ -79,20 +82,20 @@ def _transposed(
 @operator("MaxPool")
 def _max_pool(x: Tensor, *, outputs: int, storage_order: int = 0, **geometry: Any) -> Tensor:
     require(outputs == 1, "it returns the places of its maxima too")
-    window = _Window(x.shape[2:], **geometry)
+    window = _OnnxWindow(x.shape[2:], **geometry)
     return common.max_pool(x, window.kernel, window.pads, window.strides, window.dilations)
 
 
 @operator("AveragePool")
 def _average_pool(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
-    window = _Window(x.shape[2:], **geometry)
+    window = _OnnxWindow(x.shape[2:], **geometry)
     counted = window.given if count_include_pad else [(0, 0)] * len(window.pads)
     return common.average_pool(x, window.kernel, window.pads, window.strides, window.dilations, counted)
 
 
 @operator("LpPool")
 def _norm_pool(x: Tensor, *, p: int = 2, **geometry: Any) -> Tensor:
-    window = _Window(x.shape[2:], **geometry)
+    window = _OnnxWindow(x.shape[2:], **geometry)
     means = common.average_pool(x.abs() ** p, window.kernel, window.pads, window.strides, window.dilations, window.pads)
     return (means * math.prod(window.kernel)) ** (1 / p)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tosac.frontend.capture.files.onnx import OPERATORS
 from tosac.frontend.capture.files.onnx.types import dtype_of
-from tosac.frontend.capture.files.onnx.walk import OWN_DOMAINS, Walk
+from tosac.frontend.capture.files.onnx.walk import OWN_DOMAINS, OnnxWalk
 from tosac.frontend.capture.files.replay import Recording
-from tosac.frontend.capture.files.source import FileInput, ModelFile, Run, reading
+from tosac.frontend.capture.files.source import FileInput, ModelFile, RunFile, reading
 from tosac.frontend.capture.files.tape import Held, Tape
 from tosac.frontend.capture.limits import check_model_bytes
 from tosac.runtime.litert import RuntimeMissing
@@ -74,10 +74,10 @@ class File(ModelFile):
         return self._inputs
 
     def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
-        results = Walk(tape, self._opset).graph(self._graph, inputs)
+        results = OnnxWalk(tape, self._opset).graph(self._graph, inputs)
         return Recording(tape, {}, list(zip((each.name for each in self._graph.output), results, strict=True)))
 
-    def start(self, examples: Mapping[str, Tensor]) -> Run:
+    def start(self, examples: Mapping[str, Tensor]) -> RunFile:
         try:
             import onnxruntime
         except ModuleNotFoundError:

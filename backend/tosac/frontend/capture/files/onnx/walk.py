@@ -34,8 +34,8 @@ class OnGrid(NamedTuple):
     grid: Grid
 
 
-Value = Held | OnGrid
-Scope = ChainMap[str, Value]
+OnnxValue = Held | OnGrid
+Scope = ChainMap[str, OnnxValue]
 Operands = Sequence[Held | None]
 
 
@@ -55,7 +55,7 @@ def _name_of_levels(grid: Grid) -> str:
     return next((name for name, levels in NARROW_INTEGERS.items() if levels == grid.levels), "")
 
 
-def _narrow_type(value: Value | None) -> str:
+def _narrow_type(value: OnnxValue | None) -> str:
     """The file's type for a tensor that is held in a wider one."""
     if isinstance(value, OnGrid):
         return _name_of_levels(value.grid)
@@ -85,11 +85,11 @@ def _cast_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-class Walk:
+class OnnxWalk:
     def __init__(self, tape: Tape, opset: int) -> None:
         self._tape, self._opset = tape, opset
 
-    def graph(self, graph: onnx.GraphProto, inputs: Mapping[str, Value], outer: Scope | None = None) -> list[Held]:
+    def graph(self, graph: onnx.GraphProto, inputs: Mapping[str, OnnxValue], outer: Scope | None = None) -> list[Held]:
         scope: Scope = outer.new_child() if outer else ChainMap()
         for tensor in (*graph.initializer, *graph.sparse_initializer):
             name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
@@ -107,10 +107,10 @@ class Walk:
                 outputs.append(self._held(scope[output.name]))
         return outputs
 
-    def _held(self, value: Value) -> Held:
+    def _held(self, value: OnnxValue) -> Held:
         return self._tape.one(value.grid.quantize, value.reals) if isinstance(value, OnGrid) else value
 
-    def _node(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
+    def _node(self, node: onnx.NodeProto, scope: Scope) -> Sequence[OnnxValue]:
         kind, attributes = node.op_type, {each.name: _attribute(each) for each in node.attribute}
         is_quantization = kind in ("QuantizeLinear", "DequantizeLinear")
         if node.domain not in OWN_DOMAINS and not (is_quantization and node.domain == "com.microsoft"):
@@ -166,7 +166,7 @@ class Walk:
                 return resize(self._tape, operands, attributes, self._opset)
         return None
 
-    def _quantization(self, kind: str, values: Sequence[Value | None], attributes: Mapping[str, Any]) -> Value:
+    def _quantization(self, kind: str, values: Sequence[OnnxValue | None], attributes: Mapping[str, Any]) -> OnnxValue:
         x, scale, zero_point = (*values, None)[:3]
         assert x is not None and scale is not None
         require(not attributes.get("block_size"), "it has a scale for each block", "quantize by tensor or by channel")

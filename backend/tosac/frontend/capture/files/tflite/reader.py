@@ -9,10 +9,10 @@ from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
 from tosac.frontend.capture.files.replay import Recording
-from tosac.frontend.capture.files.source import FileInput, ModelFile, Run, reading
+from tosac.frontend.capture.files.source import FileInput, ModelFile, RunFile, reading
 from tosac.frontend.capture.files.tape import Held, Tape
 from tosac.frontend.capture.files.tflite.tensors import dtype_of, grid_of, shape_of
-from tosac.frontend.capture.files.tflite.walk import Walk, indices, name_of
+from tosac.frontend.capture.files.tflite.walk import TfliteWalk, indices, name_of
 from tosac.ir.arrays import dtype_name
 from tosac.ir.structure import unique
 from tosac.runtime.litert import OutsideFile
@@ -65,7 +65,7 @@ class File(ModelFile):
         return any(each.grid and x.is_floating_point() for each, x in zip(self._inputs, examples, strict=True))
 
     def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
-        reals, outputs, walk = list[Held](), list[tuple[str, Held]](), Walk(tape, self._model, self._data)
+        reals, outputs, walk = list[Held](), list[tuple[str, Held]](), TfliteWalk(tape, self._model, self._data)
         for name, tensor in self._entering.items():
             with reading(tape, name, "input"):
                 x, grid = inputs[name], grid_of(tensor)
@@ -82,7 +82,7 @@ class File(ModelFile):
                 )
         return Recording(tape, {}, outputs, walk.states)
 
-    def start(self, examples: Mapping[str, Tensor]) -> Run:
+    def start(self, examples: Mapping[str, Tensor]) -> RunFile:
         takes_reals = self._takes_reals(list(examples.values()))
         entering, leaving = (list(map(grid_of, side.values())) for side in (self._entering, self._leaving))
         runtime = OutsideFile(self._data, [x.shape for x in examples.values()], self._has_custom_operators)

@@ -35,7 +35,7 @@ def indices(listed: Any) -> list[int]:
     return [] if listed is None else [int(index) for index in listed]
 
 
-class Walk:
+class TfliteWalk:
     def __init__(self, tape: Tape, model: Any, data: bytes) -> None:
         self._tape, self._model, self._data, self._depth = tape, model, data, 0
         self._is_initializing = False
