@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import tosac
 from catalogue import ids
-from firmware_rig import SANITIZED, STRICT, run_tool, running
+from firmware_rig import SANITIZED, STRICT, assert_file_agrees, run_tool, running
 from toolkit import KEEP_ON_THE_HOST, U55, U85, Net, OnTheHost, build, draw, settled
 from tosac.runtime.litert import Interpreter
 from tosac_serializer.tflite import read_tflite
@@ -167,7 +167,7 @@ def test_the_port_helpers_refuse_what_a_port_cannot_hold(tmp_path):
     run_tool("env", "ASAN_OPTIONS=detect_leaks=0", "./main", folder=tmp_path)
 
 
-@pytest.mark.parametrize(
+on_each_source_of_nan = pytest.mark.parametrize(
     ("before", "on_the_cpu", "is_refused"),
     [
         (nn.Identity(), torch.log, True),
@@ -176,6 +176,9 @@ def test_the_port_helpers_refuse_what_a_port_cannot_hold(tmp_path):
     ],
     ids=["from_an_input", "from_the_npu", "left_out"],
 )
+
+
+@on_each_source_of_nan
 def test_nan_from_the_cpu_is_a_status_where_python_refuses_it(before, on_the_cpu, is_refused, tmp_path):
     model = Net(lambda first, inner, x: inner(first(x)).tanh(), before, OnTheHost(on_the_cpu))
     samples = draw(lambda: torch.rand(1, 4) + 0.1)
@@ -189,3 +192,24 @@ def test_nan_from_the_cpu_is_a_status_where_python_refuses_it(before, on_the_cpu
             assert program.invoke(bad) == BAD_VALUE
         else:
             program.assert_gives(compiled(bad), [bad])
+
+
+@on_each_source_of_nan
+def test_nan_from_builtins_fails_a_split_models_file(before, on_the_cpu, is_refused, tmp_path):
+    pytest.importorskip("tflite_micro")
+    model = settled(Net(lambda first, inner, x: inner(first(x)).tanh(), before, OnTheHost(on_the_cpu)))
+    samples = draw(lambda: torch.rand(1, 4) + 0.1)
+    compiled = build(model, samples, "tflite-micro", overrides=KEEP_ON_THE_HOST, check=True)
+    compiled.save(tmp_path)
+    bad = [(torch.tensor([[0.5, -0.9, 0.5, 0.5]]),)]
+    assert_file_agrees(compiled, samples if is_refused else bad, tmp_path, steps=1)
+    if is_refused:
+        with pytest.raises(tosac.TosacError, match=r"(?i)gather_nd|invo"):
+            assert_file_agrees(compiled, bad, tmp_path)
+
+
+def test_a_file_has_no_check_where_no_nan_can_arise(tmp_path):
+    model = settled(Net(lambda inner, x: inner(x.tanh()).tanh(), OnTheHost(lambda x: x * x.sum())))
+    build(model, draw((1, 4)), "tflite-micro", overrides=KEEP_ON_THE_HOST).save(tmp_path)
+    kinds = {op.kind for op in read_tflite((tmp_path / "model.tflite").read_bytes()).ops}
+    assert "QUANTIZE" in kinds and "GATHER_ND" not in kinds
