@@ -89,7 +89,27 @@ def test_an_epsilon_outside_the_root_still_counts_in_a_tiny_signal():
     check(by_deviation, lambda: torch.randn(3, 64) * 3e-6, U85, "int8", [1, 1, 1])
 
 
-def test_the_length_of_a_quiet_row_in_int16():
-    model, samples = Net(lambda x: x.norm(dim=-1)).eval(), draw(dense(768), count=2)
-    x = samples[0][0] * torch.tensor([[1], [4e-3], [1e-3]])
-    torch.testing.assert_close(build(model, samples, U85, activations="int16")(x), model(x), rtol=0.02, atol=0)
+LENGTHS = {
+    "rows": (lambda x: x.norm(dim=-1), (3, 768)),
+    "whole": (lambda x: torch.stack([row.norm() for row in x]), (3, 12, 8)),
+    "channels": (lambda x: x.norm(dim=1), (3, 24, 5)),
+    "deviation": (lambda x: (x.var(1) + 1e-5).sqrt(), (3, 24, 5)),
+    "clamped": (lambda x: x.square().mean(1).clamp(min=0.25).sqrt(), (3, 24, 5)),
+    "three_axes": (lambda x: x.norm(dim=1), (3, 3, 40)),
+    "two_tensors": (lambda x: (x[:, 0] ** 2 + (x[:, 1] / 2) ** 2 + 4).sqrt(), (3, 2, 40)),
+}
+
+
+@pytest.mark.parametrize("target", [U85, MICRO, LITERT])
+@pytest.mark.parametrize(("activations", "gains"), [("int8", [1, 0.1, 0.04]), ("int16", [1, 4e-3, 1e-3])])
+@pytest.mark.parametrize("name", LENGTHS)
+def test_the_length_of_a_quiet_row(name, activations, gains, target):
+    if target != U85:
+        pytest.importorskip("ai_edge_litert" if target == LITERT else "tflite_micro")
+    function, shape = LENGTHS[name]
+    samples = draw(lambda: 100 * torch.randn(shape), count=2)
+    compiled = build(Net(function).eval(), samples, target, activations=activations, calibration_method="minmax")
+    x = torch.stack([row * gain for row, gain in zip(samples[0][0], gains, strict=True)])
+    step = function(samples[0][0]).max() / (32767 if activations == "int16" else 127)
+    assert_whole(compiled)
+    torch.testing.assert_close(compiled.on("reference")(x), function(x), rtol=0.02, atol=3 * step.item())

@@ -1,4 +1,4 @@
-"""Normalization, in int16 operators. Their scales span all that the operand's allows, so they need no calibration."""
+"""Norms and lengths in int16 operators, whose scales span all that the operand allows and need no calibration."""
 
 import math
 
@@ -10,8 +10,8 @@ from tosac.ir.primitives import Kind
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.lowering import lowers
 from tosac.tflite.plain import as_int32, binary
-from tosac.tflite.quantized import arithmetic, convert, exactly, finer, in_int16
-from tosac_schemas.errors import Unsupported
+from tosac.tflite.quantized import arithmetic, convert, exactly, finer, grid_for_sum, in_int16
+from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import DType, Op, Quant, TensorType, Value, constant
 from tosac_serializer.tflite_format import VALID
 
@@ -171,27 +171,76 @@ def _by_lifted_rows(b: TfliteBuilder, x: Value, centered: bool, eps: float) -> t
     return lifted, _inverse_rms(b, lifted, _SLACK + greatest_root**2, eps_root)
 
 
+def _as_int16(b: TfliteBuilder, x: Value) -> Value:
+    return convert(b, x, finer(x.type)) if x.dtype is DType.INT8 else x
+
+
+def _deviations_and_factors(
+    b: TfliteBuilder, rows: Value, source: TensorType, peak: float, centered: bool, eps: float
+) -> tuple[Value, Value]:
+    """Of int16 rows that hold the values of `source`. Their product is the norm, which stays within `peak`."""
+    assert source.quant
+    if source.dtype is DType.INT8 and peak <= SPARSE_PEAK and rows.shape[1] <= _LONGEST_MEAN:
+        low, high = range_of(source.quant, source.dtype)
+        reach = high - low if centered else max(-low, high)
+        return _by_rounded_squares(b, rows, reach, centered, eps)
+    return _by_lifted_rows(b, rows, centered, eps)
+
+
 @lowers(Kind.NORMALIZE, quantized=True)
 def _normalize(b: TfliteBuilder, op: Op, x: Value) -> Value:
-    assert x.type.quant
     check_rough_eps(op)
-    count = x.shape[-1]
     result = op.output.type
-    centered = op.attrs["center"]
-    eps = op.attrs["eps"]
     gains = np.array(op.attrs.get("gains", (1,)))
-    rows = b.reshape(x, (-1, count))
-    if x.dtype is DType.INT8:
-        rows = convert(b, rows, finer(x.type))
+    rows = _as_int16(b, b.reshape(x, (-1, x.shape[-1])))
+    source = x.type
     if gains.max() > 1:
         factors = constant(gains[None] * 256, DType.INT16, Quant(1 / 256))
         rows = arithmetic(b, "MUL", _spanning(rows, peak_of(x.type) * int(gains.max())), rows, factors)
-    is_dense = peak_of(result) <= SPARSE_PEAK
-    if x.dtype is DType.INT8 and gains.max() == 1 and is_dense and count <= _LONGEST_MEAN:
-        low, high = range_of(x.type.quant, x.dtype)
-        reach = high - low if centered else max(-low, high)
-        deviations, inverse = _by_rounded_squares(b, rows, reach, centered, eps)
-    else:
-        deviations, inverse = _by_lifted_rows(b, rows, centered, eps)
-    product = arithmetic(b, "MUL", finer(result) if result.dtype is DType.INT8 else result, deviations, inverse)
+        source = rows.type
+    terms = _deviations_and_factors(b, rows, source, peak_of(result), op.attrs["center"], op.attrs["eps"])
+    product = arithmetic(b, "MUL", finer(result) if result.dtype is DType.INT8 else result, *terms)
     return b.reshape(convert(b, product, result), x.shape)
+
+
+# Roots of sums of squares. A row's length is its product with its own direction, so no square needs a range.
+
+
+def _lengths(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    """Of the rows of a matrix."""
+    root_of_eps = math.sqrt(op.attrs["eps"])
+    require(root_of_eps < peak_of(x.type), "its epsilon dwarfs its operands")
+    rows = _as_int16(b, x)
+    if root_of_eps > scale_of(x.type) / 2:
+        rows = b.pad(rows, [(0, 0), (0, 1)], root_of_eps)
+    peak = math.sqrt(rows.shape[1])
+    terms = _deviations_and_factors(b, rows, x.type, peak, centered=False, eps=0.0)
+    directions = arithmetic(b, "MUL", _spanning(rows, _SLACK * peak), *terms)
+
+    result = op.output.type
+    wide = finer(result) if result.dtype is DType.INT8 else result
+    factor = op.attrs["gain"] / peak
+    shape = (rows.shape[0] * _pieces_of(rows.shape[1]), 1, -1)
+    sums = grid_for_sum(in_int16(wide, scale_of(wide) / factor), peak_of(rows.type) * rows.shape[1])
+    vectors = (b.reshape(each, shape) for each in (rows, directions))
+    totals = b.emit("BATCH_MATMUL", sums.with_shape((shape[0], 1, 1)), *vectors, adj_y=True)
+    totals = b.reshape(totals, (rows.shape[0], -1))
+    if totals.shape[1] > 1:
+        totals = _over_rows(b, "SUM", totals, sums)
+    lengths = arithmetic(b, "MUL", wide, totals, exactly(factor, totals))
+    return b.reshape(convert(b, lengths, result), result.shape)
+
+
+@lowers(Kind.LENGTH, quantized=True)
+def _length(b: TfliteBuilder, op: Op, x: Value) -> Value:
+    return _lengths(b, op, b.reshape(x, (-1, x.shape[-1])))
+
+
+@lowers(Kind.MAGNITUDE, quantized=True)
+def _magnitude(b: TfliteBuilder, op: Op, *parts: Value) -> Value:
+    require(all(x.shape == op.output.shape for x in parts), "its parts differ in shape")
+    shared = parts[0].type
+    if any(x.type != shared for x in parts):
+        shared = _spanning(parts[0], max(peak_of(x.type) for x in parts))
+    columns = [b.reshape(convert(b, x, shared), (-1, 1)) for x in parts]
+    return _lengths(b, op, b.concat(columns, 1))
