@@ -229,3 +229,12 @@ def test_a_flat_softmax_is_neither_rounded_away_nor_kept_from_one():
     compiled = build(model, samples, U55, npu_compiler=True)
     assert decibels(model, compiled, samples) > 25
     assert compiled(samples[0][0].index_fill(1, torch.tensor([7]), 15))[:, 7].min() > 0.99
+
+
+@pytest.mark.parametrize(("target", "width", "classes"), [("tflite", "int16", 300), (MICRO, "int8", 4100)])
+def test_a_softmax_that_is_too_long_for_the_target_reaches_one(target, width, classes):
+    def head(layer, x):
+        z = layer(x)[:, :, 0, 0] * 2 + 8
+        return torch.cat([z, z[:, :1].expand(1, classes) * 0.01], 1).softmax(1)
+
+    assert_reaches_one(Net(head, classifier()), NOTHING, target, activations=width)

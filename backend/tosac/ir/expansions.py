@@ -9,7 +9,7 @@ import numpy as np
 from tosac.ir import compose, sparse
 from tosac.ir.dilation import undilated
 from tosac.ir.expr import Expr, binary, concat
-from tosac.ir.forms import FloatBuilder, either
+from tosac.ir.forms import FloatBuilder, IntegerBuilder, either
 from tosac.ir.layer import Layer
 from tosac.ir.primitives import Kind
 from tosac_schemas.errors import require
@@ -27,6 +27,8 @@ _LONG = 1 << 15  # an axis beyond this can overflow an accumulator or a register
 
 @EXPANSIONS.entry(Kind.SOFTMAX)
 def _softmax(x: Expr, **_: object) -> Expr:
+    # The sum's calibrated range would not hold that of a row with a higher or a lower peak than the samples had.
+    require(not isinstance(x.builder, IntegerBuilder), "its steps need floats")
     weights = (x - x.reduce(Kind.AMAX, [-1])).op(Kind.EXP)
     return weights / weights.reduce(Kind.SUM, [-1])
 
