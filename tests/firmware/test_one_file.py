@@ -95,6 +95,8 @@ namespace tflite {
 template <unsigned size> struct MicroMutableOpResolver {
     std::map<std::string, TFLMRegistration *> customs;
     TfLiteStatus AddCustom(const char *name, TFLMRegistration *kernel) { customs[name] = kernel; return kTfLiteOk; }
+    TfLiteStatus AddCast() { return kTfLiteOk; }
+    TfLiteStatus AddMul() { return kTfLiteOk; }
     TfLiteStatus AddReshape() { return kTfLiteOk; }
     TfLiteStatus AddTanh() { return kTfLiteOk; }
 };
@@ -123,6 +125,16 @@ int main()
 """
 
 
+def run_on_the_stand_in(main, folder):
+    (headers := folder / "tensorflow/lite/micro/kernels").mkdir(parents=True)
+    (headers / "kernel_util.h").touch()
+    (headers.parent / "micro_mutable_op_resolver.h").touch()
+    (headers.parent / "micro_interpreter.h").write_text(STAND_IN)
+    (folder / "main.cc").write_text(main)
+    run_tool("c++", *STRICT[1:], "-std=c++17", "main.cc", "-o", "main", folder=folder)
+    run_tool(folder / "main", folder=folder)
+
+
 def test_what_no_builtin_does_is_a_custom_kernel_in_the_c_sources(tmp_path):
     model, samples = settled(lambda x: x.tanh().sort().values), draw((1, 40))
     assert "no builtin for sort" in str(build(model, samples, "tflite-micro").report)
@@ -131,10 +143,25 @@ def test_what_no_builtin_does_is_a_custom_kernel_in_the_c_sources(tmp_path):
     assert f"MODEL_ARENA_BYTES {compiled.report.sram_bytes} " in (tmp_path / "model_data.h").read_text()
     (kernel,) = (op for op in read_tflite((tmp_path / "model.tflite").read_bytes()).ops if op.kind == "tosac_cpu0")
     assert [str(value.type) for value in (*kernel.inputs, *kernel.outputs)] == [*["int8[1, 40]"] * 2, "uint8[320]"]
-    (headers := tmp_path / "tensorflow/lite/micro/kernels").mkdir(parents=True)
-    (headers / "kernel_util.h").touch()
-    (headers.parent / "micro_mutable_op_resolver.h").touch()
-    (headers.parent / "micro_interpreter.h").write_text(STAND_IN)
-    (tmp_path / "main.cc").write_text(MAIN)
-    run_tool("c++", *STRICT[1:], "-std=c++17", "main.cc", "-o", "main", folder=tmp_path)
-    run_tool(tmp_path / "main", folder=tmp_path)
+    run_on_the_stand_in(MAIN, tmp_path)
+
+
+ENERGY_MAIN = """
+#include "model_micro.h"
+int main()
+{
+    int32_t squares[6] = {900000000, 900000000, 900000000, 900000000, 900000000, 7};
+    int64_t wide[6], total;
+    model_resolver resolver;
+    TfLiteNode widening = {{{{squares}}}, {{{wide}}}}, summing = {{{{wide}}}, {{{&total}}}};
+    if (model_add_operators(resolver) || resolver.customs.at("tosac_cpu0")->invoke(nullptr, &widening)) return 1;
+    return resolver.customs.at("tosac_cpu1")->invoke(nullptr, &summing) || total != 4500000007LL;
+}
+"""
+
+
+def test_a_custom_kernel_sums_in_64_bits(tmp_path):
+    samples = draw(lambda: torch.randint(-30000, 30000, (6,), dtype=torch.int16))
+    model = settled(lambda pcm: (pcm.long() ** 2).sum())
+    build(model, samples, "tflite-micro", npu_compiler=True, formats="c").save(tmp_path)
+    run_on_the_stand_in(ENERGY_MAIN, tmp_path)

@@ -115,3 +115,11 @@ def test_forms_that_onnx_runtime_reads_in_its_own_way(tmp_path):
     text = 'model (float[1,1,4] x) => (float[1,1,?] y) { y = ConvTranspose<auto_pad="SAME_UPPER", strides=[3]>(x, w) }'
     with pytest.raises(tosac.TosacError, match="shorter than its stride"):
         tosac.compile(onnx_file(tmp_path, text, w=normal(1, 1, 2)), target=FLOAT)
+
+
+def test_a_small_quotient_is_zero_though_litert_shifts_it_out_of_range(tmp_path):
+    file = TfliteFile()
+    a, b, y = (file.tensor([4], "int8", **scaled(scale)) for scale in (0.05, 0.03, 0.08))
+    file.op("DIV", a, b, results=[y], options="Div")
+    compiled = tosac.compile(file.save(tmp_path, [a, b], [y]), target=INTEGER)
+    assert compiled(np.int8([1, -1, 48, -96]), np.int8([-119, 104, 100, 50])).tolist() == [0, 0, 10, -40]
