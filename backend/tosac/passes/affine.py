@@ -12,6 +12,7 @@ from tosac.ir.primitives import Kind, keeps_channels, traits
 from tosac_schemas.graph import Array, Op
 
 MASK_BELOW = -900.0  # an attention mask's "minus infinity" is at least this low
+SCORES_LOST_BELOW = -1e8  # float32 keeps nothing of a score that is added to a deeper mask
 _HARMLESS_SPREAD = 16  # A result's weights share one scale, so far smaller ones round to nothing.
 
 

@@ -15,11 +15,11 @@ from tosac.ir.compose import matmul
 from tosac.ir.expr import Expr
 from tosac.ir.forms import either
 from tosac.ir.primitives import Kind
+from tosac.passes.affine import SCORES_LOST_BELOW
 from tosac_schemas.errors import require
 from tosac_schemas.graph import DType, TensorType
 
 _HIDDEN_BELOW = -50.0
-_SCORES_LOST_BELOW = -1e8
 
 
 @rule("scaled_dot_product_attention")
@@ -97,7 +97,7 @@ def _under_constant_mask(scores: Expr, mask: Expr) -> Expr:
     data = np.atleast_1d(mask.data).astype(np.float64)
     peaks = data.max(-1, keepdims=True)
     is_even = (data == peaks).all(-1, keepdims=True)
-    loses_scores = peaks < _SCORES_LOST_BELOW
+    loses_scores = peaks < SCORES_LOST_BELOW
     is_raised = (peaks < _HIDDEN_BELOW) & ~(loses_scores & is_even)
     if (is_raised & loses_scores).any():
         scores = scores * scores.constant(~(is_raised & loses_scores))
