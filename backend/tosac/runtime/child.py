@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tosac.runtime.janitor import dismiss_janitor, search_path
-from tosac.runtime.workers import waiting_for
+from tosac.runtime.workers import SIGKILL, waiting_for
 
 _USUAL_SECONDS = 3600.0  # for one sample on an outside runtime
 _LONGEST_SECONDS = 30 * 24 * 3600.0  # that the timers of every system can hold
@@ -29,9 +29,28 @@ _idle: defaultdict[tuple[int, str, str], list["Child"]] = defaultdict(list)
 
 
 class ChildFailed(Exception):
-    def __init__(self, log: str, crash: str = "", timed_out: bool = False) -> None:
-        """`crash` says how the process ended. Without it, the log ends with the function's error."""
-        self.log, self.crash, self.timed_out = log, crash, timed_out
+    def __init__(
+        self,
+        log: str,
+        crash: str = "",
+        timed_out: bool = False,
+        exit_code: int = 0,
+        raised: type[BaseException] | None = None,
+    ) -> None:
+        """`crash` says how the process ended. Without it, the log ends with the function's error.
+
+        `raised` is the nearest built-in class of that error.
+        """
+        self.log = log
+        self.crash = crash
+        self.timed_out = timed_out
+        self.exit_code = exit_code
+        self.raised = raised
+
+    @property
+    def crashed_by_itself(self) -> bool:
+        """False if it was killed from outside, as for lack of memory."""
+        return bool(_crash(self.exit_code)) and self.exit_code != -SIGKILL
 
     def __str__(self) -> str:
         lines = [line for line in self.log.splitlines() if line.strip() and not line.startswith("INFO:")]
@@ -85,7 +104,7 @@ class Child:
             code, log = self.process.wait(), self._printed()
             self.close()
             crash = f"did not finish in {timeout:g} s" if expired.is_set() else _crash(code)
-            raise ChildFailed(log, crash, expired.is_set()) from None
+            raise ChildFailed(log, crash, expired.is_set(), exit_code=code) from None
         except BaseException:  # After Ctrl-C too, or the next caller would get this answer.
             self.close()
             raise
@@ -96,7 +115,7 @@ class Child:
         if expired.is_set():  # just as the answer came
             self.close()
         if not worked:
-            raise ChildFailed(log)
+            raise ChildFailed(log, raised=answer)
         return answer, log
 
     def close(self) -> None:
@@ -165,6 +184,7 @@ def _serve() -> None:
 
 
 def _answer(name: str, arguments: Sequence[Any]) -> tuple[bool, Any]:
+    """Whether the function worked, and its result or else the class of its error."""
     try:
         return True, pkgutil.resolve_name(name)(*arguments)
     except SystemExit as stop:
@@ -172,7 +192,8 @@ def _answer(name: str, arguments: Sequence[Any]) -> tuple[bool, Any]:
         return not stop.code, None
     except Exception as error:
         print(f"{type(error).__name__}: {error}")
-        return False, None
+        # The parent would have to import a library to unpickle one of its classes.
+        return False, next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from tosac.runtime.janitor import if_killed
 
-_SIGKILL = 9  # Windows has no name for it, and ends a process on any such number.
+SIGKILL = 9  # Windows has no name for it, and ends a process on any such number.
 
 
 class _Crew:
@@ -51,7 +51,7 @@ def waiting_for(process: subprocess.Popen[bytes]) -> Iterator[None]:
     crew.processes.add(process)
     try:
         crew.raise_if_stopped()
-        with if_killed("os:kill", process.pid, _SIGKILL):
+        with if_killed("os:kill", process.pid, SIGKILL):
             yield
     finally:
         crew.processes.discard(process)
