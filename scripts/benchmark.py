@@ -138,6 +138,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    os.environ["TOSAC_CACHE"] = "off"  # for the children too, whose times must include Vela's
     pythons = find_tools({"ExecuTorch": arguments.executorch_python, "litert-torch": arguments.litert_python})
     results = Results(describe_machine())
     with tempfile.TemporaryDirectory(prefix="tosac-benchmark-") as temporary:

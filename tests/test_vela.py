@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from tosac.targets.ethos_u.vela import Vela, VelaError, _arm_config
+from tosac.targets.ethos_u.vela import Vela, VelaError, VelaFault, _arm_config
 from tosac.targets.settings import VelaOptions
 from tosac.targets.sizes import parse_size
 from tosac_schemas.errors import TosacError
@@ -145,7 +145,7 @@ def test_options_of_the_wrong_type(options):
 
 
 def test_refusal():
-    with pytest.raises(VelaError, match="refused the model: Compilation failed"):
+    with pytest.raises(VelaFault, match="refused the model: Compilation failed"):
         Vela(U55, VelaOptions()).run(MODEL[:200])
 
 
@@ -160,6 +160,27 @@ def test_crash_and_hang(monkeypatch, tmp_path, stand_in, timeout, reason):
         patched.setattr("tosac.targets.ethos_u.vela._PROGRAM", "stand_in:main")
         vela(timeout=timeout)
     assert vela().cycles > 0
+
+
+@pytest.mark.parametrize(
+    "stand_in, kind, reason",
+    [
+        ("raise RuntimeError('it is lost')", VelaFault, "it is lost"),
+        ("os.abort()", VelaFault, "crashed"),
+        ("os.kill(os.getpid(), 9)", VelaError, "crashed"),
+        ("raise KeyError('Compilation failed: [Errno 2]')", VelaError, "refused"),
+        ("raise SystemExit(2)", VelaError, "refused"),
+        ("return 1", VelaError, "refused"),
+        ("raise PermissionError('it is read-only')", TosacError, "temporary folder.*read-only"),
+    ],
+)
+def test_a_failure_is_sorted_by_its_cause_and_not_by_its_words(monkeypatch, tmp_path, stand_in, kind, reason):
+    (tmp_path / "stand_in.py").write_text(f"import os\ndef main(arguments): {stand_in}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("tosac.targets.ethos_u.vela._PROGRAM", "stand_in:main")
+    with pytest.raises(TosacError, match=reason) as failure:
+        vela()
+    assert failure.type is kind
 
 
 def test_payload_round_trip(result):

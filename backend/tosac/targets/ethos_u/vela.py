@@ -1,11 +1,16 @@
 """Run Arm's Vela compiler and read what it wrote. It runs in a child process, because it can crash or hang."""
 
 import csv
+import functools
+import hashlib
+import importlib.metadata
 import importlib.util
+import io
+import json
 import re
 import textwrap
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +20,7 @@ from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.disk import in_temporary_files, temporary_folder
 from tosac.targets.base import CompilerFault, CompilerTimeout
 from tosac.targets.boards import Board
+from tosac.targets.ethos_u import vela_cache
 from tosac.targets.ethos_u.vela_config import check_section, read_config
 from tosac.targets.settings import VelaOptions
 from tosac_schemas.errors import TosacError
@@ -24,6 +30,9 @@ from tosac_serializer.ethos_u import VelaPort, VelaRaw
 _READING = threading.Lock()  # NumPy parses headers with `ast`, which in Python 3.11 can fail in two threads at once.
 _RUNS_PER_PROCESS = 100  # Vela keeps a little memory from each run.
 _PROGRAM = "ethosu.vela.vela:main"
+_CACHE_FORMAT = 1  # Raise it when an entry, or the files that `_compile` returns, take another form.
+_LOG = "vela.log"
+_SUMMARY = "summary.csv"
 _DEFAULTS = {
     "ethos-u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
     "ethos-u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
@@ -151,85 +160,149 @@ class Vela:
     def run(self, model: bytes, extra: Sequence[str] = (), output: str = "raw", suffix: str = ".tosa") -> VelaResult:
         """`output` is "raw" or "tflite"."""
         flags = (*self._options.flags, *extra)
-        with temporary_folder("vela") as temporary, in_temporary_files():
-            folder = Path(temporary)
-            (folder / f"model{suffix}").write_bytes(model)
-            # Without its comments: Vela's own reader stops at the first letter that is not ASCII.
-            with (folder / "vela.ini").open("w", encoding="utf-8", newline="\n") as copy:
-                self._config.write(copy, space_around_delimiters=False)
-            arguments = [
-                f"model{suffix}",  # a fixed, relative name, so that no path can reach the output
-                *flags,  # before ours, because the last of a repeated flag wins
-                f"--accelerator-config={self._accelerator}",
-                f"--config={folder / 'vela.ini'}",
-                f"--system-config={self.system_config}",
-                f"--memory-mode={self.memory_mode}",
-                f"--output-format={output}",
-                "--output-dir=.",
-                "--verbose-performance",
-            ]
-            log = _execute(arguments, folder, self._options.timeout)
-            summaries = list(folder.glob("model_summary_*.csv"))
-            on_cpu = re.search(r"^CPU operators = (\d+)", log, re.MULTILINE)
-            if not summaries or not on_cpu:
-                raise VelaError(f"Vela compiled nothing. Check its extra flags: {' '.join(flags)}")
-            (summary,) = csv.DictReader(summaries[0].read_text("utf-8").splitlines())
+        model_name = f"model{suffix}"  # fixed and relative, so that no path can reach the output
+        inputs = {model_name: model, "vela.ini": self._config_file()}
+        arguments = [
+            model_name,
+            *flags,  # before ours, because the last of a repeated flag wins
+            f"--accelerator-config={self._accelerator}",
+            f"--system-config={self.system_config}",
+            f"--memory-mode={self.memory_mode}",
+            f"--output-format={output}",
+            "--output-dir=.",
+            "--verbose-performance",
+        ]
+        build = _installed_build()
+        key = _cache_key(build, inputs, arguments)
+        if files := vela_cache.load(key):
+            return self._read_result(files, extra, output)
+        files = _compile(build, inputs, arguments, self._options.timeout)
+        result = self._read_result(files, extra, output)
+        reads_another_config = any(".ini" in flag for flag in flags)  # The key would not change with that file.
+        if not reads_another_config:
+            vela_cache.store(key, files)
+        return result
 
-            def used(*memories: str) -> int:
-                return sum(round(float(summary[f"{memory}_memory_used"]) * 1024) for memory in memories)
+    def _config_file(self) -> bytes:
+        """Without its comments: Vela's own reader stops at the first letter that is not ASCII."""
+        text = io.StringIO()
+        self._config.write(text, space_around_delimiters=False)
+        return text.getvalue().encode()
 
-            raw = _read_raw(folder / "model_vela.npz") if output == "raw" else None
-            sram_bytes = used("sram")
-            if self.weights_in_sram:
-                sram_bytes += used("on_chip_flash")  # Vela books the constants there, although they share the SRAM.
-                sram_bytes += len(raw.command_stream) if raw else 0
-            return VelaResult(
-                cycles=int(float(summary["cycles_total"])),
-                seconds=float(summary["inference_time"]),
-                macs=int(float(summary["nn_macs"])),
-                sram_bytes=sram_bytes,
-                flash_bytes=used("on_chip_flash", "off_chip_flash", "dram"),
-                cpu_ops=int(on_cpu[1]),
-                system_config=self.system_config,
-                memory_mode=self.memory_mode,
-                layers=_read_layers(folder / "model_per-layer.csv"),
-                flags=extra,
-                tflite=(folder / "model_vela.tflite").read_bytes() if output == "tflite" else None,
-                raw=raw,
-            )
+    def _read_result(self, files: Mapping[str, bytes], extra: Sequence[str], output: str) -> VelaResult:
+        on_cpu = re.search(rb"^CPU operators = (\d+)", files[_LOG], re.MULTILINE)
+        if _SUMMARY not in files or not on_cpu:
+            flags = " ".join([*self._options.flags, *extra])
+            raise VelaError(f"Vela compiled nothing. Check its extra flags: {flags}")
+        (summary,) = csv.DictReader(files[_SUMMARY].decode().splitlines())
+
+        def used(*memories: str) -> int:
+            return sum(round(float(summary[f"{memory}_memory_used"]) * 1024) for memory in memories)
+
+        raw = _read_raw(files["model_vela.npz"]) if output == "raw" else None
+        sram_bytes = used("sram")
+        if self.weights_in_sram:
+            sram_bytes += used("on_chip_flash")  # Vela books the constants there, although they share the SRAM.
+            sram_bytes += len(raw.command_stream) if raw else 0
+        return VelaResult(
+            cycles=int(float(summary["cycles_total"])),
+            seconds=float(summary["inference_time"]),
+            macs=int(float(summary["nn_macs"])),
+            sram_bytes=sram_bytes,
+            flash_bytes=used("on_chip_flash", "off_chip_flash", "dram"),
+            cpu_ops=int(on_cpu[1]),
+            system_config=self.system_config,
+            memory_mode=self.memory_mode,
+            layers=_read_layers(files.get("model_per-layer.csv")),
+            flags=extra,
+            tflite=files["model_vela.tflite"] if output == "tflite" else None,
+            raw=raw,
+        )
 
 
-def _arm_config() -> Path:
+def _package_folder() -> Path:
     package = importlib.util.find_spec("ethosu") and importlib.util.find_spec("ethosu.vela")
     if not package or not package.origin:
         raise VelaError(f"Vela is not installed. Run `pip install ethos-u-vela`, or note that {_WITHOUT_VELA}.")
-    return Path(package.origin).parents[1] / "config_files" / "Arm" / "vela.ini"
+    return Path(package.origin).parents[1]
 
 
-def _execute(arguments: list[str], folder: Path, timeout: float) -> str:
+def _arm_config() -> Path:
+    return _package_folder() / "config_files" / "Arm" / "vela.ini"
+
+
+def _installed_build() -> str:
+    """Vela's version and a digest of its code, because a patched build keeps the version of its release."""
+    folder = _package_folder()
+    digest = hashlib.sha256()
+    for pattern in ("*.so", "*.pyd", "vela/*.py"):
+        for file in sorted(folder.glob(pattern)):
+            digest.update(_file_digest(file, file.stat().st_mtime_ns))
+    return f"{importlib.metadata.version('ethos-u-vela')}+{digest.hexdigest()}"
+
+
+@functools.cache
+def _file_digest(file: Path, modified: int) -> bytes:
+    """The file is read again only if its time has changed."""
+    return hashlib.sha256(file.read_bytes()).digest()
+
+
+def _cache_key(build: str, inputs: Mapping[str, bytes], arguments: Sequence[str]) -> str:
+    """A digest of all that shapes Vela's files. They are stored unread, so tosac's version does not."""
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in inputs.items()}
+    description = json.dumps([_CACHE_FORMAT, build, _PROGRAM, arguments, digests])
+    return hashlib.sha256(description.encode()).hexdigest()
+
+
+def _compile(build: str, inputs: Mapping[str, bytes], arguments: Sequence[str], timeout: float) -> dict[str, bytes]:
+    """Vela's log and the files that it wrote, by name."""
+    with temporary_folder("vela") as temporary, in_temporary_files():
+        folder = Path(temporary)
+        for name, data in inputs.items():
+            (folder / name).write_bytes(data)
+        log = _execute(build, [*arguments, f"--config={folder / 'vela.ini'}"], folder, timeout)
+        files = {_LOG: log.encode()}
+        for file in folder.glob("model_*"):
+            is_summary = file.match("model_summary_*.csv")  # Its name ends with the system's.
+            files[_SUMMARY if is_summary else file.name] = file.read_bytes()
+        return files
+
+
+def _execute(build: str, arguments: list[str], folder: Path, timeout: float) -> str:
     try:
-        with borrowed("vela", _RUNS_PER_PROCESS) as child:
+        # A child that loaded Vela before an upgrade must not answer for the new one.
+        with borrowed(f"vela {build}", _RUNS_PER_PROCESS) as child:
             code, log = child.call(_PROGRAM, arguments, folder=str(folder), timeout=timeout)
-        if not code:
-            return log
     except ChildFailed as failure:
-        if failure.timed_out:
-            raise VelaTimeout(
-                f"Vela did not finish in {timeout:g} s and was stopped. Raise its timeout, or compile a smaller model."
-            ) from None
-        if "[Errno " in str(failure) and not failure.crash:  # The only files that Vela touches are in `folder`.
-            raise OSError(str(failure)) from None
-        if failure.crash:
-            # A process is killed from outside, as for lack of memory, and no layer is to blame for that.
-            has_crashed_itself = failure.crash.startswith("crashed") and "Killed" not in failure.crash
-            raise (VelaFault if has_crashed_itself else VelaError)(
-                f"Vela {failure.crash}. Try another NPU, memory mode or version of ethos-u-vela. "
-                f"To report it to Arm, {_WITHOUT_VELA}."
-            ) from None
-        log = failure.log
-    raise (VelaFault if "Compilation failed" in log else VelaError)(
-        f"Vela refused the model: {_complaint(log)}. Check the Vela options or try another NPU; {_WITHOUT_VELA}."
-    )
+        raise _error_for(failure, timeout) from None
+    if code:
+        raise VelaError(_refusal(log))
+    return log
+
+
+def _error_for(failure: ChildFailed, timeout: float) -> Exception:
+    """A `VelaFault` only where some layer may be to blame."""
+    if failure.timed_out:
+        return VelaTimeout(
+            f"Vela did not finish in {timeout:g} s and was stopped. Raise its timeout, or compile a smaller model."
+        )
+    if failure.crash:
+        message = (
+            f"Vela {failure.crash}. Try another NPU, memory mode or version of ethos-u-vela. "
+            f"To report it to Arm, {_WITHOUT_VELA}."
+        )
+        if failure.crashed_by_itself:
+            return VelaFault(message)
+        return VelaError(message)
+    if failure.raised and issubclass(failure.raised, OSError):  # Vela writes only to the temporary folder.
+        return OSError(str(failure))
+    if failure.raised is RuntimeError:  # That is how its C++ core gives up.
+        return VelaFault(_refusal(failure.log))
+    return VelaError(_refusal(failure.log))
+
+
+def _refusal(log: str) -> str:
+    return f"Vela refused the model: {_complaint(log)}. Check the Vela options or try another NPU; {_WITHOUT_VELA}."
 
 
 def _complaint(log: str) -> str:
@@ -241,12 +314,12 @@ def _complaint(log: str) -> str:
     return textwrap.shorten("; ".join(dict.fromkeys(errors + ending)), 600).rstrip(".") or "it gave no reason"
 
 
-def _read_layers(file: Path) -> tuple[LayerEstimate, ...]:
+def _read_layers(table: bytes | None) -> tuple[LayerEstimate, ...]:
     """Each is named after its output tensor, and its `sram_bytes` is all that is in use while it runs."""
-    if not file.exists():  # nothing was scheduled
+    if table is None:  # nothing was scheduled
         return ()
     # Vela quotes nothing, so csv would split a name that has a comma. The name is the last column.
-    header, *lines = file.read_text("utf-8", errors="replace").splitlines()
+    header, *lines = table.decode(errors="replace").splitlines()
     columns = header.split(",")
     cells = (line.split(",", len(columns) - 1) for line in lines)
     rows = (dict(zip(columns, row, strict=True)) for row in cells if len(row) == len(columns))
@@ -264,8 +337,8 @@ def _read_layers(file: Path) -> tuple[LayerEstimate, ...]:
     )
 
 
-def _read_raw(file: Path) -> VelaRaw:
-    with _READING, np.load(file, allow_pickle=False) as arrays:
+def _read_raw(npz: bytes) -> VelaRaw:
+    with _READING, np.load(io.BytesIO(npz), allow_pickle=False) as arrays:
 
         def ports(side: str) -> tuple[VelaPort, ...]:
             columns = (arrays[f"{side}_{key}"].tolist() for key in ("shape", "elem_size", "offset", "region"))
