@@ -27,6 +27,13 @@ def test_a_refusal_has_the_converters_words():
         vgf._convert(b"not a flatbuffer", "a.tosa")
 
 
+def test_a_converter_that_takes_too_long_is_stopped(monkeypatch):
+    pytest.importorskip("model_converter")
+    monkeypatch.setattr(vgf, "_SECONDS", 0)
+    with pytest.raises(tosac.TosacError, match=r"did not finish a\.tosa"):
+        vgf._convert(b"", "a.tosa")
+
+
 @pytest.mark.parametrize("target, reason", [(INTEGER, r'pip install "tosac\[vgf\]"'), (U85, "has no vgf format")])
 def test_a_missing_extra_or_another_target_is_refused_before_any_work(monkeypatch, target, reason):
     monkeypatch.setitem(sys.modules, "model_converter", None)

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,18 +83,20 @@ class Bundle:
 
 
 def pack_tensors(tensors: "Mapping[str, torch.Tensor]") -> bytes:
-    """An .npz file, written by hand because NumPy's own holds the time of day."""
+    """An .npz file. Equal tensors give equal bytes."""
     import torch
 
+    arrays: dict[str, Any] = {}
+    for key, tensor in tensors.items():
+        if key in ("file", "allow_pickle"):  # np.savez takes these for its own arguments.
+            raise TosacError(f"NumPy cannot save an array named {key!r}. Rename that output, or use --json.")
+        tensor = tensor.detach().to_dense().resolve_conj().contiguous()
+        if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
+            key = f"{_RAW}{str(tensor.dtype).removeprefix('torch.')}.{key}"
+            tensor = tensor.unsqueeze(-1).view(torch.uint8)
+        arrays[key] = tensor.numpy()
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for key, tensor in tensors.items():
-            tensor = tensor.detach().to_dense().resolve_conj().contiguous()
-            if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
-                key = f"{_RAW}{str(tensor.dtype).removeprefix('torch.')}.{key}"
-                tensor = tensor.unsqueeze(-1).view(torch.uint8)
-            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
-                np.save(member, tensor.numpy(), allow_pickle=False)
+    np.savez(buffer, **arrays)
     return buffer.getvalue()
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.disk import in_temporary_files, temporary_folder
-from tosac.runtime.workers import waiting_for
 from tosac_schemas.errors import TosacError
 
 _SECONDS = 600
@@ -41,26 +40,15 @@ def _convert(tosa: bytes, name: str) -> bytes:
         with in_temporary_files():
             Path(folder, "model.tosa").write_bytes(tosa)
         try:
-            code, log = _run(command, folder)
+            done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
         except subprocess.TimeoutExpired:
             raise TosacError(f"Arm's model converter did not finish {name} in {_SECONDS} s. {advice}") from None
         except OSError as error:
             raise TosacError(f"Arm's model converter cannot be started: {error.strerror}. {advice}") from error
         result = Path(folder, "model.vgf")
         data = result.read_bytes() if result.exists() else b""
-    if code or not data:  # A host that reaps its children sees no exit code.
-        words = textwrap.shorten(log, 400).rstrip(".")
-        raise TosacError(f"Arm's model converter failed on {name}: {words or f'exit code {code}'}. {advice}")
+    if done.returncode or not data:  # A program that reaps its children sees no exit code.
+        log = (done.stderr + done.stdout).decode(errors="replace")
+        reason = textwrap.shorten(log, 400).rstrip(".") or f"exit code {done.returncode}"
+        raise TosacError(f"Arm's model converter failed on {name}: {reason}. {advice}")
     return data
-
-
-def _run(command: list[str], folder: str) -> tuple[int, str]:
-    """Its exit code, and what it printed."""
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe) as process:
-        try:
-            with waiting_for(process):
-                output, errors = process.communicate(timeout=_SECONDS)
-        finally:
-            process.kill()
-    return process.returncode, (errors + output).decode(errors="replace")
