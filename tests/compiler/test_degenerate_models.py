@@ -1,5 +1,7 @@
 """Small models in which something is dead, constant, flat or far out of scale."""
 
+import importlib.metadata
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 
 import tosac
 from judging import LITERT, MICRO, assert_right_and_whole, on_targets, shipped, worst_decibels
+from planted_faults import plant
 from toolkit import FLOAT, U55, U85, Net, build, draw, settled
 from tosac.targets.ethos_u.vela import Vela, VelaFault, VelaTimeout
 from tosac_serializer.tosa import read_tosa
@@ -185,15 +188,37 @@ def test_another_write_to_an_expanded_tensor_is_refused():
         build(model, draw((1, 4)), FLOAT)
 
 
+def test_a_layer_that_vela_fails_on_is_kept_apart(monkeypatch):
+    def crash(_):
+        raise VelaFault("Vela crashed")
+
+    model = Net(lambda layer, x: layer(x).amax(-1), nn.Linear(6, 9))
+    assert not notes_of_layers_kept_apart(assert_right_and_whole(U55, model, (1, 20, 6)))
+    plant(monkeypatch, crash)
+    assert len(notes_of_layers_kept_apart(assert_right_and_whole(U55, model, (1, 20, 6)))) == 1
+
+
+def notes_of_layers_kept_apart(compiled):
+    return [line for line in str(compiled.report).splitlines() if "kept apart" in line]
+
+
+def assert_kept_apart_on_vela_5_2(compiled):
+    """Another version may not have the fault."""
+    if importlib.metadata.version("ethos-u-vela").startswith("5.2."):
+        assert notes_of_layers_kept_apart(compiled)
+
+
 def test_a_layer_that_crashes_vela_is_kept_apart():
     spread = nn.ConvTranspose3d(12, 3, (2, 1, 2), (3, 3, 4), (2, 0, 1), (2, 2, 2))
     model = Net(lambda spread, x: F.max_pool3d(spread(x), (2, 5, 5), 4, (1, 2, 2), 2), spread)
-    assert_right_and_whole(U55, model, (1, 12, 5, 5, 5), activations="int16", floor=50)
+    compiled = assert_right_and_whole(U55, model, (1, 12, 5, 5, 5), activations="int16", floor=50)
+    assert_kept_apart_on_vela_5_2(compiled)
 
 
 def test_a_layer_that_vela_gives_up_on_is_kept_apart():
     model = Net(lambda layer, x: (lambda y: y.mT @ y)(layer(x)), nn.Conv2d(6, 6, (3, 5), 3))
-    assert_right_and_whole(U85, model, (1, 6, 12, 13), activations="int16", floor=35)
+    compiled = assert_right_and_whole(U85, model, (1, 6, 12, 13), activations="int16", floor=35)
+    assert_kept_apart_on_vela_5_2(compiled)
 
 
 def test_a_vela_that_crashes_on_anything_is_no_fault_of_a_layer(monkeypatch):

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from random_models import RandomNet
-from toolkit import U55, U85, Net, build, draw, settled
+from toolkit import U55, U85, Net, build, draw, operators, settled
 from tosac.ir.builder import Builder
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.expr import Expr
@@ -94,10 +94,14 @@ def test_halving_attention_is_exact_and_saves_sram(monkeypatch):
     assert rewritten.report.cycles <= 1.05 * plain.report.cycles
 
 
-@pytest.mark.parametrize("seed", range(200, 230))
+NOTHING_TO_REWRITE = {201, 207, 209, 210, 215, 216, 219, 220, 226, 227, 233, 234, 235, 239}
+
+
+@pytest.mark.parametrize("seed", sorted(set(range(200, 244)) - NOTHING_TO_REWRITE))
 def test_rewrites_are_exact_on_random_networks(seed, monkeypatch):
     model = RandomNet(seed)
-    with_and_without(model, draw(model.shape, count=2), (U55, U85)[seed % 2], monkeypatch)
+    rewritten, plain = with_and_without(model, draw(model.shape, count=2), (U55, U85)[seed % 2], monkeypatch)
+    assert operators(rewritten) != operators(plain), "No rewrite applies, so choose another seed."
 
 
 def convolve(function, shape):

@@ -1,6 +1,5 @@
-"""No route writes a wrong stream. Vela's real faults stand in for unknown ones, with the steering turned off."""
+"""No route writes a wrong stream. A planted fault of Vela stands in for unknown ones."""
 
-import importlib.metadata
 import json
 from dataclasses import replace
 
@@ -9,13 +8,9 @@ import torch
 from torch import nn
 
 import tosac
+from planted_faults import as_minimum, plant
 from toolkit import U55, Net, assert_whole, decibels, draw, settled
-from tosac.targets.ethos_u import vela_faults
 from tosac.targets.ethos_u.vela import Vela
-
-pytestmark = pytest.mark.skipif(
-    not importlib.metadata.version("ethos-u-vela").startswith("5.2."), reason="The tests use a fault of Vela 5.2"
-)
 
 
 class Peak(nn.Module):
@@ -45,9 +40,14 @@ def is_right(compiled):
 
 
 @pytest.fixture
-def without_fences(monkeypatch):
-    """The fault is unknown, but keeping the layer apart still mends it."""
-    monkeypatch.setattr(vela_faults, "needs_fence", lambda *_: False)
+def fusion_fault(monkeypatch):
+    """Keeping the layer apart avoids it."""
+    plant(monkeypatch, as_minimum)
+
+
+@pytest.fixture
+def layer_fault(monkeypatch):
+    plant(monkeypatch, as_minimum, even_apart=True)
 
 
 def quantized_program():
@@ -60,7 +60,7 @@ def quantized_program():
     return torch.export.export(convert_pt2e(prepared), SAMPLES[0])
 
 
-def test_another_lowering_is_tried_first(without_fences):
+def test_another_lowering_is_tried_first(fusion_fault):
     assert not is_right(compile_classifier(check=False))
     compiled = compile_classifier()
     assert_whole(compiled)
@@ -68,26 +68,26 @@ def test_another_lowering_is_tried_first(without_fences):
 
 
 @pytest.mark.parametrize("reading", [list, iter])
-def test_else_the_layer_goes_to_the_host(without_steering, reading):
+def test_else_the_layer_goes_to_the_host(layer_fault, reading):
     compiled = compile_classifier(calibration=reading(SAMPLES))
     (cause,) = compiled.report.host_ops
     assert (cause.op, cause.module) == ("aten.amax.default", "peak") and "Vela miscompiles it" in cause.reason
     assert is_right(compiled) and decibels(MODEL, compiled, SAMPLES) > 30
 
 
-def test_or_the_compile_fails_if_the_host_is_forbidden(without_steering):
+def test_or_the_compile_fails_if_the_host_is_forbidden(layer_fault):
     with pytest.raises(tosac.TosacError, match=r"(?s)forbidden.*amax.*Vela miscompiles it"):
         compile_classifier(fallback="error")
 
 
-def test_a_fault_that_the_sample_hides_is_found(without_fences):
-    """With every input alike, the maximum of the wrong slice is right too."""
+def test_a_fault_that_the_sample_hides_is_found(fusion_fault):
+    """With every input alike, the minimum is the maximum."""
     flat = [(torch.ones(1, 20, 9),), *draw((1, 20, 9))]
     compiled = tosac.compile(settled(Net(lambda peak, x: peak(x), Peak())), flat[0], target=U55, calibration=flat)
     assert "Vela miscompiled" in str(compiled.report)
 
 
-def test_to_backend(without_steering):
+def test_to_backend(layer_fault):
     compiled = tosac.to_backend(quantized_program(), tosac.Partitioner(U55))
     assert any("Vela miscompiles it" in cause.reason for cause in compiled.report.host_ops) and is_right(compiled)
 
@@ -97,13 +97,13 @@ def lowered_by_executorch():
     return exir.to_edge_transform_and_lower(quantized_program(), partitioner=[tosac.executorch.Partitioner(U55)])
 
 
-def test_executorch_gets_a_mended_stream(without_fences):
+def test_executorch_gets_a_mended_stream(fusion_fault):
     lowered = lowered_by_executorch()
     on_npu, outside = (tosac.executorch.on_host(lowered, runtime=runtime) for runtime in ("npu", "reference"))
     assert all(torch.equal(on_npu(*x), outside(*x)) for x in SAMPLES)
 
 
-def test_executorch_never_gets_a_wrong_one(without_steering):
+def test_executorch_never_gets_a_wrong_one(layer_fault):
     with pytest.raises(tosac.TosacError, match="Vela miscompiles it"):
         lowered_by_executorch()
 
@@ -111,8 +111,8 @@ def test_executorch_never_gets_a_wrong_one(without_steering):
 def test_the_tflite_container_is_checked_on_its_own(monkeypatch):
     run_vela = Vela.run
 
-    def with_other_weights_in_the_tflite(*arguments):
-        result = run_vela(*arguments)
+    def with_other_weights_in_the_tflite(*arguments, **keywords):
+        result = run_vela(*arguments, **keywords)
         if not result.tflite:
             return result
         weights = run_vela(*arguments[:2]).raw.weights
@@ -123,7 +123,7 @@ def test_the_tflite_container_is_checked_on_its_own(monkeypatch):
         tosac.compile(MODEL.embed, SAMPLES[0], target=U55, calibration=SAMPLES, formats=["tflite"])
 
 
-def test_verify_fails_for_a_miscompiled_bundle_of_the_first_release(without_steering, tmp_path):
+def test_verify_fails_for_a_miscompiled_bundle_of_the_first_release(layer_fault, tmp_path):
     compile_classifier(check=False).save(tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     del manifest["versions"], manifest["checksums"]
