@@ -14,7 +14,7 @@ from tosac.ir.evaluate import is_scalar
 from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind, keeps_channels, traits
 from tosac.passes.affine import SCORES_LOST_BELOW
-from tosac.passes.legalize import Trial, legalize
+from tosac.passes.legalize import SupportTrial, legalize
 from tosac.quantize.comparisons import mask_fills
 from tosac.quantize.masks import holding_masks, may_hold_masks
 from tosac.quantize.observe import Statistics
@@ -22,7 +22,7 @@ from tosac_schemas.graph import Graph, Op, Value
 
 
 def without_shallow_rows(
-    graph: Graph, statistics: Mapping[Value, Statistics], trial: Trial
+    graph: Graph, statistics: Mapping[Value, Statistics], trial: SupportTrial
 ) -> tuple[Graph, Mapping[Value, Statistics]]:
     """The graph, and the statistics with those of its new tensors."""
     masks = _shallow_masks(graph, statistics)
