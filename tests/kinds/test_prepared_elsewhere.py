@@ -63,6 +63,11 @@ def test_packed_sequences_of_constant_lengths(target, layer):
     assert_right_and_whole(target, Net(ragged, layer), (5, 4, 3))
 
 
+def test_packed_sequences_without_a_recurrent_layer():
+    model = Net(lambda x: rnn.pack_padded_sequence(x, (4, 2, 1)).data.tanh())
+    assert_right_and_whole(FLOAT, model, (5, 3, 2))
+
+
 def test_packed_sequences_of_run_time_lengths_are_refused():
     with pytest.raises(tosac.TosacError, match="lengths are only known at run time"):
         tosac.compile(settled(Net(ragged, nn.GRU(3, 4))), (torch.ones(3, 2, 3), torch.tensor([3, 1])), target=FLOAT)

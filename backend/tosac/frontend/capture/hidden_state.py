@@ -32,6 +32,11 @@ class HiddenState:
         written = {place.variable for place in self._probe.written}
         self._state = self._probe.state(known=written & self._fixed_buffers)
 
+    @property
+    def uses_packed_sequences(self) -> bool:
+        """Which the same calls show."""
+        return self._probe.uses_packed_sequences
+
     def expose(self) -> None:
         """Gives a buffer to each tensor of state that has none."""
         places = [place for place in self._probe.written if place.variable in self._state]

@@ -1,6 +1,5 @@
 """From a module, a file or a factory's name to a checked ExportedProgram."""
 
-import functools
 import traceback
 import zipfile
 from collections.abc import Mapping
@@ -23,7 +22,7 @@ from tosac.frontend.capture.interface import signature_of
 from tosac.frontend.capture.isolation import attributes_restored, quiet_tracing
 from tosac.frontend.capture.limits import check_model_bytes, check_sample
 from tosac.frontend.capture.named_objects import find_object
-from tosac.frontend.capture.packed_sequences import ConstantLengths
+from tosac.frontend.capture.packed_sequences import follow_lengths
 from tosac.frontend.capture.pt2_files import read_program
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
 from tosac_schemas.errors import TosacError
@@ -120,8 +119,11 @@ def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
         hidden = HiddenState(model, args, kwargs)
         hidden.expose()
         hidden.rewire()
+        if hidden.uses_packed_sequences:
+            follow_lengths(model)
         try:
-            program = _export(model, args, kwargs)
+            with attributes_restored(model):
+                program = torch.export.export(model, args, kwargs, strict=False)
         except TosacError:
             raise
         except Exception as error:
@@ -134,31 +136,6 @@ def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> E
             if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
                 table[name] = value.detach().clone()
     return program
-
-
-def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
-    """A second attempt follows the lengths of packed sequences, which slows every call down."""
-    try:
-        with attributes_restored(model):
-            program = torch.export.export(model, args, kwargs, strict=False)
-        if not any(
-            "_packed_sequence" in (name := str(node.target)) or "_padded_sequence" in name
-            for node in program.graph.nodes
-        ):
-            return program
-    except Exception as error:
-        files = (Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__))
-        if "rnn.py" not in files:
-            raise
-    forward = model.forward
-
-    @functools.wraps(forward)
-    def following_lengths(*inputs: Any, **named: Any) -> Any:
-        with ConstantLengths():
-            return forward(*inputs, **named)
-
-    vars(model)["forward"] = following_lengths
-    return torch.export.export(model, args, kwargs, strict=False)
 
 
 def _export_failure(error: Exception, examples: list[Any]) -> TosacError:

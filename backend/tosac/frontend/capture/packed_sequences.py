@@ -1,10 +1,11 @@
 """Packed sequences. Export cannot follow their lengths even where those are constants, so this mode does."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -19,6 +20,26 @@ AT_RUN_TIME = (
 )
 
 
+def handles_packed_sequences(function: Any, args: Sequence[Any]) -> bool:
+    """Whether this call of PyTorch makes, unpacks or runs on one."""
+    name = getattr(function, "__name__", "")
+    if name in _RECURRENT:  # Its second argument is either the first state or the batch's size at each step.
+        return isinstance(args[1], Tensor) and not args[1].is_floating_point()
+    return name in ("_pack_padded_sequence", "_pad_packed_sequence")
+
+
+def follow_lengths(model: nn.Module) -> None:
+    """Puts `forward` under `ConstantLengths`. That slows every call down, so it is only for models that need it."""
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def following_lengths(*args: Any, **kwargs: Any) -> Any:
+        with ConstantLengths():
+            return forward(*args, **kwargs)
+
+    vars(model)["forward"] = following_lengths
+
+
 class ConstantLengths(TorchFunctionMode):
     """Beside each traced tensor of integers that no input affects, it computes the real one."""
 
@@ -27,12 +48,13 @@ class ConstantLengths(TorchFunctionMode):
         self._known: dict[int, tuple[Tensor, Tensor]] = {}  # The traced one is kept too, so that its id stays its own.
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        name = getattr(function, "__name__", "")
+        kwargs = kwargs or {}
         if name == "_pack_padded_sequence":
             return self._pack(*args)
         if name == "_pad_packed_sequence":
             return self._unpack(*args)
-        if name in _RECURRENT and isinstance(args[1], Tensor) and not args[1].is_floating_point():
+        if handles_packed_sequences(function, args):
             return self._recur(function, *args)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if not (all(id(x) in self._known for x in tensors) if tensors else name in _FACTORIES):

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from tosac.frontend.capture.copies import call
 from tosac.frontend.capture.holders import Items, put
+from tosac.frontend.capture.packed_sequences import handles_packed_sequences
 from tosac.frontend.capture.rebinding import GET_DATA, SET_DATA
 from tosac.frontend.capture.snapshots import SavedArray, SavedTensor, Snapshot, Variable, VariablePlace, are_identical
 
@@ -31,14 +32,19 @@ CallOutcome = list[Any] | None  # the results of one call and the state that it 
 Advance = Callable[[Collection[Variable]], None]  # gives those variables later values
 
 
-class _DataWatcher(TorchFunctionMode):
+class _CallWatcher(TorchFunctionMode):
+    """Notes the calls that export cannot follow without help."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tensors: dict[int, Tensor] = {}
+        self.saw_packed_sequences = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (GET_DATA, SET_DATA):
             self.tensors[id(args[0])] = args[0]
+        if handles_packed_sequences(func, args):
+            self.saw_packed_sequences = True
         return func(*args, **(kwargs or {}))
 
 
@@ -48,7 +54,7 @@ class StateProbe:
         self._inputs = (args, kwargs)
         self._is_seeded = False
         self._adds_noise = True
-        self._watcher = _DataWatcher()
+        self._watcher = _CallWatcher()
         self.before = Snapshot(module)
         try:
             self.results = self._observe()
@@ -68,6 +74,10 @@ class StateProbe:
     def reached_through_data(self) -> Collection[int]:
         """The ids of the tensors whose `.data` the model uses."""
         return self._watcher.tensors.keys()
+
+    @property
+    def uses_packed_sequences(self) -> bool:
+        return self._watcher.saw_packed_sequences
 
     def run(self, module: nn.Module, count: int, first: int = 0) -> CallResults:
         """Up to the first call that fails, as one does when a cache is full."""
@@ -185,8 +195,8 @@ class StateProbe:
                 _disturb_values(saved, amount, generator)
         self._change_numbers(variables, lambda number, first: number + amount * (number - first))
         lengths = {saved.place: len(saved.contents) for saved in self.after_one.holders}
-        for holder, contents, place, _ in self.after_all.holders:
-            if place is None or place.variable not in variables or len(contents) <= lengths.get(place, 0):
+        for holder, contents, home, _ in self.after_all.holders:
+            if home is None or home.variable not in variables or len(contents) <= lengths.get(home, 0):
                 continue
             if isinstance(holder, Items) and holder.is_a_sequence:
                 holder.container.extend([contents[len(contents) - 1]] * min(amount, _LONGEST_DELAY))

@@ -37,35 +37,58 @@ class _Stderr:
         return getattr(self._stream, name)
 
 
+# Each hook is taken out only if it is still there: what another thread has set meanwhile stays.
+
+
 @contextmanager
-def _hooked() -> Iterator[None]:
-    make_record, stream = logging.getLogRecordFactory(), sys.stderr
-
-    def record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
-        made = make_record(*arguments, **keywords)
-        made.levelno = -1 if _is_silent() else made.levelno  # below the level of any handler
-        return made
-
+def _warnings_hooked() -> Iterator[None]:
     warnings.simplefilter("ignore", _FromASilentThread)
-    ignoring, stand_in = warnings.filters[0], stream and _Stderr(stream)
-    logging.setLogRecordFactory(record)
+    ignoring = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            warnings.filters.remove(ignoring)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _logs_hooked() -> Iterator[None]:
+    make_record = logging.getLogRecordFactory()
+
+    def make_silent_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        if _is_silent():
+            record.levelno = -1  # below the level of any handler
+        return record
+
+    logging.setLogRecordFactory(make_silent_record)
+    try:
+        yield
+    finally:
+        if logging.getLogRecordFactory() is make_silent_record:
+            logging.setLogRecordFactory(make_record)
+
+
+@contextmanager
+def _stderr_hooked() -> Iterator[None]:
+    """When it fails on control flow, torch.export prints the whole graph, and it has no switch for that."""
+    stream = sys.stderr
+    stand_in = stream and _Stderr(stream)  # A program without a console has None there.
     sys.stderr = stand_in
     try:
         yield
-    finally:  # What another thread has set meanwhile stays.
+    finally:
         if sys.stderr is stand_in:
             sys.stderr = stream
-        if logging.getLogRecordFactory() is record:
-            logging.setLogRecordFactory(make_record)
-        with suppress(ValueError):
-            warnings.filters.remove(ignoring)  # type: ignore[attr-defined]
 
 
 @contextmanager
 def silenced() -> Iterator[None]:
     with _LOCK:
         if not _silent:
-            _hooks.enter_context(_hooked())
+            _hooks.enter_context(_warnings_hooked())
+            _hooks.enter_context(_logs_hooked())
+            _hooks.enter_context(_stderr_hooked())
         _silent.append(threading.get_ident())
     try:
         yield
