@@ -38,12 +38,20 @@ def test_a_boards_memories_set_the_speed():
         build(
             board={
                 "target": "ethos-u55-128",
-                "system": {"axi0_port": "Sram", "axi1_port": "OffChipFlash", "Sram_clock_scale": scale},
+                "system": {"Sram_clock_scale": scale},
             }
         )
         for scale in (0.01, 1)
     )
     assert slow.cycles > 2 * fast.cycles
+
+
+def test_an_external_memory_needs_its_speed():
+    board = {"target": "ethos-u55-128", "system": {"axi1_port": "OffChipFlash"}}
+    with pytest.raises(tosac.TosacError, match=r"Add system\.OffChipFlash_clock_scale"):
+        build(board=board)
+    inheriting = build(board=board | {"system_config": "Ethos_U55_High_End_Embedded"})
+    assert inheriting.cycles == build(board={"target": "ethos-u55-128"}).cycles
 
 
 def test_an_option_wins_over_the_board():

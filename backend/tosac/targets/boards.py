@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from tosac.targets.ethos_u.vela_config import SYSTEM_KEYS, fault_in_setting
+from tosac.targets.ethos_u.vela_config import SYSTEM_KEYS, external_clock_scales, fault_in_setting
 from tosac.targets.sizes import parse_size
 from tosac_schemas.errors import TosacError, did_you_mean
 
@@ -42,6 +42,21 @@ class Board(BaseModel):
                 raise ValueError("give clock_mhz in place of core_clock")
             if fault := fault_in_setting(key, str(value), SYSTEM_KEYS):
                 raise ValueError(f"{key} cannot be {value!r}. {fault}")
+        return system
+
+    @field_validator("system")
+    @classmethod
+    def _has_its_memories_speeds(
+        cls, system: dict[str, str | int | float], info: ValidationInfo
+    ) -> dict[str, str | int | float]:
+        """The estimate would be for the memory of Arm's reference system, which the board did not ask for."""
+        if info.data.get("system_config"):
+            return system
+        for key in external_clock_scales(system):
+            if key not in system:
+                raise ValueError(
+                    f"it names a memory without its speed. Add system.{key}, or a system_config that has it"
+                )
         return system
 
 

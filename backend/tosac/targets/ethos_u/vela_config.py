@@ -3,7 +3,7 @@
 import configparser
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from tosac_schemas.errors import TosacError, did_you_mean
@@ -126,10 +126,15 @@ def _check_system(config: Config, lineage: list[str], file: str) -> None:
                 f"In {file}, [{lineage[0]}] has {key}, but neither AXI port is {memory}, so Vela would ignore it."
                 f"{did_you_mean(key, lacking, 0)}"
             )
-    external = [f"{memory}_clock_scale" for memory in attached if memory in ("Dram", "OffChipFlash")]
-    for key in ("core_clock", *external):
+    for key in ("core_clock", *external_clock_scales(settings)):
         if key not in settings:
             raise TosacError(f"In {file}, [{lineage[0]}] has no {key}, and Vela would estimate with 1. Add it.")
+
+
+def external_clock_scales(settings: Mapping[str, object]) -> list[str]:
+    """The keys for the speed of each external memory that these settings put on an AXI port."""
+    attached = [settings.get(port) for port in _PORTS]
+    return [f"{memory}_clock_scale" for memory in attached if memory in ("Dram", "OffChipFlash")]
 
 
 def _nearest(name: str, known: Collection[str]) -> str:
