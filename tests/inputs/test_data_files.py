@@ -3,11 +3,12 @@
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import soundfile
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torch import nn
 
 import tosac
@@ -52,6 +53,25 @@ def test_a_recording_is_cut_into_frames(tmp_path, name, subtype):
     assert np.array_equal(read(tmp_path, 1, 2, 16)[0], SOUND.reshape(4, 16, 2).swapaxes(1, 2))
     assert np.array_equal(read(tmp_path, 1, 64, 2, dtype=torch.int16)[0][0], SOUND * 32768)
     assert np.array_equal(read(tmp_path, 1, 50, 2)[0].reshape(-1, 2), np.pad(SOUND, ((0, 36), (0, 0))))
+
+
+@pytest.mark.parametrize(
+    "name, container",
+    [("a.au", "AU"), ("a.caf", "CAF"), ("a.w64", "W64"), ("a.sph", "NIST"), ("a.bwf", "WAV"), ("a", "WAV")],
+)
+def test_a_recording_is_known_by_its_contents(tmp_path, name, container):
+    soundfile.write(tmp_path / name, SOUND, 8000, "PCM_16", format=container)
+    soundfile.write(tmp_path / "matrix.mat", SOUND, 8000, format="MAT5")
+    (tmp_path / "noise.au").write_bytes(SIGNALS.tobytes())
+    for data in (tmp_path, tmp_path / name):
+        assert np.array_equal(read(data, 1, 64, 2)[0], SOUND[None])
+
+
+def test_an_image_is_known_by_its_contents(tmp_path):
+    for name, container in {"a": "PNG", "b.jpg_large": "JPEG", "c.mpo": "JPEG", "preview.dng": "TIFF"}.items():
+        Image.new("L", (4, 4), 255).save(tmp_path / name, container)
+    samples, remarks = read(tmp_path, 1, 1, 2, 2)
+    assert np.array_equal(samples, np.ones((3, 1, 2, 2))) and remarks.endswith(": preview.dng.")
 
 
 def test_channels_and_rates_that_do_not_fit(tmp_path):
@@ -125,6 +145,7 @@ def test_long_arrays():
         ("# logger 2\n" + CLEAN.replace("z\n", "z\ng,-,hPa\n").replace("998\n", "998\n# paused\nx,y,z\n"), "ascii"),
         ('"' + EUROPEAN.strip().replace(";", '", "').replace("\n", '"\n"') + '"', "ascii"),
         (CLEAN.replace("x,y,z", "0,1,2"), "ascii"),
+        (CLEAN.replace("-1", "\N{MINUS SIGN}1").replace("-5", "\N{EN DASH}5"), "utf-8"),
         ("".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())), "ascii"),
     ],
 )
@@ -142,6 +163,12 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path, text, encoding):
         (CLEAN.replace("0.125,-1.5,1013.25", "NaN,NaN,NaN"), "Line 2 .* 'NaN' in x"),
         (CLEAN.partition("\n")[2].replace("0.125", "#N/A"), "Line 1 .* '#N/A'"),
         (CLEAN.replace("998", "998 hPa"), "Line 3 .* '998 hPa' in z"),
+        ("x,y,z\n1,2,9.8 m/s2\n4,5,9.7 m/s2", "Line 2 .* '9.8 m/s2' in z"),
+        ("x;y;z\n1;2;1 200,5\n4;5;1 300,5", "Line 2 .* '1 200,5' in z"),
+        (CLEAN.replace("998", "9_98"), "Line 3 .* '9_98' in z"),
+        (CLEAN.replace("998", "1e999"), "Line 3 .* '1e999' in z"),
+        ("x,y,z\n1,2,3\n4,5,(6)\n7,8,(9)", r"Line 2 .* '3' in z, but line 3 has '\(6\)'"),
+        ("x,y,z\n1,2,3-\n4,5,6-", "Line 2 .* '3-' in z"),
         (CLEAN + "4,5", "Line 6 .* '' in z"),
         (CLEAN.replace("0.25", "0,25"), "Line 3 .* 4 cells"),
         (EUROPEAN.replace("998", "1.998"), "both 0,125 on line 2 and 1.998 on line 3"),
@@ -155,6 +182,32 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path, text, encoding):
 def test_a_doubtful_table_is_refused_with_the_cause(tmp_path, text, reason):
     (tmp_path / "log.csv").write_text(text)
     with pytest.raises(tosac.TosacError, match=reason):
+        read(tmp_path, 1, 3)
+
+
+@pytest.mark.parametrize(
+    "date",
+    [
+        "2024-01-02T10:00:01Z",
+        "31.12.2024",
+        "1/2/24",
+        "2 Jan 2024",
+        "3-Jan",
+        "9:05 PM",
+        "2024\u5e741\u67082\u65e5",
+        "20240102_1000",
+    ],
+)
+def test_a_date_in_any_spelling_is_left_out(tmp_path, date):
+    header, *rows = CLEAN.splitlines()
+    (tmp_path / "log.csv").write_text("\n".join([f"when,{header}", *(f"{date},{row}" for row in rows)]), "utf-8")
+    samples, remarks = read(tmp_path, 1, 3)
+    assert np.array_equal(samples, np.float32(TABLE)) and "left out: when" in remarks
+
+
+def test_a_table_that_is_not_text(tmp_path):
+    (tmp_path / "log.csv").write_bytes(np.random.default_rng(0).bytes(4000))
+    with pytest.raises(tosac.TosacError, match="not text"):
         read(tmp_path, 1, 3)
 
 
@@ -192,15 +245,16 @@ def test_image_formats(tmp_path, suffix):
     np.testing.assert_allclose(read(tmp_path, 1, 3, 2, 2)[0][:, :, 0, 0], [[1, 0, 0.2]], atol=1e-6)
 
 
+def chunk(body):
+    return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+
 def test_every_bit_of_a_deep_image_counts(tmp_path):
     levels = np.array([[1, 300], [4095, 65535]], np.uint16)
     for name in ("a.png", "b.tif", "c.pgm"):
         Image.fromarray(levels).save(tmp_path / name)
     Image.fromarray(np.float32(levels / 65535)).save(tmp_path / "d.tif")
     np.testing.assert_allclose(read(tmp_path, 1, 3, 2, 2)[0] * 65535, np.tile(levels, (4, 3, 1, 1)), rtol=1e-5)
-
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
     colour = np.stack([levels, levels.T, levels // 3], -1)  # which Pillow cannot write
     rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in colour))
@@ -211,6 +265,26 @@ def test_every_bit_of_a_deep_image_counts(tmp_path):
         Image.fromarray(unscaled).save(tmp_path / "d.tif")
         with pytest.raises(tosac.TosacError, match=r"d\.tif has .* scale is unknown"):
             read(tmp_path, 1, 1, 2, 2)
+
+
+def test_deep_colour_is_upright_in_every_layout(tmp_path):
+    colour = np.random.default_rng(0).integers(0, 65536, (2, 5, 3), np.uint16)
+    (tmp_path / "a.tif").write_bytes(imagecodecs.tiff_encode(colour, photometric="rgb", compression="lzw"))
+    planes = np.ascontiguousarray(colour.transpose(2, 0, 1))
+    (tmp_path / "b.tif").write_bytes(
+        imagecodecs.tiff_encode(planes, photometric="rgb", planarconfig="separate", compression="lzw")
+    )
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    sideways = imagecodecs.png_encode(np.rot90(colour).copy())
+    header_end = 33
+    (tmp_path / "c.png").write_bytes(
+        sideways[:header_end] + chunk(b"eXIf" + exif.tobytes()[6:]) + sideways[header_end:]
+    )
+    np.testing.assert_allclose(read(tmp_path, 1, 2, 5, 3)[0] * 65535, [colour] * 3, rtol=1e-5)
+
+    (tmp_path / "d.png").write_bytes(imagecodecs.png_encode(colour[..., :2].copy()))
+    np.testing.assert_allclose(read(tmp_path / "d.png", 1, 2, 5, 4)[0][0] * 65535, colour[..., [0, 0, 0, 1]], rtol=1e-5)
 
 
 def test_every_page_is_read_and_a_damaged_exif_block_is_no_matter(tmp_path):
@@ -339,6 +413,25 @@ def test_names_without_a_latin_letter_keep_their_order(tmp_path):
     log = save_log(tmp_path / "log.csv", "\u6e7f\u5ea6,\u6e29\u5ea6", SIGNALS[:, :2])
     with pytest.raises(tosac.TosacError, match="order"):
         read(log, 1, 2, columns=("\u6e29\u5ea6", "\u6e7f\u5ea6"))
+
+
+@pytest.mark.parametrize(
+    "names, encoding, known_from",
+    [
+        ("T (\u00b0C),H\u00f6he", "cp1252", "utf-8"),
+        ("\u0422\u0435\u043c\u043f,\u0425\u043e\u0434", "cp1251", "utf-8"),
+        ("\u6e7f\u5ea6,\u6e29\u5ea6", "utf-16-le", "utf-8-sig"),
+        ("\u6e7f\u5ea6,\u6e29\u5ea6", "cp932", "cp932"),
+    ],
+)
+def test_names_match_across_encodings_but_not_across_columns(tmp_path, names, encoding, known_from):
+    def log(name, header, encoding):
+        return save_log(tmp_path / name, header, SIGNALS[:, :2], encoding=encoding)
+
+    first = log("a.csv", names, known_from)
+    assert np.array_equal(read([first, log("b.csv", names, encoding)], 1, 2)[0], np.tile(SIGNALS[:, :2], (2, 1)))
+    with pytest.raises(tosac.TosacError, match="order"):
+        read([first, log("b.csv", ",".join(names.split(",")[::-1]), encoding)], 1, 2)
 
 
 def fill(folder, names):

@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
+import tosac
+from toolkit import INTEGER, Net
 from tosac.data.reading import Reading
 from tosac.data.samples import count_samples, iter_samples
 from tosac.ir.signature import InputSignature, InputTensor
@@ -138,6 +140,19 @@ def test_mistakes(data, reason):
 def test_an_attention_mask_may_hold_minus_infinity():
     mask = torch.full((4, 4), -torch.inf).triu(1)
     assert next(iter_samples([mask], taking(mask=(4, 4))))[0].equal(mask)
+
+
+def test_a_mask_may_hold_a_bias_too():
+    generator = torch.Generator().manual_seed(0)
+    steps = torch.arange(8.0)
+    mask = -0.5 * (steps[:, None] - steps).abs() + torch.full((8, 8), -torch.inf).triu(1)
+    samples = [(torch.randn(1, 8, 8, generator=generator), mask[None]) for _ in range(8)]
+    attention = Net(lambda x, mask: (x @ x.mT / 8 + mask).softmax(-1) @ x)
+    compiled = tosac.compile(attention, samples[0], target=INTEGER, calibration=samples)
+    assert (compiled(*samples[0]) - attention(*samples[0])).abs().max() < 0.1
+    assert compiled.verify(samples).samples == 8
+    with pytest.raises(TosacError, match="sample 0 holds minus infinity in input 1"):
+        tosac.compile(Net(torch.matmul), samples[0], target=INTEGER, calibration=samples)
 
 
 def test_integers_are_converted_only_without_loss():

@@ -85,7 +85,10 @@ def _check_names(names: tuple[str, ...], place: str, reading: Reading) -> None:
         if not known or (names and _is_numbering(known)):
             reading.columns = names
         return
-    if len(names) == len(known) and all(map(_is_same, names, known)):
+    plain_names = list(map(_plain, names))
+    plain_known = list(map(_plain, known))
+    is_reordered = plain_names != plain_known and sorted(plain_names) == sorted(plain_known)
+    if len(names) == len(known) and all(map(_is_same, names, known)) and not is_reordered:
         return
     if len(names) == len(known) and all(any(_is_same(name, each) for each in known) for name in names):
         raise TosacError(

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tosac.data.image_files import image_formats, read_images
-from tosac.data.recordings import AUDIO_SUFFIXES, read_recording
+from tosac.data.formats import DataKind, kind_of
+from tosac.data.image_files import read_images
+from tosac.data.recordings import read_recording
 from tosac.data.tables import read_table
 from tosac.frontend.capture.limits import check_data_bytes
 from tosac.frontend.capture.silence import silenced
 from tosac_schemas.errors import TosacError, is_out_of_memory
-
-ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 
 
 def read_file(file: Path) -> Any:
@@ -22,11 +21,15 @@ def read_file(file: Path) -> Any:
     try:
         if suffix != ".npy":
             check_data_bytes(file, file.stat().st_size)
-        if suffix in ARRAY_SUFFIXES:
-            return _read_arrays(file, suffix)
-        if suffix in AUDIO_SUFFIXES:
-            return read_recording(file)
-        return read_images(file) if suffix in image_formats() else read_table(file)
+        match kind_of(file):
+            case DataKind.ARRAYS:
+                return _read_arrays(file, suffix)
+            case DataKind.IMAGES:
+                return read_images(file)
+            case DataKind.RECORDINGS:
+                return read_recording(file)
+            case _:
+                return read_table(file)
     except OSError as error:
         raise TosacError(f"Cannot read {file}: {error.strerror or error}.") from error
 

@@ -5,13 +5,10 @@ from pathlib import Path
 
 from natsort import natsorted
 
-from tosac.data.files import ARRAY_SUFFIXES
-from tosac.data.image_files import image_formats
-from tosac.data.kinds import KINDS, choose_samples
+from tosac.data.formats import KINDS, kind_of
+from tosac.data.kinds import choose_samples
 from tosac.data.reading import Reading
-from tosac.data.recordings import AUDIO_SUFFIXES
 from tosac.data.series import listed
-from tosac.data.tables import TABLE_SUFFIXES
 from tosac.ir.signature import InputTensor
 from tosac.runtime.disk import as_path
 from tosac_schemas.errors import TosacError
@@ -25,8 +22,8 @@ def find_files(path: Path, inputs: Sequence[InputTensor], reading: Reading) -> l
         raise TosacError(f"There is no file or folder {path}. Check the path to the data.")
     advice = f"Give a file, or a folder of files, with {KINDS}."
     if not path.is_dir():
-        suffixes = (*ARRAY_SUFFIXES, *image_formats(), *AUDIO_SUFFIXES, *TABLE_SUFFIXES, ".txt")
-        if not path.is_file() or path.suffix.lower() not in suffixes:
+        is_named_text = path.suffix.lower() == ".txt"  # In a folder it would more likely be notes or labels.
+        if not path.is_file() or not (is_named_text or kind_of(path)):
             raise TosacError(f"Found no data in {path}. {advice}")
         return [path]
     every = sorted(_walk(path, {path.resolve()}))

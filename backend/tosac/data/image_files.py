@@ -2,28 +2,45 @@
 
 import functools
 import math
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 
+from tosac.data.deep_colour import read_deep_colour
 from tosac.frontend.capture.silence import silenced
 from tosac_schemas.errors import TosacError, is_out_of_memory
+from tosac_schemas.graph import Array
 
-LOW_BYTES, WHITE = "tosac_low_bytes", "tosac_white"  # keys of an image's `info`
+# Keys of an image's `info`.
+DEEP_PLANES = "tosac_deep_planes"  # red, green, blue and any alpha, as images of 16 bits
+WHITE = "tosac_white"
+
 # Pillow only recognizes these, or for EPS runs the file as a program.
 _UNREAD = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 _ONE_PICTURE = ("MPO", "PSD")  # Their other frames are previews, depth maps or layers.
-_BITS_PER_SAMPLE, _SAMPLE_FORMAT, _SIGNED = 258, 339, 2  # as TIFF numbers them
+_SIGNED = 2  # TIFF's sample format
 
 
 @functools.cache
-def image_formats() -> dict[str, str]:
-    """By suffix."""
-    known = Image.registered_extensions() | {".mpo": "JPEG"}
-    return {suffix: name for suffix, name in known.items() if name in Image.OPEN and name not in _UNREAD}
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in _UNREAD]
+
+
+@functools.cache
+def image_suffixes() -> set[str]:
+    return {suffix for suffix, name in Image.registered_extensions().items() if name in _formats()}
+
+
+def is_image(file: Path) -> bool:
+    """Whatever its suffix. Any bytes may pass for a format that has no signature, so those do not count."""
+    with_signatures = [name for name in _formats() if Image.OPEN[name][1]]
+    with suppress(Exception), silenced(), Image.open(file, formats=with_signatures):
+        return True
+    return False
 
 
 def read_images(file: Path) -> Iterator[Image.Image]:
@@ -31,7 +48,7 @@ def read_images(file: Path) -> Iterator[Image.Image]:
     try:
         with file.open("rb") as stream:
             with silenced():
-                image = Image.open(stream, formats=[name for name in Image.ID if name not in _UNREAD])
+                image = Image.open(stream, formats=_formats())
                 count = 1 if image.format in _ONE_PICTURE else getattr(image, "n_frames", 1)
             for index in range(count):
                 with silenced():
@@ -51,15 +68,25 @@ def read_images(file: Path) -> Iterator[Image.Image]:
 def _picture(image: Image.Image, file: Path, index: int) -> Image.Image:
     if index:
         image.seek(index)
-    low_bytes = _low_bytes(file, index) if image.format in ("PNG", "TIFF") and _has_deep_colour(image) else None
+    deep_colour = read_deep_colour(image, file)
+    if deep_colour is not None:
+        planes = _upright_planes(deep_colour, image)  # before loading, at which a TIFF forgets its orientation
+        picture = upright(image)
+        picture.info[DEEP_PLANES] = planes
+        return picture
     picture = upright(image)
-    if low_bytes:
-        picture.info[LOW_BYTES] = low_bytes
     if picture.mode.startswith("I"):
-        tags = getattr(image, "tag_v2", {})
-        is_signed = _SIGNED in tags.get(_SAMPLE_FORMAT, ())
-        picture.info[WHITE] = math.inf if is_signed else 2 ** tags.get(_BITS_PER_SAMPLE, (16,))[0] - 1
+        picture.info[WHITE] = _white(image)
     return picture
+
+
+def _white(image: Image.Image) -> float:
+    """Of a grey image of integers."""
+    tags = getattr(image, "tag_v2", {})
+    if _SIGNED in tags.get(Tag.SampleFormat, ()):
+        return math.inf
+    bits: int = tags.get(Tag.BitsPerSample, (16,))[0]
+    return (1 << bits) - 1
 
 
 def upright(image: Image.Image) -> Image.Image:
@@ -69,23 +96,9 @@ def upright(image: Image.Image) -> Image.Image:
     return image.copy()
 
 
-def _has_deep_colour(image: Image.Image) -> bool:
-    tiles = getattr(image, "tile", ())
-    return bool(tiles) and all(re.fullmatch("RGB[AX]?;16[BLN]", _raw_mode(tile[3])) for tile in tiles)
-
-
-def _raw_mode(arguments: object) -> str:
-    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
-
-
-def _low_bytes(file: Path, index: int) -> Image.Image:
-    """Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one."""
-    with Image.open(file) as image:
-        image.seek(index)
-        for number, tile in enumerate(image.tile):
-            mode = _raw_mode(tile.args)
-            swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
-            image.tile[number] = tile._replace(
-                args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
-            )
-        return upright(image)
+def _upright_planes(pixels: Array, image: Image.Image) -> list[Image.Image]:
+    planes = [Image.fromarray(pixels[..., channel]) for channel in range(pixels.shape[-1])]
+    with suppress(Exception):  # It has no orientation, or a damaged EXIF block.
+        for plane in planes:
+            plane.getexif()[Tag.Orientation] = image.getexif()[Tag.Orientation]
+    return [upright(plane) for plane in planes]

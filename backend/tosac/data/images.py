@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from tosac.data.image_files import LOW_BYTES, WHITE, upright
+from tosac.data.image_files import DEEP_PLANES, WHITE, upright
 from tosac.frontend.capture.normalization import PerChannel, normalization
 from tosac.ir.arrays import dtype_name
 from tosac.ir.signature import InputTensor
@@ -54,13 +54,12 @@ def image_to_array(
 
 def _fine_levels(image: Image.Image, channels: int, place: str) -> list[Array] | None:
     """Each channel from 0 to 255 with fractions, if it has more than eight bits. convert() would clip those."""
-    if LOW_BYTES in image.info:
-        high, low = (np.asarray(each.convert("RGBA"), np.float32) for each in (image, image.info[LOW_BYTES]))
-        red, green, blue, alpha = np.moveaxis(high * 256 + low, -1, 0) / 257
-        return [0.299 * red + 0.587 * green + 0.114 * blue] if channels == 1 else [red, green, blue, alpha][:channels]
+    if DEEP_PLANES in image.info:
+        return _colour_levels(image.info[DEEP_PLANES], channels)
     if image.mode != "F" and not image.mode.startswith("I"):
         return None
-    values, white = np.asarray(image), 1 if image.mode == "F" else image.info.get(WHITE, 65535)
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else image.info.get(WHITE, 65535)
     if white > 65535 or not 0 <= values.min() <= values.max() <= white:
         raise TosacError(
             f"{place} has {'float' if image.mode == 'F' else 'signed or 32-bit'} pixels from {values.min():g} to "
@@ -68,3 +67,11 @@ def _fine_levels(image: Image.Image, channels: int, place: str) -> list[Array] |
         )
     grey = values.astype(np.float32) * (255 / white)
     return [grey, grey, grey, np.full_like(grey, 255)][:channels]
+
+
+def _colour_levels(planes: list[Image.Image], channels: int) -> list[Array]:
+    red, green, blue, *alpha = (np.asarray(plane, np.float32) / 257 for plane in planes)
+    if channels == 1:
+        return [0.299 * red + 0.587 * green + 0.114 * blue]  # as Pillow weighs them
+    opaque = np.full_like(red, 255)
+    return [red, green, blue, *alpha, opaque][:channels]

@@ -2,29 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tosac.data.files import ARRAY_SUFFIXES
-from tosac.data.image_files import image_formats
+from tosac.data.formats import KINDS, UNREAD_IMAGES, UNREAD_SERIES, DataKind, kind_of
 from tosac.data.images import could_be_image
 from tosac.data.reading import Reading
-from tosac.data.recordings import AUDIO_SUFFIXES
 from tosac.data.series import listed, long_axes
-from tosac.data.tables import TABLE_SUFFIXES
 from tosac.ir.signature import InputTensor
 from tosac_schemas.errors import TosacError
 
-KINDS = "arrays (.npy, .npz, .pt), images, recordings (.wav, .flac) or tables (.csv, .tsv)"
 _ABOUT_THE_DATA = re.compile(r"((train|val|test)[-_ ]?)?(labels?|classes|annotations?|meta(data)?)|readme|notes", re.I)
-# Data too, but not read from a folder. A stray file that can be read must not stand in for them.
-_UNREAD_SERIES = re.compile(r"\.(txt|dat|log|bin|raw|xlsx?|ods|parquet|feather|jsonl?|mat|h5|hdf5|edf|m4a|aac|wma|pcm)")
-_UNREAD_IMAGES = re.compile(r"\.(hei[cf]|dng|cr[23]|nef|arw|dcm)")
 
 
-class _Kind(NamedTuple):
-    name: str
+class _FilesOfAKind(NamedTuple):
+    name: DataKind
     files: list[Path]
     suits_the_inputs: bool
     can_be_prepared: bool  # with the options that were given
@@ -32,8 +25,9 @@ class _Kind(NamedTuple):
 
 def choose_samples(folder: Path, files: Sequence[Path], inputs: Sequence[InputTensor], reading: Reading) -> list[Path]:
     """Those of the one kind that the model can take, or none if no file is data. `inputs` are without the states."""
-    kinds = _kinds([file for file in files if not _is_about_the_data(file)], inputs, reading)
-    kinds = kinds or _kinds(files, inputs, reading)
+    every = {file: kind_of(file) for file in files}
+    possible_samples = {file: kind for file, kind in every.items() if not _is_about_the_data(file, kind)}
+    kinds = _kinds(possible_samples, inputs, reading) or _kinds(every, inputs, reading)
     if not kinds:
         return []
     suitable = [kind for kind in kinds if kind.suits_the_inputs]
@@ -48,32 +42,34 @@ def choose_samples(folder: Path, files: Sequence[Path], inputs: Sequence[InputTe
             f"{folder} holds {found}, and each could be the model's samples. "
             "Put the samples into a folder of their own, or give a list of their paths."
         )
-    _check_unread(folder, rivals[0], files, inputs)
+    _check_unread(folder, rivals[0], list(possible_samples), inputs)
     return rivals[0].files
 
 
-def _kinds(files: Sequence[Path], inputs: Sequence[InputTensor], reading: Reading) -> list[_Kind]:
-    def having(suffixes: Collection[str]) -> list[Path]:
-        return [file for file in files if file.suffix.lower() in suffixes]
+def _kinds(
+    files: Mapping[Path, DataKind | None], inputs: Sequence[InputTensor], reading: Reading
+) -> list[_FilesOfAKind]:
+    def having(wanted: DataKind) -> list[Path]:
+        return [file for file, kind in files.items() if kind is wanted]
 
-    arrays = having(ARRAY_SUFFIXES)
-    images = having(image_formats())
-    recordings = having(AUDIO_SUFFIXES)
+    arrays = having(DataKind.ARRAYS)
+    images = having(DataKind.IMAGES)
+    recordings = having(DataKind.RECORDINGS)
     others = {name for file in (*arrays, *images, *recordings) for name in (file.name, file.stem)}
     others = {name for name in others if not name.isdecimal()}
-    tables = [table for table in having(TABLE_SUFFIXES) if not _lists_any(table, others)]
+    tables = [table for table in having(DataKind.TABLES) if not _lists_any(table, others)]
     knows_images = any(map(reading.knows_images_for, inputs))
     kinds = [
-        _Kind("arrays", arrays, True, True),
-        _Kind("images", images, any(map(could_be_image, inputs)), knows_images),
-        _Kind("recordings", recordings, _takes_a_series(inputs), reading.sample_rate is not None),
-        _Kind("tables", tables, _takes_a_series(inputs), True),
+        _FilesOfAKind(DataKind.ARRAYS, arrays, True, True),
+        _FilesOfAKind(DataKind.IMAGES, images, any(map(could_be_image, inputs)), knows_images),
+        _FilesOfAKind(DataKind.RECORDINGS, recordings, _takes_a_series(inputs), reading.sample_rate is not None),
+        _FilesOfAKind(DataKind.TABLES, tables, _takes_a_series(inputs), True),
     ]
     return [kind for kind in kinds if kind.files]
 
 
-def _is_about_the_data(file: Path) -> bool:
-    is_a_picture_or_a_sound = file.suffix.lower() in (*image_formats(), *AUDIO_SUFFIXES)
+def _is_about_the_data(file: Path, kind: DataKind | None) -> bool:
+    is_a_picture_or_a_sound = kind in (DataKind.IMAGES, DataKind.RECORDINGS)
     return bool(_ABOUT_THE_DATA.fullmatch(file.stem)) and not is_a_picture_or_a_sound
 
 
@@ -95,17 +91,14 @@ def _lists_any(table: Path, names: set[str]) -> bool:
     return 2 * len(cells & names) >= len(rows) > 0
 
 
-def _check_unread(folder: Path, chosen: _Kind, files: Sequence[Path], inputs: Sequence[InputTensor]) -> None:
-    if chosen.name == "arrays":  # They have the input's exact shape, so they were made for it.
+def _check_unread(folder: Path, chosen: _FilesOfAKind, files: Sequence[Path], inputs: Sequence[InputTensor]) -> None:
+    """A stray file that can be read must not stand in for data that cannot."""
+    if chosen.name is DataKind.ARRAYS:  # They have the input's exact shape, so they were made for it.
         return
-    could_be_charts = chosen.name == "images" and all(len(wanted.shape) < 4 for wanted in inputs)
+    could_be_charts = chosen.name is DataKind.IMAGES and all(len(wanted.shape) < 4 for wanted in inputs)
     # Labels often lie beside each sample, under its name. So does a chart of each log.
     stems = set() if could_be_charts else {file.stem for file in chosen.files}
-    unread = [
-        file
-        for file in files
-        if file.stem not in stems and not _is_about_the_data(file) and _is_unread_data(file, inputs)
-    ]
+    unread = [file for file in files if file.stem not in stems and _is_unread_data(file, inputs)]
     for suffix, count in Counter(file.suffix.lower() for file in unread).items():
         if count > len(chosen.files) or (could_be_charts and count == len(chosen.files)):
             raise TosacError(
@@ -115,9 +108,9 @@ def _check_unread(folder: Path, chosen: _Kind, files: Sequence[Path], inputs: Se
 
 
 def _is_unread_data(file: Path, inputs: Sequence[InputTensor]) -> bool:
-    if _UNREAD_SERIES.fullmatch(file.suffix.lower()):
+    if file.suffix.lower() in UNREAD_SERIES:
         return _takes_a_series(inputs)
-    return bool(_UNREAD_IMAGES.fullmatch(file.suffix.lower())) and any(map(could_be_image, inputs))
+    return file.suffix.lower() in UNREAD_IMAGES and any(map(could_be_image, inputs))
 
 
 def _names(files: Sequence[Path]) -> str:

@@ -11,8 +11,18 @@ from tosac.frontend.capture.limits import check_data_bytes
 from tosac.ir.signature import InputTensor
 from tosac_schemas.errors import TosacError
 
-AUDIO_SUFFIXES = (".wav", ".wave", ".flac", ".aif", ".aiff", ".ogg", ".opus", ".mp3")
 _KILOHERTZ_RATIO = 500  # of 8000 Hz to a rate of 16, which can only have meant kHz
+
+
+def is_recording(file: Path) -> bool:
+    """Whether libsndfile knows its header. Given the name too, it would take any bytes in an .au file for sound."""
+    import soundfile
+
+    try:
+        with file.open("rb") as stream, soundfile.SoundFile(stream):
+            return True
+    except (soundfile.LibsndfileError, OSError):
+        return False
 
 
 def read_recording(file: Path) -> Series:

@@ -19,7 +19,10 @@ class _SavedSamples:
     """The first pass writes each sample to a file, as all of them together may not fit in memory."""
 
     def __init__(self, samples: Iterable[Sample], folder: str) -> None:
-        self._fresh, self._folder, self._count, self._bytes = iter(samples), folder, 0, 0
+        self._fresh = iter(samples)
+        self._folder = folder
+        self._count = 0
+        self._bytes = 0
         self._is_complete = True
 
     def __iter__(self) -> Iterator[Sample]:
@@ -40,7 +43,8 @@ class _SavedSamples:
                     torch.save(tuple(tensor.clone() for tensor in sample), saved)  # a view would save its whole batch
                     with in_temporary_files():
                         file.write_bytes(saved.getbuffer())
-                    self._count, self._bytes = self._count + 1, self._bytes + sum(tensor.nbytes for tensor in sample)
+                    self._count += 1
+                    self._bytes += sum(tensor.nbytes for tensor in sample)
                 else:
                     self._is_complete = False
                 yield sample

@@ -11,15 +11,15 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from tosac.data.data_frames import from_data_frame, is_data_frame
 from tosac.data.files import read_file
 from tosac.data.folders import find_files
+from tosac.data.formats import DataKind, kind_of
 from tosac.data.frames import Cutter
-from tosac.data.image_files import image_formats
 from tosac.data.images import could_be_image, image_to_array
 from tosac.data.items import batched_shape, fits, pick_inputs
 from tosac.data.reading import Reading
 from tosac.data.series import Series, long_array
-from tosac.data.tables import from_data_frame, is_data_frame
 from tosac.frontend.capture.isolation import with_private_randomness
 from tosac.frontend.capture.normalization import FORMULA
 from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
@@ -39,7 +39,8 @@ def iter_samples(data: Any, signature: InputSignature, reading: Reading | None =
     reading = reading or Reading()
     items = _in_frames(_items(data, signature, reading), signature, reading)
     rows = (row for place, item in items for row in _rows(item, place, signature, reading))
-    size, is_empty = _batch_size(signature), True
+    size = _batch_size(signature)
+    is_empty = True
     while batch := list(itertools.islice(rows, size)):
         is_empty = False
         columns = zip(*itertools.islice(itertools.cycle(batch), size), strict=True)
@@ -55,10 +56,12 @@ def count_samples(data: Any, signature: InputSignature, reading: Reading | None 
             rows = len(data.sampler) if data.batch_size else len(data)  # type: ignore[arg-type]
         elif isinstance(data, str | Path):
             files = _files(data, signature, reading or Reading(warns=False))
-            suffix = files[0].suffix.lower()
-            if suffix != ".npy" and suffix not in image_formats():  # these would have to be read whole
+            if files[0].suffix.lower() == ".npy":
+                rows = len(files) * _count_rows(read_file(files[0]), signature)
+            elif kind_of(files[0]) is DataKind.IMAGES:
+                rows = len(files)
+            else:  # They would have to be read whole.
                 return None
-            rows = len(files) * (_count_rows(read_file(files[0]), signature) if suffix == ".npy" else 1)
         elif is_data_frame(data):
             return None
         elif _is_one_item(data, signature):
@@ -215,10 +218,15 @@ def _rows(item: Any, place: str, signature: InputSignature, reading: Reading) ->
     counts = [len(column) for column in columns]
     if len(set(counts)) > 1:
         raise TosacError(f"The inputs in {place} have different batch sizes, {counts}. Give as many of each.")
+    may_be_a_mask = len(_fed(signature, reading)) > 1
     for index, parts in enumerate(zip(*columns, strict=True)):
         where = f"row {index} of {place}" if counts[0] > 1 else place
-        pairs = zip(parts, signature.tensors, strict=True)
-        yield tuple(_converted(as_reals(part, reading.grids.get(each.name)), each, where) for part, each in pairs)
+        tensors = []
+        for part, wanted in zip(parts, signature.tensors, strict=True):
+            tensor = _converted(as_reals(part, reading.grids.get(wanted.name)), wanted, where)
+            _check_is_finite(tensor, wanted, where, may_be_a_mask)
+            tensors.append(tensor)
+        yield tuple(tensors)
 
 
 def _check_image_input(wanted: InputTensor, signature: InputSignature, place: str, reading: Reading) -> None:
@@ -263,10 +271,17 @@ def _converted(array: Any, wanted: InputTensor, place: str) -> torch.Tensor:
         return given.to(wanted.dtype)
     if not (given.is_floating_point() or given.is_complex()) and given.dtype != torch.bool:
         raise TosacError(f"{mismatch}, so its scale is unknown. Convert it as in training, such as with x / 255.")
-    tensor = given.to(wanted.dtype)
-    if not tensor.sum().isfinite() and not tensor.isfinite().all():
-        is_attention_mask = ((tensor == 0) | (tensor == -math.inf)).all()
-        if not is_attention_mask:
-            fault = "NaN" if tensor.isnan().any() else "infinity"
-            raise TosacError(f"The input {wanted.name} holds {fault} in {place}. Repair or remove that sample.")
-    return tensor
+    return given.to(wanted.dtype)
+
+
+def _check_is_finite(tensor: torch.Tensor, wanted: InputTensor, place: str, may_be_a_mask: bool) -> None:
+    """A mask holds minus infinity, and may add a bias elsewhere. Calibration checks that the model takes it so."""
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.sum().isfinite():
+        return
+    is_hidden = tensor == -math.inf
+    if tensor.isfinite().all() or (is_hidden | (tensor == 0)).all():
+        return
+    if may_be_a_mask and (is_hidden | tensor.isfinite()).all():
+        return
+    fault = "NaN" if tensor.isnan().any() else "infinity"
+    raise TosacError(f"The input {wanted.name} holds {fault} in {place}. Repair or remove that sample.")

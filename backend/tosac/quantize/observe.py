@@ -156,7 +156,10 @@ class Observer:
         self._averaged = {op.inputs[0] for op in graph.ops if traits(op).has_weights or op.kind == Kind.SOFTMAX}
         self._scores = {op.inputs[0] for op in graph.ops if op.kind == Kind.ATTEND} & self.statistics.keys()
         self._logits = {op.inputs[0] for op in graph.ops if op.kind == Kind.SOFTMAX} & self.statistics.keys()
-        self._evaluate, self._also, self._count = Evaluator(graph), also, 0
+        self._unmaskable_inputs = [index for index, value in enumerate(graph.inputs) if value not in maskable]
+        self._evaluate = Evaluator(graph)
+        self._also = also
+        self._count = 0
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         try:
@@ -165,8 +168,20 @@ class Observer:
             raise TosacError(
                 f"Calibration sample {self._count} holds an index out of the model's range: {error}"
             ) from None
+        self._check_infinities(inputs, outputs)
         self._count += 1
         return outputs
+
+    def _check_infinities(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Minus infinity belongs in a mask. Elsewhere, as the logarithm of silence, it spoils the results."""
+        for index in self._unmaskable_inputs:
+            if not (inputs[index] == -torch.inf).any():
+                continue
+            if any((output.isnan() | (output == torch.inf)).any() for output in outputs):
+                raise TosacError(
+                    f"Calibration sample {self._count} holds minus infinity in input {index}, which the model does "
+                    "not use as a mask. Repair or remove that sample."
+                )
 
     def _watch(self, value: Value, tensor: Tensor) -> None:
         self._also(value, tensor)

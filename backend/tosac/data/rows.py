@@ -1,0 +1,71 @@
+"""Split a text file into rows of cells."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tosac.data.cells import is_number
+from tosac_schemas.errors import TosacError
+
+# A header is too little text to tell code pages apart, and they all spell numbers alike. So one stands for all.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_SEPARATORS = "\t;|, "
+_HEAD_ROWS = 200  # from which a table's form is taken
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def numeric_columns(self) -> tuple[int, ...]:
+        return tuple(column for column, cell in enumerate(self.cells) if is_number(cell))
+
+    def at(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def read_lines(file: Path) -> list[str]:
+    import chardet
+
+    data = file.read_bytes()
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
+    if encoding is None:
+        raise TosacError(f"{file} is damaged or not text. Save it again as CSV in UTF-8.")
+    return io.StringIO(data.decode(encoding, "replace"), newline="").readlines()
+
+
+def is_comment(line: str) -> bool:
+    return line[:1] == "#" and line[1:2].isspace()
+
+
+def split_rows(lines: Sequence[str], separator: str) -> Iterator[Row]:
+    """Without empty rows, comments, and empty cells at their ends."""
+    # A comment becomes an empty line, so that the others keep their numbers.
+    uncommented = ("" if is_comment(line) else line.lstrip(" ") for line in lines)
+    reader = csv.reader(uncommented, delimiter=separator, skipinitialspace=True)
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield Row(reader.line_num, cells)
+
+
+def first_rows(lines: Sequence[str], separator: str) -> list[Row]:
+    return list(itertools.islice(split_rows(lines, separator), _HEAD_ROWS))
+
+
+def find_separator(lines: Sequence[str]) -> str:
+    """The one that gives the most numbers, and of those the fewest cells. `csv.Sniffer` splits at decimal commas."""
+
+    def merit(separator: str) -> tuple[int, int]:
+        rows = first_rows(lines, separator)
+        numbers = sum(len(row.numeric_columns) for row in rows)
+        cells = sum(len(row.cells) for row in rows)
+        return numbers, -cells
+
+    return max(_SEPARATORS, key=merit)
