@@ -16,11 +16,11 @@ _AGAIN = "Compile the model again, into an empty folder."
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class _Record(BaseModel):
+class _ManifestEntry(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
 
-class Port(_Record):
+class Port(_ManifestEntry):
     """The stored tensor is `pytorch_tensor.permute(dim_order)`, and real = (stored - zero_point) * scale."""
 
     name: str
@@ -61,7 +61,7 @@ class Port(_Record):
         return self
 
 
-class LayerEstimate(_Record):
+class LayerEstimate(_ManifestEntry):
     name: str
     op: str
     node: str
@@ -75,7 +75,7 @@ class LayerEstimate(_Record):
     advice: str = ""
 
 
-class Estimate(_Record):
+class Estimate(_ManifestEntry):
     """Vela's figures for one partition. They are estimates, not measurements."""
 
     cycles: int
@@ -97,7 +97,7 @@ class Estimate(_Record):
         return self.axi_ports == (0, 0, 0) and not self.weights_in_flash
 
 
-class Candidate(_Record):
+class Candidate(_ManifestEntry):
     """One form of a partition with one set of flags, as Vela judged it."""
 
     name: str
@@ -106,7 +106,7 @@ class Candidate(_Record):
     chosen: bool
 
 
-class Partition(_Record):
+class Partition(_ManifestEntry):
     files: dict[str, str]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -117,7 +117,7 @@ class Partition(_Record):
     arena_bytes: int | None = None  # TFLite Micro's
 
 
-class Memory(_Record):
+class Memory(_ManifestEntry):
     """What the whole model needs on the device. `sram_bytes` is the sum of the next three."""
 
     sram_bytes: NonNegativeInt
@@ -131,7 +131,7 @@ class Memory(_Record):
     stand_in: str = ""  # what the figures were taken from, if the device's own compiler gave none
 
 
-class HostOp(_Record):
+class HostOp(_ManifestEntry):
     """A node that stays on the host for a reason of its own."""
 
     op: str
@@ -142,7 +142,7 @@ class HostOp(_Record):
     node: str = ""
 
 
-class Step(_Record):
+class Step(_ManifestEntry):
     """Runs a partition or an ATen call. Inputs and outputs are numbers of slots."""
 
     inputs: tuple[NonNegativeInt, ...]
@@ -151,7 +151,7 @@ class Step(_Record):
     call: dict[str, Any] | None = None
 
 
-class State(_Record):
+class State(_ManifestEntry):
     """`input` is the slot that holds the state, and `output` indexes the program's outputs."""
 
     name: str
@@ -160,7 +160,7 @@ class State(_Record):
     initial: str  # a key of the constants
 
 
-class FileGrid(_Record):
+class FileGrid(_ManifestEntry):
     """How a quantized model file stores an input or an output: real = (stored - zero_point) * scale."""
 
     dtype: Literal["int8", "uint8", "int16"]
@@ -168,7 +168,7 @@ class FileGrid(_Record):
     zero_point: Annotated[int, Field(gt=-(1 << 16), lt=1 << 16)]
 
 
-class Program(_Record):
+class Program(_ManifestEntry):
     """The whole model. Its flattened inputs fill the first slots."""
 
     signature: dict[str, Any]
@@ -188,7 +188,7 @@ class Program(_Record):
     output_grids: dict[int, FileGrid] = {}  # by place, for what such a call returns
 
 
-class Method(_Record):
+class Method(_ManifestEntry):
     """One of several entry points. States of one name, in any of their programs, are one state."""
 
     partitions: tuple[NonNegativeInt, ...]  # Its program numbers them by their places in this list.
@@ -201,12 +201,12 @@ class Method(_Record):
     sqnr_db: dict[str, float] = {}
 
 
-class Checksum(_Record):
+class Checksum(_ManifestEntry):
     size: NonNegativeInt
     sha256: str
 
 
-class Manifest(_Record):
+class Manifest(_ManifestEntry):
     format_version: int = 1
     target: str
     board: str | None = None

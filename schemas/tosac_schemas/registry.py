@@ -8,7 +8,7 @@ from tosac_schemas.errors import TosacError
 
 Key = TypeVar("Key", bound=Hashable)
 Entry = TypeVar("Entry")
-Function = TypeVar("Function", bound=Callable[..., object])
+RegisteredFunction = TypeVar("RegisteredFunction", bound=Callable[..., object])
 
 
 class RegistryError(TosacError, ValueError):
@@ -32,10 +32,10 @@ class Registry(Mapping[Key, Entry]):
                     raise RegistryError(f"a {self._what} is already registered for {key}")
             self._entries.update(added)
 
-    def entry(self, *keys: Key) -> Callable[[Function], Function]:
+    def entry(self, *keys: Key) -> Callable[[RegisteredFunction], RegisteredFunction]:
         """`add`, as a decorator."""
 
-        def register(function: Function) -> Function:
+        def register(function: RegisteredFunction) -> RegisteredFunction:
             self.add(keys, cast(Entry, function))
             return function
 

@@ -12,7 +12,7 @@ from tosac_schemas.tosa import make_op
 from tosac_serializer import tosa_format as fmt
 from tosac_serializer.flatbuffer import Reader, Table, Writer
 
-Member = TypeVar("Member")
+EnumMember = TypeVar("EnumMember")
 
 _IDENTIFIER = "TOSA"
 _MAIN = "main"
@@ -192,13 +192,13 @@ def _main_block(data: bytes) -> Table:
     return blocks[0]
 
 
-def _look_up(known: dict[str, Member], name: str) -> Member:
+def _look_up(known: dict[str, EnumMember], name: str) -> EnumMember:
     if name not in known:
         raise TosacError(f"the file uses {name!r} without defining it first")
     return known[name]
 
 
-def _member(members: Sequence[Member], code: int, what: str) -> Member:
+def _member(members: Sequence[EnumMember], code: int, what: str) -> EnumMember:
     if not 1 <= code <= len(members):
         raise TosacError(f"the file has {what} number {code}, which is not supported")
     return members[code - 1]

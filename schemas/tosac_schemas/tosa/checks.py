@@ -7,7 +7,7 @@ from tosac_schemas.errors import TosaValueError
 from tosac_schemas.graph import DType, Shape, Value
 from tosac_schemas.specification import PROFILES, Level, TosaSpecification
 
-Key = TypeVar("Key")
+Supported = TypeVar("Supported")
 
 ALL_SPECS = TosaSpecification.all_versions_and_profiles()
 INT_SPECS = [spec for spec in ALL_SPECS if spec.support_integer()]
@@ -38,7 +38,7 @@ def level() -> Level:
     return TosaSpecification.current().level
 
 
-def check_type(key: Key, table: Mapping[Key, str], what: str = "type") -> None:
+def check_type(key: Supported, table: Mapping[Supported, str], what: str = "type") -> None:
     spec, feature = TosaSpecification.current(), table.get(key)
     if feature is None:
         allowed = ", ".join(_show(other) for other, needed in table.items() if _has(spec, needed))

@@ -8,8 +8,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from tosac_schemas.registry import Registry, RegistryError
 
-Entry = TypeVar("Entry")
-Function = TypeVar("Function", bound=Callable[..., Any])
+Registered = TypeVar("Registered")
+RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
 
 # A key is one overload, "aten.add.Tensor", or all of an operator's, "aten.add".
@@ -19,7 +19,7 @@ COMPLEX_RULES: Registry[str, Callable[..., Any]] = Registry("complex rule")  # i
 DECOMPOSITIONS: Registry[str, Callable[..., Any]] = Registry("decomposition")  # the user's, in PyTorch operators
 
 
-def rule(names: str, table: Registry[str, Callable[..., Any]] = RULES) -> Callable[[Function], Function]:
+def rule(names: str, table: Registry[str, Callable[..., Any]] = RULES) -> Callable[[RuleFunction], RuleFunction]:
     """Register a rule for ATen operators, named with spaces between them.
 
     It gets the schema's arguments, with `Expr`s for tensors, and keyword-only ones only where they are not the default.
@@ -32,7 +32,7 @@ def rule(names: str, table: Registry[str, Callable[..., Any]] = RULES) -> Callab
 
 def register_decomposition(
     op: OpOverload | OpOverloadPacket | Iterable[OpOverload | OpOverloadPacket],
-) -> Callable[[Function], Function]:
+) -> Callable[[RuleFunction], RuleFunction]:
     """Register a function that computes `op` with other PyTorch operators. It takes the operator's arguments.
 
     It takes the place of tosac's own rule, which still serves where the function calls `op` itself. Registering a
@@ -44,7 +44,7 @@ def register_decomposition(
         if not isinstance(each, OpOverload | OpOverloadPacket):
             raise RegistryError(f"{each!r} is not an operator; pass one such as torch.ops.aten.erfinv.default")
 
-    def register(function: Function) -> Function:
+    def register(function: RuleFunction) -> RuleFunction:
         for name in map(str, ops):
             if any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for key in DECOMPOSITIONS):
                 raise RegistryError(f"a decomposition is already registered for {name}")
@@ -54,7 +54,7 @@ def register_decomposition(
     return register
 
 
-def registered(table: Mapping[str, Entry], op: OpOverload) -> Entry | None:
+def registered(table: Mapping[str, Registered], op: OpOverload) -> Registered | None:
     return table.get(str(op)) or table.get(str(op.overloadpacket))
 
 
