@@ -113,3 +113,9 @@ def test_the_length_of_a_quiet_row(name, activations, gains, target):
     step = function(samples[0][0]).max() / (32767 if activations == "int16" else 127)
     assert_whole(compiled)
     torch.testing.assert_close(compiled.on("reference")(x), function(x), rtol=0.02, atol=3 * step.item())
+
+
+@pytest.mark.parametrize("target", [MICRO, LITERT])
+@pytest.mark.parametrize(("activations", "gains"), [("int8", [1, 0.2, 0.1]), ("int16", [1, 0.01, 2e-3])])
+def test_a_quiet_row_over_its_peak(activations, gains, target):
+    assert_whole(check(lambda x: x / x.abs().amax(-1, True), dense(64), target, activations, gains))

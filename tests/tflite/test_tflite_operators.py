@@ -35,7 +35,7 @@ CASES = {
         lambda x: (x.exp(), x.log(), x.sqrt(), x.sin(), x.cos(), 1 / x, x**1.5), POSITIVE, but="micro-int16 neutron"
     ),
     "gelu": case(lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), x.erf()), ROWS, but="micro-int16 neutron"),
-    "divide": case(torch.div, POSITIVE, OTHER, but="micro-int16 neutron"),
+    "divide": case(torch.div, POSITIVE, OTHER, but="neutron"),
     "compare_numbers": case(lambda x: (x > 0.5, x >= 1.5, x < -1.5, x <= 2.5, x == 0), LEVELS.float(), but="neutron"),
     "compare_tensors": case(lambda a, b: (a > b, a <= b), LEVELS.float(), OTHER_LEVELS * 2 + 0.5, but="neutron"),
     "where": case(lambda a, b: torch.where(a > 0.5, a, b) + (a < 1.5), LEVELS.float(), ROWS, but="neutron"),

@@ -25,6 +25,8 @@ from tosac_schemas.graph import Array, DType, Op, Quant, TensorType, Value, cons
 _LARGEST_GAIN = 2.0**14  # of one change of grid
 _LARGEST_SCALED_SUM = 2.0**29  # steps, which leaves room in 32 bits for a bias and for the multiplier's shift
 _LARGEST_LITERT_RESULT = 32000  # steps. Its fast int8 kernels narrow to 16 bits before they clamp.
+_LEAST_FACTOR = 64  # so that rounding it to a whole number changes little
+_LARGEST_FACTOR = 65535  # of an int16 value, within 32 bits
 _FINEST_INPUT = 2.0**-24  # of the kernels that take an exponential
 _COARSEST_INT16_INPUT = 4.99  # beyond which they overflow 32 bits
 
@@ -116,6 +118,26 @@ def _add_or_multiply(b: TfliteBuilder, op: Op, *operands: Value) -> Value:
     tensor = next(x for x in operands if x.type.quant)
     x, y = (each if each.type.quant else exactly(each.data.item(), tensor) for each in operands)
     return arithmetic(b, op.kind.upper(), op.output.type, x, y)
+
+
+@lowers(Kind.DIV, quantized=True)
+def _divide(b: TfliteBuilder, op: Op, x: Value, y: Value) -> Value:
+    """In int32. A reciprocal's calibrated range would not hold that of a divisor smaller than any in the samples."""
+    require(x.type.quant and y.type.quant, "TFLite has no quantized DIV with a number")
+    result = op.output.type
+    step = scale_of(finer(result) if result.dtype is DType.INT8 else result)
+    ratio = scale_of(x.type) / scale_of(y.type)
+    # Two whole factors, whose quotient brings the result's step near `step`, but not below it.
+    below = min(math.ceil(_LEAST_FACTOR * step / ratio), _LARGEST_FACTOR // 2)
+    above = min(math.floor(below * ratio / step), _LARGEST_FACTOR)
+    require(above, "the scale of its result is out of all proportion to its operands'")
+    dividends = binary(b, "MUL", as_int32(b, x, -zero_of(x.type)), above)
+    divisors = as_int32(b, y, -zero_of(y.type))
+    is_zero = b.elementwise("EQUAL", TensorType(y.shape, DType.BOOL), divisors, b.scalar(0, divisors))
+    divisors = binary(b, "MUL", binary(b, "ADD", divisors, as_int32(b, is_zero)), below)
+    quotients = b.elementwise("DIV", TensorType(result.shape, DType.INT32), dividends, divisors)
+    quotients = binary(b, "MAXIMUM", binary(b, "MINIMUM", quotients, 32767), -32768)
+    return convert(b, b.emit("CAST", in_int16(result, ratio * below / above), quotients), result)
 
 
 @lowers(Kind.MAXIMUM, Kind.MINIMUM, quantized=True)
