@@ -71,3 +71,19 @@ def test_a_hidden_row_in_a_decomposed_program(target):
 
 def test_a_mask_keeps_its_infinities_for_an_attention_on_the_cpu():
     check("summed", NEUTRON)
+
+
+@pytest.mark.parametrize("target", [U55, U85, MICRO])
+@pytest.mark.parametrize("is_boolean", [False, True])
+def test_a_hidden_row_whose_nan_the_model_replaces(is_boolean, target):
+    def by_hand(q, k, v, x):
+        scores = q @ k.mT / 4
+        return (scores.masked_fill(x, -math.inf) if is_boolean else scores + x).softmax(-1).nan_to_num(0) @ v
+
+    if target == MICRO:
+        pytest.importorskip("tflite_micro")
+    seen, later = (FUTURE, HIDDEN) if is_boolean else (mask(FUTURE), mask(HIDDEN))
+    samples = draw(HEADS, HEADS, lambda: torch.rand(HEADS) + 1, seen.clone)
+    compiled = build(Net(by_hand).eval(), samples, target)
+    sample = (*samples[0][:3], later)
+    torch.testing.assert_close(compiled.on("reference")(*sample), by_hand(*sample), atol=0.2, rtol=0)

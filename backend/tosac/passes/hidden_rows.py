@@ -35,6 +35,24 @@ def compare_masks_alone(new: Rebuilder, op: Op) -> Expr | None:
     return binary(Kind(op.kind), new[masks[0]].reduce(Kind.AMAX, axes), -np.inf).broadcast(op.output.shape)
 
 
+@as_pass
+def find_hidden_rows(new: Rebuilder, op: Op) -> Expr | None:
+    """A model may test a softmax for NaN, which no integer holds. It is NaN where a row is all minus infinity."""
+    if op.kind != Kind.EQ or op.inputs[0] is not op.inputs[1]:
+        return None
+    views = []
+    source = new.makers.get(op.inputs[0])
+    while source and source.kind == Kind.VIEW:
+        views.append(source)
+        source = new.makers.get(source.inputs[0])
+    if not source or source.kind != Kind.SOFTMAX:
+        return None
+    is_a_number = (new[source.inputs[0]].reduce(Kind.AMAX, [-1]) > -np.inf).broadcast(source.output.shape)
+    for view in reversed(views):
+        is_a_number = new.view(is_a_number, **view.attrs)
+    return is_a_number
+
+
 def _is_a_product(value: Value, makers: Mapping[Value, Op]) -> bool:
     op = makers.get(value)
     if op and (op.kind == Kind.VIEW or (op.kind in (Kind.MUL, Kind.DIV) and is_scalar(op.inputs[1]))):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tosac.passes import affine
 from tosac.passes.chains import merge_chains
 from tosac.passes.floats import round_in_float
-from tosac.passes.hidden_rows import compare_masks_alone
+from tosac.passes.hidden_rows import compare_masks_alone, find_hidden_rows
 from tosac.passes.magnitudes import find_magnitudes
 from tosac.passes.norms import find_gains, find_norms
 from tosac.passes.peepholes import (
@@ -38,6 +38,7 @@ def simplify(
         None if quantized else round_in_float,
         share_duplicates,  # before any pass that counts a tensor's readers
         apply_peepholes,
+        in_integers(find_hidden_rows),
         in_integers(compare_masks_alone),
         in_integers(find_norms),  # while their arithmetic is as the model wrote it
         in_integers(functools.partial(find_magnitudes, takes=takes)),  # those that are not part of a norm
