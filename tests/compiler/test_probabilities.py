@@ -60,6 +60,7 @@ HEADS = {
     "sigmoid": torch.sigmoid,
     "hardsigmoid": F.hardsigmoid,
     "by_tanh": lambda z: ((z / 2).tanh() + 1) / 2,
+    "log_sigmoid": lambda z: F.logsigmoid(z).exp(),
     "by_exp": lambda z: 1 / (1 + (-z).exp()),
     "softmax": lambda z: against_background(z).softmax(1)[:, 1:],
     "log_softmax": lambda z: against_background(z).log_softmax(1).exp()[:, 1:],
@@ -74,6 +75,10 @@ HEADS = {
     "resized": lambda z: F.interpolate(z, scale_factor=2.0, mode="bilinear").sigmoid(),
     "ensemble": lambda z: (z.sigmoid() + z.flip(3).sigmoid()) / 2,
     "peaks": peaks,
+    "attention_pooling": lambda z: (z.sigmoid().flatten(2) * z.flatten(2).softmax(2)).sum(2),
+    "linear_pooling": lambda z: ((p := z.sigmoid().flatten(2)) * p).sum(2) / (p.sum(2) + 1e-7),
+    "pooling_by_class": lambda z: (z.sigmoid() * (w := z.softmax(1).clamp(1e-7, 1))).sum(3) / w.sum(3),
+    "threshold_of_logits": lambda z: (z > 0).flatten(2).any(2).float(),
     "threshold": lambda z: (z.sigmoid() * z.flip(3).sigmoid() > 0.5).float(),
 }
 
@@ -238,3 +243,16 @@ def test_a_softmax_that_is_too_long_for_the_target_reaches_one(target, width, cl
         return torch.cat([z, z[:, :1].expand(1, classes) * 0.01], 1).softmax(1)
 
     assert_reaches_one(Net(head, classifier()), NOTHING, target, activations=width)
+
+
+@pytest.mark.parametrize("target", [U55, MICRO])
+def test_a_probability_that_is_rounded_to_a_byte_reaches_255(target):
+    model = Net(lambda layer, x: (layer(x).sigmoid() * 255).round().to(torch.uint8), classifier())
+    assert_reaches_one(model, NOTHING, target, lambda y: y / 255)
+
+
+@pytest.mark.parametrize("target", [U55, MICRO])
+def test_attention_pooling_over_many_frames_keeps_its_small_terms(target):
+    model = Net(lambda scores, attention: (scores.sigmoid() * attention.softmax(-1)).sum(-1)).eval()
+    samples = draw(lambda: torch.randn(4, 100) - 2, (4, 100))
+    assert decibels(model, build(model, samples, target), samples) > 30

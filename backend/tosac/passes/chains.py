@@ -12,6 +12,8 @@ from tosac.ir.expr import Expr
 from tosac.ir.primitives import Kind, traits
 from tosac_schemas.graph import Graph, Op, Origin, Value
 
+_LONG_CHAIN = 8  # as in `round` or `softplus`. Its steps would each be rounded, and each saturate beyond calibration.
+
 
 def merge_chains(graph: Graph, worth_merging: Callable[[Graph], bool]) -> Graph:
     roots: dict[Value, Value] = {}  # for each link of a chain, the float tensor that it is a function of
@@ -24,6 +26,9 @@ def merge_chains(graph: Graph, worth_merging: Callable[[Graph], bool]) -> Graph:
     position = {op: index for index, op in enumerate(graph.ops)}
     links = {producers[value] for value in roots}
     needed = {value for value in roots if value.dtype.is_float and not links.issuperset(readers[value])}
+    for op in links:
+        if op.kind == Kind.CAST and op.output.dtype.is_integer and not links.issuperset(readers[op.output]):
+            needed.update(value for value in op.inputs if value in roots and value.dtype.is_float)  # as by `round`
 
     def chain_to(end: Value, stops: set[Value]) -> Graph:
         ops, starts, pending = {producers[end]}, dict[Value, None](), list(producers[end].inputs)
@@ -43,7 +48,7 @@ def merge_chains(graph: Graph, worth_merging: Callable[[Graph], bool]) -> Graph:
             return None
         body = chain_to(op.output, needed)  # start from a link that is computed anyway, if one will do
         body = body if len(body.inputs) == 1 else chain_to(op.output, set())
-        if len(body.ops) < 2 or not worth_merging(body):
+        if len(body.ops) < 2 or not (len(body.ops) >= _LONG_CHAIN or worth_merging(body)):
             return None
         new.origin = functools.reduce(Origin.absorbing, (link.origin for link in body.ops))
         return new[body.inputs[0]].op(Kind.MAP, body=body, like=op.output.type)

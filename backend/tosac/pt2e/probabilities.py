@@ -46,7 +46,8 @@ class _Widener:
         covered = self._for_logits(values, seen, width)
         if width is DType.INT8 and seen.high < _FLAT_PEAK and any(map(self._is_a_softmax, values)):
             return covered
-        bounds = {value: self.probabilities.ranges[value] for value in values if value in self.probabilities.ranges}
+        widened = self.probabilities.ranges.keys() - self.probabilities.pooling  # Those would need 16 bits.
+        bounds = {value: self.probabilities.ranges[value] for value in values if value in widened}
         for each in bounds.values():
             covered |= each
         step = scale_of(TensorType((), width, grid_for(covered, width)))

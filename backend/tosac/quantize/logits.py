@@ -17,6 +17,7 @@ from tosac_schemas.graph import Array, DType, Graph, Op, Value
 
 # Logits that have other readers too are not coarsened further than this. No classifier's are so close to zero.
 MOST_COARSENING = {DType.INT8: 16, DType.INT16: 1024}
+_BEYOND_A_THRESHOLD = 1 / 16  # of the range
 _LEAST_GAIN = 1 / 16  # of the greatest. A channel that is all but switched off must not set the range of the others.
 
 
@@ -29,7 +30,7 @@ class Logits:
 def find_logits(
     graph: Graph, sources: Collection[Value], statistics: Mapping[Value, Statistics], width: DType
 ) -> Logits:
-    """`sources` are the results of the sigmoids and softmaxes."""
+    """`sources` are the results of the sigmoids, softmaxes and thresholds."""
     found = Logits()
     if not sources:
         return found
@@ -43,6 +44,8 @@ def find_logits(
             found.ranges[total] = Range(0, 2)  # as when two classes tie
             found.ranges[logarithm] = Range(0, math.log(2))
             found.readers.update((op, makers[logarithm], makers.get(op.inputs[0], op)))
+        elif op.outputs[0] in sources and op.kind in (Kind.GT, Kind.GE):
+            wishes += _for_a_threshold(op, statistics)
         elif op.outputs[0] in sources:
             wishes += [(value, _for_a_source(op, statistics.get(value), width)) for value in _variables(op)]
         for result in found.ranges.keys() & op.outputs:
@@ -67,6 +70,18 @@ def _for_a_source(op: Op, seen: Statistics | None, width: DType) -> Range:
     saturation = saturation_of(op)
     assert saturation
     return saturation.operands_for(saturation.ends, width)
+
+
+def _for_a_threshold(op: Op, statistics: Mapping[Value, Statistics]) -> Iterator[tuple[Value, Range]]:
+    """If all that calibration saw lay on one side of it, the other side needs some levels too."""
+    (threshold,) = (value.data.item() for value in op.inputs if value.is_constant)
+    (value,) = _variables(op)
+    if value not in statistics or abs(threshold) > -MASK_BELOW:
+        return
+    minus_low, high = statistics[value].peaks.max(1).tolist()
+    if not -minus_low <= threshold <= high:
+        margin = _BEYOND_A_THRESHOLD * max(minus_low, high, abs(threshold))
+        yield value, Range(threshold - margin, threshold + margin)
 
 
 def _for_a_softmax(seen: Statistics | None, width: DType) -> Range:

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tosac.ir.evaluate import apply, results_of, scalar_function
+from tosac.ir.evaluate import apply, is_scalar, results_of, scalar_function
 from tosac.ir.grids import Range
 from tosac.ir.primitives import Kind, Role, traits
 from tosac.passes.softmaxes import parts_of_a_log_softmax
 from tosac.quantize.intervals import only_averages
 from tosac.quantize.saturation import is_monotonic, is_real_function, saturation_of
+from tosac.quantize.weighted_means import weighted_mean
 from tosac_schemas.graph import DType, Graph, Op, Value
 
 LEAST_STEPS = 32  # from 0 to 1. With fewer, a score is lost.
@@ -45,7 +46,10 @@ class Probabilities:
     ranges: Mapping[Value, Range] = field(default_factory=dict)  # what each must cover
     masks: Mapping[Value, Tensor] = field(default_factory=dict)  # the elements that need it
     mixed: Collection[Value] = ()  # those that hold other things too, such as boxes
-    sources: Collection[Value] = ()  # the results of the sigmoids, softmaxes and log-softmaxes themselves
+    sources: Collection[
+        Value
+    ] = ()  # the results of the sigmoids, softmaxes and log-softmaxes themselves, and of thresholds
+    pooling: Collection[Value] = ()  # the results of the steps of weighted means, whose terms are too small for int8
 
 
 class _ElementBounds(NamedTuple):
@@ -95,7 +99,21 @@ def find_probabilities(graph: Graph, tied: Sequence[tuple[Value, Value]] = ()) -
     sources.update(op.outputs[0] for op in deciders if is_softmax(op) or is_host_sigmoid(op))
     makers = graph.producers()
     sources.update(op.output for op in ops if op.outputs[0] not in inner and parts_of_a_log_softmax(op, makers))
-    return Probabilities(ranges, masks, mixed, sources)
+    sources.update(op.output for op in _returned_thresholds(graph, returned))
+    pooling = {op.output for end, steps in trace.means.items() if end in masks for op in steps}
+    return Probabilities(ranges, masks, mixed, sources, pooling)
+
+
+def _returned_thresholds(graph: Graph, returned: Collection[Value]) -> Iterator[Op]:
+    """Such as `logits > 0`, where its truth values are the model's answer."""
+    answers = set(returned)
+    for op in reversed(graph.ops):
+        if op.kind == Kind.HOST or op.output not in answers:
+            continue
+        if op.kind in (Kind.GT, Kind.GE) and op.inputs[0].dtype.is_float and any(map(is_scalar, op.inputs)):
+            yield op
+        elif traits(op).moves_data or not op.inputs[0].dtype.is_float:
+            answers.update(op.inputs)
 
 
 def is_softmax(op: Op) -> bool:
@@ -150,7 +168,7 @@ def _leading_to(graph: Graph, ends: Sequence[Value]) -> list[Op]:
     for op in reversed(graph.ops):
         if wanted.isdisjoint(op.outputs) or not op.outputs[0].dtype.is_float:
             continue
-        if _keeps_order(op) or is_real_function(op):
+        if _keeps_order(op) or is_real_function(op) or op.kind == Kind.DIV:
             wanted.update(op.inputs)
         found.append(op)
     return found[::-1]
@@ -166,6 +184,8 @@ class _ProbabilityTrace:
         self.ops = ops
         self.bounds = {state: _ElementBounds.of(state, 0.0, 1.0) for state in states}
         self.sources: set[Value] = set()
+        self.means: dict[Value, Sequence[Op]] = {}  # the steps of each weighted mean of probabilities
+        self._makers = {op.outputs[0]: op for op in ops}
         self._derived: set[Value] = set()  # from a source
         self._exclusive: set[Value] = set()  # parts of a softmax, which add up to one at most
         for op in ops:
@@ -191,12 +211,23 @@ class _ProbabilityTrace:
             self._derived.add(result)
         elif op.kind == Kind.CAST and op.inputs[0].dtype is DType.BOOL:
             self.bounds[result] = _ElementBounds.of(result, 0.0, 1.0)
+        elif (mean := weighted_mean(op, self._makers, self._exclusive)) and all(map(self.is_a_fraction, mean.factors)):
+            self._pass_a_mean(mean.ops)
         elif self._has_bounds(op):
             self.bounds |= self._results(op)
             if not self._derived.isdisjoint(op.inputs):
                 self._derived.update(self.bounds.keys() & op.outputs)
         if is_softmax(op) or (op.kind in (Kind.VIEW, Kind.SLICE) and op.inputs[0] in self._exclusive):
             self._exclusive.add(result)
+
+    def _pass_a_mean(self, steps: Sequence[Op]) -> None:
+        for op in steps[:-1]:
+            if op.kind == Kind.SUM:  # It may run across a softmax's rows, and not along them.
+                self.bounds[op.output] = _ElementBounds.of(op.output, 0.0, op.inputs[0].type.size / op.output.type.size)
+        result = steps[-1].output
+        self.bounds[result] = _ElementBounds.of(result, 0.0, 1.0)
+        self._derived.add(result)
+        self.means[result] = steps
 
     def _has_bounds(self, op: Op) -> bool:
         known = [self.bounds[value] for value in op.inputs if value in self.bounds]

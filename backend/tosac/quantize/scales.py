@@ -78,6 +78,8 @@ class Quantizer:
         self.ops = [op for op in graph.ops if op.kind != Kind.HOST]
         self.producers, self.readers, self.maskable = graph.producers(), graph.readers(), may_hold_masks(graph)
         self.masked = holding_masks(graph, self.maskable, self._looks_masked)
+        pooling = [op for op in self.ops if op.output in evidence.probabilities.pooling]
+        self.pooling = set(pooling) if all(map(takes_int16, pooling)) else set()  # These work in 16 bits.
         self.groups: Groups[Value] = Groups()
         self.fixed: dict[Value, Grid] = {}  # by group
         self.crowded: list[tuple[Op, float]] = []
@@ -113,7 +115,7 @@ class Quantizer:
     # Which tensors share a grid.
 
     def _group(self, op: Op) -> None:
-        width = self.precisions.of(op).activations
+        width = self._width_of(op)
         if traits(op).on_grid:
             self.fixed[op.output] = grid_of(op)
         elif op.kind == Kind.CAST and op.inputs[0].dtype is DType.UINT8 and op.output.dtype.is_float:
@@ -156,9 +158,12 @@ class Quantizer:
         whole = self._range(shared, width)
         return 0 < Range(*np.clip(whole, op.attrs["low"], op.attrs["high"])).span * _NARROWING < whole.span
 
+    def _width_of(self, op: Op) -> DType:
+        return DType.INT16 if op in self.pooling else self.precisions.of(op).activations
+
     def _choose_widths(self) -> set[Value]:
         """The groups that an operator with 16-bit activations makes or reads."""
-        wide = [op for op in self.ops if self.precisions.of(op).activations is DType.INT16]
+        wide = [op for op in self.ops if self._width_of(op) is DType.INT16]
         values = [value for op in wide for value in (*_reals(op), op.output)]
         if not self.rules.one_width and self.evidence.returns_a_flat_softmax(self.graph):
             # Only 16 bits both hold its small probabilities and reach 1.
@@ -170,7 +175,7 @@ class Quantizer:
 
     def _range(self, value: Value, width: DType) -> Range:
         probabilities = self.evidence.probabilities
-        if value not in probabilities.ranges:
+        if value not in probabilities.ranges or (value in probabilities.pooling and not self.pooling):
             return self._calibrated(value, width)
         bounds = probabilities.ranges[value]
         if value in probabilities.mixed:
@@ -328,7 +333,7 @@ class Quantizer:
 
     def _operands(self, op: Op) -> tuple[list[Value], DType]:
         """An operator works in 16 bits if it was asked to, or if an operand has them and the target agrees."""
-        width = self.precisions.of(op).activations
+        width = self._width_of(op)
         if any(self.values[v].dtype is DType.INT16 for v in _reals(op) if not v.is_constant) and self.takes_int16(op):
             width = DType.INT16
         symmetric, keeps_scalars = op.kind in self.rules.symmetric_inputs, self.rules.keeps_scalars(op)
