@@ -18,6 +18,11 @@ def by_deviation(x):
     return (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + 1e-6)
 
 
+def by_moments(x):
+    mean = x.mean(-1, True)
+    return (x - mean) * ((x * x).mean(-1, True) - mean**2 + 1e-6).rsqrt()
+
+
 def dense(count):
     return lambda: 100 * torch.randn(3, count)
 
@@ -51,6 +56,7 @@ NORMS = {
     "l2": (F.normalize, dense(512)),
     "epsilon_outside_the_root": (by_deviation, dense(256)),
     "clamped_squares": (lambda x: x * (x * x).sum(-1, True).clamp(min=1e-12).rsqrt(), dense(256)),
+    "variance_by_moments": (by_moments, dense(256)),
     "large_epsilon": (lambda x: F.layer_norm(x, [64], eps=0.1), dense(64)),
 }
 

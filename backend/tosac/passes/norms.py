@@ -47,6 +47,28 @@ def find_norms(new: Rebuilder, op: Op) -> Expr | None:
     return None
 
 
+@as_pass
+def center_variances(new: Rebuilder, op: Op) -> Expr | None:
+    """mean(x * x) - mean(x) ** 2  becomes  mean((x - mean(x)) ** 2), the form that `find_norms` knows."""
+    if op.kind != Kind.SUB:
+        return None
+    mean_square = new.makers.get(op.inputs[0])
+    mean = _root_of_a_square(op.inputs[1], new.makers)
+    averaging = new.makers.get(mean) if mean else None
+    if not mean_square or not averaging or not mean_square.kind == averaging.kind == Kind.MEAN:
+        return None
+    x = averaging.inputs[0]
+    if mean_square.attrs != averaging.attrs or _root_of_a_square(mean_square.inputs[0], new.makers) is not x:
+        return None
+    deviations = new[x] - new[averaging.output]
+    return (deviations * deviations).reduce(Kind.MEAN, averaging.attrs["axes"])
+
+
+def _root_of_a_square(value: Value, producers: Mapping[Value, Op]) -> Value | None:
+    op = producers.get(value)
+    return op.inputs[0] if op and op.kind == Kind.MUL and op.inputs[0] is op.inputs[1] else None
+
+
 def greatest_gain(channels: int) -> int:
     """That a norm can give a channel. It sums them in 32 bits, and perhaps from 16."""
     return min(MOST_GAIN, max(65535 // channels, 1))

@@ -8,7 +8,7 @@ from tosac.passes.chains import merge_chains
 from tosac.passes.floats import round_in_float
 from tosac.passes.hidden_rows import compare_masks_alone, find_hidden_rows
 from tosac.passes.magnitudes import find_magnitudes
-from tosac.passes.norms import find_gains, find_norms
+from tosac.passes.norms import center_variances, find_gains, find_norms
 from tosac.passes.peepholes import (
     apply_peepholes,
     drop_idle_taps,
@@ -37,6 +37,8 @@ def simplify(
         skip_angles if quantized else angles_by_polynomial,
         None if quantized else round_in_float,
         share_duplicates,  # before any pass that counts a tensor's readers
+        in_integers(center_variances),
+        in_integers(share_duplicates),  # the deviations that it adds
         apply_peepholes,
         in_integers(find_hidden_rows),
         in_integers(compare_masks_alone),
