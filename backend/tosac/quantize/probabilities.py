@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tosac.ir.evaluate import apply, is_scalar, results_of, scalar_function
 from tosac.ir.grids import Range
-from tosac.ir.primitives import Kind, Role, traits
+from tosac.ir.primitives import Kind, Role, only_copies, traits
 from tosac.passes.softmaxes import parts_of_a_log_softmax
 from tosac.quantize.intervals import only_averages
 from tosac.quantize.saturation import is_monotonic, is_real_function, saturation_of
@@ -101,6 +101,9 @@ def find_probabilities(graph: Graph, tied: Sequence[tuple[Value, Value]] = ()) -
     sources.update(op.output for op in ops if op.outputs[0] not in inner and parts_of_a_log_softmax(op, makers))
     sources.update(op.output for op in _returned_thresholds(graph, returned))
     pooling = {op.output for end, steps in trace.means.items() if end in masks for op in steps}
+    for op in ops:  # Its copies share its scale, and on some targets that of its terms.
+        if only_copies(op) and pooling.issuperset(op.inputs):
+            pooling.add(op.output)
     return Probabilities(ranges, masks, mixed, sources, pooling)
 
 
