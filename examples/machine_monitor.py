@@ -1,4 +1,4 @@
-"""A model that int8 breaks, and the one argument that mends it.
+"""A model that int8 breaks, and the one argument that fixes it.
 
     python examples/machine_monitor.py [FOLDER]
 

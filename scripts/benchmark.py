@@ -21,7 +21,8 @@ from benchmarks import chart, page
 from benchmarks.models import CALIBRATION_SAMPLES, MODELS, make_case
 from benchmarks.results import TARGETS, Results
 
-from tosac.targets.ethos_u.search import QUICK_AIMS, SAME_SPEED, SMALLEST
+from tosac.targets.base import SAME_SPEED
+from tosac.targets.ethos_u.schedules import QUICK_AIMS, SMALLEST
 from tosac.targets.ethos_u.vela import Vela, VelaError, VelaResult
 from tosac.targets.settings import VelaOptions
 

@@ -1,4 +1,4 @@
-"""Sweep PyTorch's own operator samples through a target. Each must be right, or stay on the host with a reason.
+"""Sweep PyTorch's own operator samples through a target. Each must be right, or stay on the CPU with a reason.
 
     python scripts/opinfo_sweep.py [--samples 6] [--shard 0/2] [--target tosa-1.0+fp] [NAME ...]
 

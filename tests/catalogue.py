@@ -277,5 +277,5 @@ EVERYWHERE = {
     ),
 }
 
-# The Ethos-U55 leaves the rows of a stored table to the host.
+# The Ethos-U55 leaves the rows of a stored table to the CPU.
 WITH_LOOKUPS = {"embedding": (nn.Embedding(30, 8), ids(30, 2, 3, 4))}

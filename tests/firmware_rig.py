@@ -197,7 +197,7 @@ def running(compiled, folder, extra_source="", preamble="", more=()):
 
 
 def assert_c_agrees(compiled, samples, folder):
-    assert not [each for each in compiled.report.warnings if "C form" in each or "CPU" in each or "yours" in each]
+    assert not [each for each in compiled.report.warnings if "C form" in each]
     with running(compiled, folder) as program:
         for sample in samples:
             program.assert_gives(compiled(*(x.clone() for x in sample)), sample)

@@ -197,7 +197,7 @@ def compile_tangled(seed, length=None, **options):
 
 
 def verdict_on(seed):
-    """ "exact" if the first stream was right, "no stream" if all of the model is on the host, or what happened."""
+    """ "exact" if the first stream was right, "no stream" if all of the model is on the CPU, or what happened."""
     compiled, x = compile_tangled(seed)
     if not compiled.report.partitions:
         return "no stream"

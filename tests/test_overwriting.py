@@ -99,6 +99,6 @@ def test_results_and_reports_do_not_replace_a_bundles_files(tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["run", f"{tmp_path}/build", "--data", f"{tmp_path}/x.npy", "-o", f"{tmp_path}/build/constants.npz"])
     assert "is an input" in capsys.readouterr().err
-    with pytest.raises(tosac.TosacError, match="not an HTML file"):
+    with pytest.raises(tosac.TosacError, match="not a report of tosac"):
         tosac.load(tmp_path / "build").save_report(tmp_path / "build" / "manifest.json")
     assert contents(tmp_path / "build") == before

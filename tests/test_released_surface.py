@@ -1,6 +1,7 @@
-"""What releases have offered stays: names, parameters, flags, manifest keys and C identifiers.
+"""What the docs of a release have shown stays: names, parameters, flags, manifest keys and C identifiers.
 
-`released_surface.txt` may only grow. Add the lines that `python tests/test_released_surface.py` newly prints.
+Add the lines that `python tests/test_released_surface.py` newly prints to `released_surface.txt`. Remove one only with
+an upgrade step in the changelog.
 """
 
 import dataclasses
@@ -21,7 +22,9 @@ from toolkit import FLOAT, U55, build, draw, settled
 from tosac.cli import app
 
 RECORD = Path(__file__).with_name("released_surface.txt")
-FREE_KEYS = {"operators", "checksums", "sqnr_db", "call"}  # their keys are data
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "architecture.md")]
+FREE_KEYS = {"operators", "checksums", "sqnr_db", "call", "choices", "options", "hashes"}  # Their keys are data.
 
 
 class Stateful(nn.Module):
@@ -126,10 +129,31 @@ def surface():
     return {line for part in (python_names, options, results, flags, bundles) for line in part()}
 
 
+def name_in(line):
+    """The one that the line is about."""
+    if flag := re.fullmatch(r"tosac \w* (\S+) = .*", line):
+        return flag[1]
+    if file := re.fullmatch(r"\S+ file (\S+)", line):
+        return re.sub(r"^model_data\.c$", "model_data.h", file[1].replace("partition0", "partitionN"))
+    if parameter := re.search(r"\((?:\d+|\*): (\w+)", line):
+        return parameter[1]
+    return re.search(r"(\w+)(\(.*\)|\[\w+\])?$", line)[1]
+
+
+def shown_in_the_docs(lines):
+    code = " ".join(text for page in PAGES for text in re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text()))
+    return {line for line in lines if re.search(rf"(?<![\w-]){re.escape(name_in(line))}(?![\w-])", code)}
+
+
 def test_nothing_released_is_gone():
     pytest.importorskip("executorch")
     assert set(RECORD.read_text().splitlines()) - surface() == set()
 
 
+def test_only_what_the_docs_show_is_pinned():
+    pinned = set(RECORD.read_text().splitlines())
+    assert pinned - shown_in_the_docs(pinned) == set()
+
+
 if __name__ == "__main__":
-    print(*sorted(surface()), sep="\n")
+    print(*sorted(shown_in_the_docs(surface())), sep="\n")

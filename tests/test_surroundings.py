@@ -221,7 +221,7 @@ def test_an_edited_host_call(tmp_path):
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     del manifest["program"]["steps"][1]["call"]["args"][0]
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(tosac.TosacError, match=r"host operator aten\.lgamma"):
+    with pytest.raises(tosac.TosacError, match=r"CPU operator aten\.lgamma"):
         tosac.load(tmp_path)(X)
 
 

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from tosac.api.compiled import Compiled as Compiled
     from tosac.api.compiling import compile as compile
     from tosac.api.compiling import compile_all as compile_all
+    from tosac.api.compiling import compile_methods as compile_methods
     from tosac.api.loading import load as load
-    from tosac.api.methods import compile_methods as compile_methods
     from tosac.frontend.importing.registry import register_decomposition as register_decomposition
     from tosac.ir.ranking import nms as nms
     from tosac.partitioner import Partitioner as Partitioner
@@ -26,13 +26,12 @@ if TYPE_CHECKING:
     from tosac_schemas.tosa import register_fake_tosa_op as register_fake_tosa_op
 
 _MODULES = {
-    "tosac.api.compiling": ("compile", "compile_all"),
+    "tosac.api.compiling": ("compile", "compile_all", "compile_methods"),
     "tosac.frontend.importing.registry": ("register_decomposition",),
     "tosac.ir.ranking": ("nms",),
     "tosac.partitioner": ("Partitioner", "to_backend"),
     "tosac.api.compiled": ("Compiled",),
     "tosac.api.loading": ("load",),
-    "tosac.api.methods": ("compile_methods",),
     "tosac.runtime.simulator": ("register_kernel",),
     "tosac.targets.settings": ("VelaOptions",),
     "tosac_schemas.errors": ("TosaValueError", "TosacError", "TosacWarning"),

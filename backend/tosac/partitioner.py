@@ -1,18 +1,22 @@
 """The ExecuTorch-style interface: a partitioner that tags FX nodes, and `to_backend`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch.export import ExportedProgram
 
 from tosac.api.compiled import Compiled
-from tosac.api.compiling import finish, warn
+from tosac.api.finishing import finish, warn
+from tosac.api.intake import Intake
 from tosac.api.surroundings import guarded
-from tosac.compiler.driver import compile_model
+from tosac.compiler.choices import Constraints, as_cpu_nodes
+from tosac.compiler.driver import compile_workload
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Placer, forbid
+from tosac.compiler.workload import Workload
 from tosac.frontend.capture.control_flow import flattened
+from tosac.frontend.capture.methods import Originals
 from tosac.frontend.capture.models import export_model
 from tosac.frontend.capture.original import Original
 from tosac.frontend.importing.importer import import_program
@@ -23,7 +27,11 @@ from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.manifest import HostOp
 
 _TAG = "delegation_tag"
-_ONLY_IN_COMPILE = ("calibration_method", "equalize", "metric", "min_metric", "min_sqnr_db", "pixel_input", "progress")
+_NEEDING_CALIBRATION = ("calibration_method", "equalize", "metric", "min_metric", "min_sqnr_db", "progress")
+_REFUSED = dict.fromkeys(_NEEDING_CALIBRATION, "it gets no calibration data") | {
+    "pixel_input": "it must leave the program's inputs as they are",
+    "choices": "its tags decide what runs where",
+}
 _UNTAGGED = Unsupported("the partitioner did not tag it", "tag it")
 
 
@@ -35,14 +43,14 @@ class PartitionResult:
 
 
 class Partitioner:
-    """For a float or PT2E-quantized program. It takes `tosac.compile`'s options, and warns of any it ignores."""
+    """For a float or PT2E-quantized program. It takes those of `tosac.compile`'s options that need no data."""
 
     def __init__(self, target: str, **options: Any) -> None:
-        given = Options.parse(options)
-        usual = {name: getattr(Options, name) for name in _ONLY_IN_COMPILE}
-        for name in (name for name, default in usual.items() if getattr(given, name) != default):
-            warn(f"A partitioner ignores {name}=, because it neither calibrates nor adds layers. Use tosac.compile.")
-        self._target, self._options = get_target(target, given.settings), replace(given, **usual)
+        self._options = Options.parse(options)
+        for name, reason in _REFUSED.items():
+            if getattr(self._options, name) != getattr(Options, name):
+                raise TosacError(f"A partitioner cannot take {name}=, because {reason}. Use tosac.compile.")
+        self._target = get_target(target, self._options.settings)
 
     def partition(self, program: ExportedProgram) -> PartitionResult:
         """Sets `node.meta["delegation_tag"]` on each node that the target takes.
@@ -70,15 +78,23 @@ def to_backend(program: ExportedProgram, partitioner: Partitioner) -> Compiled:
     original = Original.of(program, export_model(program), False, None, None)
     before = _tags_on(original.program)
     tagged = partitioner.partition(original.program).tagged_exported_program
-    model, tags = import_program(tagged), _tags_on(tagged)
+    model = import_program(tagged)
+    tags = _tags_on(tagged)
     _set_tags(original.program, before)
     usual, _ = partitioner._place(tagged, model)
-    untagged = dict.fromkeys(usual.keys() - tags.keys(), _UNTAGGED)
+    untagged = {node: _UNTAGGED for node in usual if node not in tags}
     chosen = None if tags.items() <= usual.items() else tags  # Untagging a node may cut its partition in two.
-    (build,) = compile_model(model, [partitioner._target], None, partitioner._options, untagged, chosen)
-    for cause in (cause for cause in build.bundle.manifest.host_ops if cause.node in (chosen or ())):
-        warn(f"{cause.node} is tagged, but stays on the host: {cause.reason}.")
-    return finish(build, original)
+
+    options = partitioner._options
+    workload = Workload({"": model}, tags=chosen)
+    target = get_target(partitioner._target.name, options.settings)
+    (outcome,) = compile_workload(workload, [target], options, Constraints(cpu_nodes=as_cpu_nodes("", untagged)))
+    for cause in outcome.build.analysis.methods[""].host_ops:
+        if cause.node in (chosen or ()):
+            warn(f"{cause.node} is tagged, but stays on the CPU: {cause.reason}.")
+    compiled = finish(outcome, Intake(workload, Originals.of_one(original)), options)
+    assert isinstance(compiled, Compiled)
+    return compiled
 
 
 def _tags_on(program: ExportedProgram) -> dict[str, str]:

@@ -64,12 +64,16 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1, cutoff))
 
 
+def naming_method(name: str, error: TosacError) -> TosacError:
+    """Says which of several methods an error is about. A model's only entry point has no name."""
+    return TosacError(f"In the method {name}: {error}") if name else error
+
+
 @contextlib.contextmanager
 def in_method(name: str) -> Iterator[None]:
-    """Says which of several methods an error is about. A model's only entry point has no name."""
     try:
         yield
     except TosacError as error:
         if not name:
             raise
-        raise TosacError(f"In the method {name}: {error}") from error
+        raise naming_method(name, error) from error

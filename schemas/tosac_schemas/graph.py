@@ -33,7 +33,7 @@ class DType(enum.StrEnum):
     FP16 = "float16"
     BF16 = "bfloat16"
     FP32 = "float32"
-    OPAQUE = "opaque"  # anything that only host operators can touch, such as a tensor of data-dependent size
+    OPAQUE = "opaque"  # anything that only CPU operators can touch, such as a tensor of data-dependent size
 
     @property
     def is_float(self) -> bool:

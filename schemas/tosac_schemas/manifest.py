@@ -9,10 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType
 
-FORMAT_VERSION = 3  # The newest. A bundle has the oldest version that can describe it.
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 # A save replaces only the files that a sound manifest lists.
 _AGAIN = "Compile the model again, into an empty folder."
+_ONLY_IN_THE_WHOLE: dict[str, Any] = {"methods": {}, "choices": None, "options": {}, "hashes": {}, "account": ()}
 _Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -132,7 +133,7 @@ class Memory(_ManifestEntry):
 
 
 class HostOp(_ManifestEntry):
-    """A node that stays on the host for a reason of its own."""
+    """A node that stays on the CPU for a reason of its own."""
 
     op: str
     reason: str
@@ -177,7 +178,7 @@ class Program(_ManifestEntry):
     output_dtypes: tuple[str, ...]
     output_structure: dict[str, Any]
     states: tuple[State, ...] = ()
-    constants: str | None = None  # the file that holds the host's tensors
+    constants: str | None = None  # the file that holds the CPU's tensors
     mean: tuple[float, ...] | None = None  # the original model takes (pixels / 255 - mean) / std
     std: tuple[float, ...] | None = None
     pixel_input: bool = False  # this program takes the pixels
@@ -220,13 +221,18 @@ class Manifest(_ManifestEntry):
     sqnr_db: dict[str, float] = {}  # of each output against the float model, on some calibration samples
     versions: dict[str, str] = {}  # of tosac, torch and, if it ran, vela. The first bundles have none.
     checksums: dict[str, Checksum] = {}
+    # What `choices=` repeats. Only that reads them, so a later release may give them another form.
+    choices: dict[str, Any] | None = None
+    options: dict[str, Any] = {}
+    hashes: dict[str, Any] = {}  # of the models by method, and of the calibration data
+    account: tuple[str, ...] = ()  # those of the notes that tell of the search
     methods: dict[str, Method] = {}  # If there are any, `program` is empty, and the other keys cover them all.
 
     def of_method(self, name: str) -> "Manifest":
         method = self.methods[name]
         own = dict(method) | {"partitions": tuple(self.partitions[index] for index in method.partitions)}
         checksums = {file: checksum for file, checksum in self.checksums.items() if file in method.files}
-        return Manifest.model_validate(dict(self) | own | {"checksums": checksums, "methods": {}})
+        return Manifest.model_validate(dict(self) | own | {"checksums": checksums} | _ONLY_IN_THE_WHOLE)
 
     @property
     def has_command_streams(self) -> bool:

@@ -77,7 +77,7 @@ def bundle(tmp_path_factory):
     command = f"compile {CNN} --target ETHOS-U55-128 -o {folder} --report {folder}.html"
     done = subprocess.run([sys.executable, "-m", "tosac.cli", *command.split()], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert all(word in done.stdout for word in ("1 partition, no host", "Cycles", "SRAM", "Flash", " dB", "Wrote"))
+    assert all(word in done.stdout for word in ("1 partition, no CPU", "Cycles", "SRAM", "Flash", " dB", "Wrote"))
     assert "<html" in folder.with_suffix(".html").read_text()
     return folder
 
@@ -90,7 +90,7 @@ def test_answers_without_torch(command, shown):
 
 
 def test_every_option_has_a_flag_with_its_default():
-    options = Flags().options()
+    options = Flags().every_option()
     assert set(options) == {field.name for field in dataclasses.fields(Options)} - {"progress"}
     assert Options.parse(options | {"formats": tuple(options["formats"])}) == Options()
 
@@ -133,7 +133,7 @@ def test_compare(cli):
     table = cli(f"compare models.py:split --targets {U55},ethos-u85-256,tosa-1.0+int").out
     rows = {line.split()[0]: line.split()[1:] for line in table.splitlines()[1:4]}
     assert rows[U55][1] == "ms" and rows["tosa-1.0+int"][:4] == ["-"] * 4
-    assert "stay on the host for all" in table and "aten.sort" in table
+    assert "stay on the CPU for all" in table and "aten.sort" in table
     small, large = json.loads(cli(f"compare {CNN} --targets ethos-u55-32,ethos-u55-256 --json").out)
     assert small["cycles"] > large["cycles"] and small["sqnr_db"] == large["sqnr_db"]
 
@@ -232,7 +232,7 @@ def test_a_metric_by_name_or_from_a_file(cli):
     assert "min_metric: 0.95 with no layer widened" in cli(f"{command} scores.py:fixed").out
     assert "has no other" in cli(f"{command} scores.py:other", 1).err
     assert "cannot be imported" in cli(f"{command} no_such_module:fixed", 1).err
-    assert "metric cannot be 3" in cli(f"{command} scores.py:number", 2).err
+    assert "metric= takes a name or a function" in cli(f"{command} scores.py:number", 2).err
 
 
 def test_several_methods(cli, tmp_path):

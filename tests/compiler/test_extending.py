@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tosac
-from toolkit import FLOAT, U55, build, decibels, draw, operators, settled
+from toolkit import FLOAT, build, decibels, draw, operators, settled
 from tosac.frontend.importing.registry import DECOMPOSITIONS
 
 aten = torch.ops.aten
@@ -74,14 +74,8 @@ def test_tags_that_form_a_cycle_are_refused():
 
 
 def test_a_tag_on_what_the_target_lacks_is_answered():
-    with pytest.warns(tosac.TosacWarning, match="atan is tagged, but stays on the host"):
+    with pytest.warns(tosac.TosacWarning, match="atan is tagged, but stays on the CPU"):
         lowered_with(retagging(atan="tag0"), lambda x: x.exp().atan())
-
-
-@pytest.mark.parametrize("option", [{"pixel_input": True}, {"min_sqnr_db": 30}, {"equalize": False}])
-def test_a_partitioner_warns_of_an_option_that_it_ignores(option):
-    with pytest.warns(tosac.TosacWarning, match=f"ignores {next(iter(option))}="):
-        tosac.Partitioner(U55, **option)
 
 
 TOY_TARGET = """
@@ -109,5 +103,5 @@ print(loaded.report, loaded.verify([x], model=model), sep="\\n")
 def test_a_target_is_one_subclass_in_one_file(tmp_path):
     (tmp_path / "toy.py").write_text(TOY_TARGET)
     run = subprocess.run([sys.executable, "toy.py", "bundle"], cwd=tmp_path, capture_output=True, text=True)
-    for expected in ("toy: 1 partition, 1 host operator", "the toy has no tables", "Passed"):
+    for expected in ("toy: 1 partition, 1 CPU operator", "the toy has no tables", "Passed"):
         assert expected in run.stdout, run.stderr

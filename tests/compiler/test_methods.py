@@ -178,7 +178,8 @@ def test_options_cover_all_the_methods(talker):
     report = tosac.compile_methods(methods, target=U85, overrides={"layer": "float"}, check=False).report
     assert [len(each.host_ops) for each in report.methods.values()] == [1, 0]
     with pytest.raises(tosac.TosacError, match="of flash"):
-        tosac.compile_methods(methods, target=U85, flash_budget=compiled.report.flash_bytes - 1, check=False)
+        largest = max(each.flash_bytes for each in compiled.report.methods.values())
+        tosac.compile_methods(methods, target=U85, flash_budget=largest, check=False)
     with pytest.raises(tosac.TosacError, match="of SRAM"):
         tosac.compile_methods(methods, target=U85, sram_budget=compiled.report.memory.state_bytes + 8, check=False)
 
@@ -193,8 +194,7 @@ def test_options_cover_all_the_methods(talker):
         (lambda each: {"a": each, "b": each[:2]}, {}, "b has no calibration"),
         (lambda each: {"a": each[:2]}, {}, "In the method a: .*pass calibration"),
         (lambda each: {"a": each, "b": (*each[:2], [torch.ones(5)])}, {}, "In the method b"),
-        (lambda each: {"a": each}, {"min_sqnr_db": 30}, "other weights"),
-        (lambda each: {"a": each}, {"formats": "pte"}, "its own weights"),
+        (lambda each: {"a": each}, {"example_kwargs": {"x": 1}}, "a dict by method"),
         (lambda each: {"a": each}, {"overrides": {"nothing": "int16"}}, "matches no module"),
     ],
 )

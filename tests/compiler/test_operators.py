@@ -101,7 +101,7 @@ def test_argmax_of_a_large_map():
 @pytest.mark.parametrize("target", [FLOAT, INTEGER, U85])
 def test_comparisons_and_casts_of_whole_numbers(target):
     samples = draw(lambda: torch.arange(-6.0, 6.0)[torch.randperm(12)])
-    model = Net(lambda x: (x > 2.5, x <= -0.5, x == 0, (x * 0.75 + 0.1).long(), (x * 20).int(), x.bool()))
+    model = Net(lambda x: (x > 2.5, x <= -0.5, x == 0, (x * 0.75 + 0.1).clamp(-9, 9).long(), (x * 20).int(), x.bool()))
     compiled = build(model, samples, target, npu_compiler=True)
     assert_whole(compiled)
     assert decibels(model, compiled, samples) == float("inf")

@@ -23,7 +23,7 @@ def test_one_table_serves_both(target, bias):
 
 
 def test_the_report_gives_the_cost_of_a_second_copy():
-    assert "The second copy costs 62.5 KiB" in repr(shipped(*tied(), U55).report)
+    assert "The second copy holds 62.5 KiB" in repr(shipped(*tied(), U55).report)
 
 
 def test_precision_comes_before_flash():

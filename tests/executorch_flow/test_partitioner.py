@@ -32,7 +32,7 @@ def test_a_model_is_one_delegate_with_the_stand_alone_results(in_one_call):
         lowered = to_edge(program).to_backend(partitioner)
     assert calls(lowered) == WHOLE
     assert partitioner.report.cycles > 0
-    assert "1 partition, no host operators" in str(partitioner.report)
+    assert "1 partition, no CPU operators" in str(partitioner.report)
     result = on_host(lowered, runtime="reference")(*samples[0])
     assert sqnr(model(*samples[0]), result) > 25
     assert torch.equal(result, tosac.compile(program, target=U55, npu_compiler=False)(*samples[0]))

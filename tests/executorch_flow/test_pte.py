@@ -19,6 +19,7 @@ import sensor
 import tosac
 from executorch_flow.flow import Pte, lower
 from pt2e.helpers import IMAGE, U55, Wired, draw, quantize, small_cnn, sqnr
+from several_methods import Talker, talking
 from toolkit import KEEP_ON_THE_HOST, OnTheHost
 from tosac.executorch import Partitioner, on_host
 from tosac.executorch.pte import _decode, _encode, build_pte
@@ -49,7 +50,7 @@ def test_a_pte_checks_the_range_of_an_index():
     compiled = tosac.compile(model.eval(), sample, target="tosa-1.0+int", calibration=[sample], formats="pte")
     port = compiled.report.partitions[0].inputs[1]
     for ports in ("int8", "float"):
-        assert "aten::embedding" in Pte(build_pte(compiled._bundle, ports)).operators
+        assert "aten::embedding" in Pte(build_pte({"": compiled._bundle}, ports)).operators
     data = to_edge_transform_and_lower(torch.export.export(Entrance(), (ids,))).to_executorch().buffer
     method = Runtime.get().load_program(data).load_method("forward")
     assert method.execute([ids])[0].tolist() == [-9, 8]
@@ -129,7 +130,7 @@ def bundle_of(model, target=U55, **options):
 
 def test_a_bundle_with_integer_ports_is_its_own_command_stream_and_nothing_else():
     bundle = bundle_of(small_cnn())
-    pte = Pte(build_pte(bundle, "int8"))
+    pte = Pte(build_pte({"": bundle}, "int8"))
     assert (pte.backends, pte.operators) == (["EthosUBackend"], [])
     assert pte.payloads == [bundle.files[bundle.manifest.partitions[0].files["ethos_u"]]]
     assert pte.ports == [("CHAR", [1, 8, 8, 4], NCHW), ("CHAR", [1, 10], [0, 1])]
@@ -139,19 +140,19 @@ def test_a_bundle_with_integer_ports_is_its_own_command_stream_and_nothing_else(
 def test_a_bundle_with_float_ports_converts_and_keeps_its_host_operators():
     model = nn.Sequential(nn.Conv2d(4, 5, 1), OnTheHost(lambda x: x.topk(3)[0]), nn.Conv2d(5, 2, 1))
     bundle = bundle_of(model, overrides=KEEP_ON_THE_HOST)
-    pte = Pte(build_pte(bundle, "float"))
+    pte = Pte(build_pte({"": bundle}, "float"))
     assert pte.backends == ["EthosUBackend"] * 2
     assert {"quantized_decomposed::quantize_per_tensor", "aten::topk"} <= set(pte.operators)
     assert pte.ports == [("FLOAT", [1, 4, 8, 8], NCHW), ("FLOAT", [1, 2, 8, 3], NCHW)]
     assert all(order == NCHW for arguments in pte.arguments for _, _, order in arguments)
     check_as_the_runtime_does(pte)
     with pytest.raises(tosac.TosacError, match="pte_ports"):
-        build_pte(bundle, "int8")
+        build_pte({"": bundle}, "int8")
 
 
 def test_a_bundle_without_a_command_stream_is_refused():
     with pytest.raises(tosac.TosacError, match="NPU's own compiler"):
-        build_pte(bundle_of(nn.Tanh(), npu_compiler=False), "int8")
+        build_pte({"": bundle_of(nn.Tanh(), npu_compiler=False)}, "int8")
 
 
 @pytest.mark.parametrize(("sdk", "version"), [("", 0), ("profiling", 1)])
@@ -174,8 +175,18 @@ def test_the_neutron_payload_maps_the_npus_ports_to_the_arguments(sdk, version, 
 
 def test_float_ports_convert_each_channel_as_the_bundle_does():
     bundle = tosac.compile(sensor.MODEL, sensor.SAMPLES[0], target=U55, calibration=sensor.SAMPLES)._bundle
-    check_as_the_runtime_does(Pte(build_pte(bundle, "float")))
+    check_as_the_runtime_does(Pte(build_pte({"": bundle}, "float")))
     (port,), (x,) = bundle.manifest.partitions[0].inputs, sensor.SAMPLES[0]
     stored = encode(x, port)
     assert torch.equal(_encode(x, port), torch.from_numpy(stored))
     assert port.scales and torch.equal(_decode(torch.from_numpy(stored), port), decode(stored, port))
+
+
+def test_methods_are_one_file_unless_executorch_would_part_their_state(tmp_path):
+    _, methods = talking(Talker())
+    tosac.compile_methods(methods, target=U55, formats="pte").save(tmp_path)
+    data = (tmp_path / "model.pte").read_bytes()
+    assert Runtime.get().load_program(data).method_names == {"listen", "speak"}
+    assert all((tmp_path / f"{name}.partition0.ethosu.bin").read_bytes() in data for name in methods)
+    with pytest.raises(tosac.TosacError, match=r"could not share .*each method its own buffers"):
+        tosac.compile_methods(methods, target=U55, formats="pte", pte_ports="float")

@@ -29,7 +29,7 @@ def ports_of(compiled):
 def residual_classifier(stem, block, depthwise, head, x):
     x = stem(x).relu()
     x = (x + block(x)).relu()
-    return head(depthwise(x).sigmoid().mean((2, 3))).softmax(-1)
+    return (4 * head(depthwise(x).sigmoid().mean((2, 3)))).softmax(-1)
 
 
 @pytest.mark.parametrize(

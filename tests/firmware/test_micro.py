@@ -1,6 +1,5 @@
 """The TFLite Micro glue, compiled against a stand-in that has only the calls that the model should need."""
 
-import re
 import shutil
 import subprocess
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 import tosac
-from tosac.targets.micro_glue import micro_glue
+from tosac.firmware.resolver import registration
 
 pytest.importorskip("tflite_micro")
 
@@ -62,5 +61,5 @@ def test_the_resolver_has_exactly_the_operators_used(tmp_path):
 
 
 def test_the_names_of_the_resolvers_methods():
-    text = micro_glue("model", ["DEPTHWISE_CONV_2D", "BATCH_MATMUL", "PADV2", "SELECT_V2", "RELU6"])
-    assert re.findall(r"\.Add(\w+)", text) == ["DepthwiseConv2D", "BatchMatMul", "PadV2", "SelectV2", "Relu6"]
+    calls = map(registration, ["DEPTHWISE_CONV_2D", "BATCH_MATMUL", "PADV2", "SELECT_V2", "RELU6"])
+    assert list(calls) == ["AddDepthwiseConv2D()", "AddBatchMatMul()", "AddPadV2()", "AddSelectV2()", "AddRelu6()"]

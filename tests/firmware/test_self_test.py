@@ -33,8 +33,7 @@ def test_no_self_test_holds_a_sample_or_what_the_model_made_of_it(tmp_path):
     in_c(model, samples, U85).save(tmp_path / "one")
     tosac.compile_methods(methods, target=U85, formats="c", check=False).save(tmp_path / "methods")
     files = [*tmp_path.glob("*/model_selftest.c"), *tmp_path.glob("*/model_step_selftest.c")]
-    files += tmp_path.glob("*/*partition0_selftest.c")
-    assert len(files) == 4
+    assert len(files) == len(list(tmp_path.glob("*/*selftest.c"))) == 2
     for file in files:
         inputs = [data for name, data in arrays_in(file).items() if name.startswith("input")]
         reals, tokens = sorted(inputs, key=len)
@@ -52,7 +51,7 @@ def test_a_tied_state_starts_as_in_the_example(tmp_path):
     with running(compiled, tmp_path) as program:
         assert program.invoke(*samples[1]) == 0
         torch.testing.assert_close(program.output(0)[0], model(samples[1][0], example[1])[0], rtol=0, atol=0.05)
-    assert len(set(arrays_in(tmp_path / "bundle/model_data.c")["initial1"])) == 1
+    assert set(arrays_in(tmp_path / "bundle/model_data.c")) == {"model_commands", "model_weights"}  # One byte fills it.
 
 
 def test_the_noise_suits_data_far_from_zero(tmp_path):

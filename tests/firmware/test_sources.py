@@ -158,12 +158,13 @@ class Split(nn.Module):
         return x.tanh().sort().values.exp()
 
 
-def test_each_partition_of_a_split_model_gets_sources(tmp_path):
+def test_a_split_model_has_the_sources_of_a_whole_one(tmp_path):
     frames = torch.randn(4, 1, 6)
     compiled = tosac.compile(Split(), frames[0], target="ethos-u55-128", calibration=frames, formats="c")
     compiled.save(tmp_path)
-    sources = list(tmp_path.glob("*.c"))
-    assert len(sources) == 3 * (2 + 1)
+    sources = sorted(tmp_path.glob("*.c"))
+    assert len(compiled.report.partitions) == 2
+    assert [source.name for source in sources] == ["model_data.c", "model_invoke.c", "model_selftest.c"]
     run_compiler("cc", *STRICT, "-shared", "-fPIC", *sources, "-o", "both.so", folder=tmp_path)
 
 

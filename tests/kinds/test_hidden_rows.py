@@ -25,6 +25,8 @@ def given(x):
 
 # How the model makes its mask from its last input, that input in calibration, and that input afterwards.
 CASES = {
+    "shallow": (given, mask(FUTURE, -1e4), mask(HIDDEN, -1e4)),
+    "shallow_from_flags": (lambda x: x * -1e4, NOTHING.float(), HIDDEN.float()),
     "unseen": (given, mask(FUTURE), mask(HIDDEN)),
     "seen": (given, mask(HIDDEN), mask(HIDDEN)),
     "only_a_bias_seen": (given, FUTURE * -5.0, mask(HIDDEN)),

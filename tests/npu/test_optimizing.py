@@ -11,8 +11,7 @@ from torch.nn import functional as F
 import tosac
 from catalogue import ids
 from toolkit import U55, U85, Net, build, decibels, draw, settled
-from tosac.compiler import driver
-from tosac.compiler.miscompiles import Miscompile
+from tosac.compiler import stream_checks
 from tosac.targets.ethos_u.vela import Vela
 from tosac_schemas.graph import Origin
 
@@ -83,13 +82,19 @@ def test_a_candidate_that_vela_miscompiles_gives_way_to_the_next(monkeypatch):
         each.name for each in compiled(BRANCHED, optimize="sram").report.partitions[0].candidates if each.chosen
     )
 
-    def find(bundle, *_):
-        is_best = any(each.chosen and each.name == best for each in bundle.manifest.partitions[0].candidates)
-        return Miscompile(Origin(("other",)), "is wrong", best) if is_best else None
+    check = stream_checks._check_velas_stream
 
-    monkeypatch.setattr(driver, "find_miscompile", find)
+    def with_a_fault_in_the_best(method, chosen, real):
+        with monkeypatch.context() as patch:
+            if chosen.schedule.name == best:
+                patch.setattr(stream_checks, "_first_symptom", lambda *_: ("is wrong", []))
+                patch.setattr(stream_checks, "_first_wrong_layer", lambda *_: Origin(("other",)))
+            return check(method, chosen, real)
+
+    monkeypatch.setattr(stream_checks, "_check_velas_stream", with_a_fault_in_the_best)
     report = compiled.__wrapped__(BRANCHED, optimize="sram").report
-    assert not report.host_ops and best not in [each.name for each in report.partitions[0].candidates]
+    (chosen,) = (each.name for each in report.partitions[0].candidates if each.chosen)
+    assert not report.host_ops and chosen != best
 
 
 def test_spare_sram_holds_the_weights_only_when_asked():
@@ -134,7 +139,7 @@ def test_an_embedding_table_shrinks():
     assert decibels(model, small, draw(ids(2000, 1, 24), seed=1)) > 15
 
 
-def test_the_report_opens_with_the_dearest_layer_and_names_a_cheaper_size(tmp_path):
+def test_the_report_opens_with_the_most_expensive_layer_and_names_a_cheaper_size(tmp_path):
     model = settled(Seq(Conv(3, 8, 1), nn.ReLU(), Conv(8, 17, 5), nn.ReLU6(), nn.MaxPool2d(4)))
     result = build(model, IMAGES, U55, npu_compiler=True)
     lines = str(result.report).splitlines()
@@ -142,7 +147,7 @@ def test_the_report_opens_with_the_dearest_layer_and_names_a_cheaper_size(tmp_pa
     assert "2: Its 17 output channels cost as much as 24, and 16 would be cheaper." in lines
     result.save_report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert page.index("The dearest layers") < page.index('class="chart"') < page.index("Partitions</h2>")
+    assert page.index("The most expensive layers") < page.index('class="chart"') < page.index("Partitions</h2>")
     assert ">Conv2d<" in page
 
 

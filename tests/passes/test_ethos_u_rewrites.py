@@ -9,9 +9,10 @@ from torch import nn
 
 from graphs import kinds
 from toolkit import U55, U85, Net, draw, settled
-from tosac.compiler.analysis import analyze
+from tosac.compiler.choices import Constraints
 from tosac.compiler.options import Options
-from tosac.compiler.placement import Placer
+from tosac.compiler.pipeline import Pipeline
+from tosac.compiler.workload import Workload
 from tosac.frontend.capture.models import export_model
 from tosac.frontend.importing.importer import import_program
 from tosac.ir.check import check
@@ -29,8 +30,8 @@ Conv = nn.Conv2d
 def quantized(module, *shapes, target=U85, ports=Ports.FREE):
     samples = draw(*shapes, count=1)
     model = import_program(export_model(settled(module), samples[0]))
-    analysis = analyze(model, Placer.of(model, [get_target(target)], Options(), True), samples, Options(), {})
-    return choose_layouts(analysis.quantize().graph, ports).graph
+    pipeline = Pipeline(Workload.of({"": model}, {"": samples}), [get_target(target)], Options(), measures=False)
+    return choose_layouts(pipeline.quantize(Constraints().first_choices([target]))[""].graph, ports).graph
 
 
 def rewritten(run, graph):

@@ -17,7 +17,7 @@ TABLE = torch.randn(9, 8, generator=_draw)
 
 
 def case(model, *inputs, but=""):
-    """`but` names the modes that leave some of it on the host."""
+    """`but` names the modes that leave some of it on the CPU."""
     return model, inputs, but.split()
 
 

@@ -88,14 +88,23 @@ def test_without_data_the_errors_come_from_a_calibration_sample(compiled, tmp_pa
     assert "Noise share" in (tmp_path / "report.html").read_text()
 
 
+def test_a_page_of_the_users_own_is_not_replaced(compiled, tmp_path):
+    (tmp_path / "index.html").write_text("<title>Mine</title>")
+    with pytest.raises(tosac.TosacError, match="would be overwritten"):
+        compiled.save_report(tmp_path / "index.html")
+    assert (tmp_path / "index.html").read_text() == "<title>Mine</title>"
+
+
 def test_a_failed_write_leaves_the_earlier_report(compiled, tmp_path, monkeypatch):
     def fill_the_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    (tmp_path / "report.html").write_text("earlier")
+    compiled.save_report(tmp_path / "report.html")
+    earlier = (tmp_path / "report.html").read_text() + "earlier"
+    (tmp_path / "report.html").write_text(earlier)
     monkeypatch.setattr("os.fsync", fill_the_disk)
     with pytest.raises(tosac.TosacError, match="No space left"):
         compiled.save_report(tmp_path / "report.html")
-    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("report.html", "earlier")]
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("report.html", earlier)]
     with pytest.raises(tosac.TosacError, match="not a regular file"):
         compiled.save_report(tmp_path)

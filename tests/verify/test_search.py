@@ -77,7 +77,7 @@ def test_only_the_layers_that_need_it_go_to_float():
     samples = draw(lambda: 10 ** (-5 * torch.rand(4, 32)), count=24)
     # Its input has more range than 16 bits hold.
     compiled = build(model, samples[:16], U85, min_sqnr_db=30)
-    assert decibels(model, compiled, samples[16:]) > 30 and "float on the host for" in str(compiled.report)
+    assert decibels(model, compiled, samples[16:]) > 30 and "float on the CPU for" in str(compiled.report)
     assert not any("linear" in op.op for op in compiled.report.host_ops)
     with pytest.raises(tosac.TosacError, match=r"out of reach: the best is .* dB.*% from"):
         build(model, samples[:16], U85, min_sqnr_db=30, fallback="error")
@@ -119,7 +119,7 @@ def test_a_stream_keeps_its_state_through_the_search():
 @pytest.mark.parametrize(("error", "is_safe"), [(0.2, True), (0.7, False), (-0.7, False)])
 def test_decisions_that_are_nearly_lost_count_against_the_margin(error, is_safe):
     expected, actual = ([[torch.tensor([[3.0, 2 + second]])]] * 16 for second in (0.0, error))
-    (goal,) = goals_of(Options(metric="top-1", min_metric=0.98), describe(expected[0][0]), expected)
+    (goal,) = goals_of(Options(metric="top-1", min_metric=0.98), "", describe(expected[0][0]), expected)
     assert goal.score(expected, actual) == 1 and (goal.cautious_score(expected, actual, 1) >= 0.98) == is_safe
 
 

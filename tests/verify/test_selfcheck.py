@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tosac
-from toolkit import Net, settled
+from toolkit import Net, draw, settled
 from tosac.runtime.simulator import Unpredictable, interpreter
 
 INT, INT16 = "tosa-1.0+int", "tosa-1.0+int+int16"
@@ -75,18 +75,15 @@ def test_a_silent_start_does_not_decide_the_figure(function, first, warns):
     assert len(compiled.report.warnings) == warns
 
 
-@pytest.mark.parametrize("has_bias_drift", [True, False])
-def test_zeros_that_do_not_stay_zero_are_warned_of(has_bias_drift):
-    torch.manual_seed(0)
-    layer = nn.Conv2d(3, 4, 1, padding=1, bias=False)
-    samples = [torch.randn(1, 3, 8, 8) + 100 for _ in range(4)]
-    # The top row sees padding alone, so the bias that makes up for the rounded weights is all that it holds.
-    model = Net(lambda layer, x: layer(x)[:, :, 0] * has_bias_drift, layer).eval()
+@pytest.mark.parametrize("has_rounding", [True, False])
+def test_zeros_that_do_not_stay_zero_are_warned_of(has_rounding):
+    samples = draw(lambda: torch.randint(-999, 999, (4, 16)).float())
+    model = Net(lambda x: (x.sum(1) - x[:, :8].sum(1) - x[:, 8:].sum(1)) * has_rounding).eval()
     with warnings.catch_warnings(action="ignore"):
-        compiled = build(model, samples, INT16, activations="int16")
-    assert not model(samples[0]).any()
-    assert bool(compiled(samples[0]).any()) == has_bias_drift
-    assert sum("is all zeros on the samples" in warning for warning in compiled.report.warnings) == has_bias_drift
+        compiled = build(model, samples)
+    assert not model(*samples[0]).any()
+    assert bool(compiled(*samples[0]).any()) == has_rounding
+    assert sum("is all zeros on the samples" in warning for warning in compiled.report.warnings) == has_rounding
 
 
 def test_logits_are_judged_without_their_offset():

@@ -80,7 +80,7 @@ def test_the_figure_is_that_of_the_outputs(net, images):
 def test_a_planted_fault_names_its_layer_and_no_other(net, images, monkeypatch, target, kind, module, change, layer):
     writer = type(get_target(target))
     write = writer.build
-    monkeypatch.setattr(writer, "build", lambda s, graph: write(s, edited(graph, kind, module, change)))
+    monkeypatch.setattr(writer, "build", lambda s, graph, flags: write(s, edited(graph, kind, module, change), flags))
     verification = build(net, images, target, check=False).verify(images[:2], min_sqnr_db=-100)
     assert [fault.layer for fault in verification.faults] == [layer]
     assert not verification.passed and f"Compiler fault: {layer} (" in str(verification)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tosac.api.surroundings import guarded
-from tosac.compiler.options import check_decibels
+from tosac.compiler.options import Options
 from tosac.data.reading import Reading
 from tosac.data.samples import iter_samples
 from tosac.frontend.capture.entry_points import EntryPoint
@@ -42,7 +42,9 @@ class Compiled:
     def __init__(
         self, bundle: Bundle, runtime: str = "default", blueprint: Blueprint | None = None, states: States | None = None
     ) -> None:
-        self._bundle, self._runtime, self._blueprint = bundle, runtime, blueprint
+        self._bundle = bundle
+        self._runtime = runtime
+        self._blueprint = blueprint
         self._states = {} if states is None else states
         self._signature = InputSignature.from_json(bundle.manifest.program.signature)
         self._executor = Executor(bundle, runners(bundle, runtime), self._states)
@@ -66,13 +68,25 @@ class Compiled:
         self._bundle.save(path, self._blueprint.original.files if self._blueprint else ())
 
     @guarded()
-    def verify(self, data: Any, *, min_sqnr_db: float | None = None, model: Any = None) -> Verification:
+    def verify(
+        self,
+        data: Any,
+        *,
+        min_sqnr_db: float | None = None,
+        model: Any = None,
+        mean: PerChannel = None,
+        std: PerChannel = None,
+        sample_rate: int | None = None,
+    ) -> Verification:
         """Runs the emitted files on an outside runtime and compares them with the model, by output and by layer.
 
         `data` takes the same forms as `calibration`. A loaded bundle needs `model`, and is compared by output only.
+        `mean`, `std` and `sample_rate` say how image and audio files are prepared, in place of the bundle's own.
         """
-        check_decibels(min_sqnr_db)
-        program, blueprint = self._bundle.manifest.program, self._blueprint
+        Options.parse({"min_sqnr_db": min_sqnr_db})
+        reading = with_preparation(self._bundle, mean, std, sample_rate).manifest
+        program = self._bundle.manifest.program
+        blueprint = self._blueprint
         if model is None and blueprint is None:
             raise TosacError("A loaded bundle does not hold the float model. Pass model=, the one that was compiled.")
         if blueprint and blueprint.original.has_changed:
@@ -80,7 +94,7 @@ class Compiled:
                 raise TosacError("The model's weights have changed since the compile. Compile again, or pass model=.")
             blueprint = None
         original = blueprint.original if blueprint and model is None else _original(model, program, self._signature)
-        return verify(self._bundle, original, samples_for(self._bundle.manifest, data), min_sqnr_db, blueprint)
+        return verify(self._bundle, original, samples_for(reading, data), min_sqnr_db, blueprint)
 
     @guarded()
     def save_report(self, path: str | Path, data: Any = None) -> None:
@@ -101,7 +115,8 @@ class Compiled:
 
     @guarded()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program, signature = self._bundle.manifest.program, self._signature
+        program = self._bundle.manifest.program
+        signature = self._signature
         grids = (program.input_grids.get(tensor.name) for tensor in signature.tensors)
         given = list(zip(signature.bind(args, kwargs), grids, strict=True))
         outputs = self._executor.run(signature.checked([as_reals(*each) for each in given]))
@@ -111,10 +126,10 @@ class Compiled:
 
 
 def _original(model: Any, program: Program, signature: InputSignature) -> Original:
-    model = entry.as_module() if (entry := EntryPoint.of(model)) else model
-    exported = export_model(
-        model, *examples_for(program) if isinstance(model, nn.Module) or is_a_model_file(model) else ()
-    )
+    if entry := EntryPoint.of(model):
+        model = entry.as_module()
+    needs_examples = isinstance(model, nn.Module) or is_a_model_file(model)
+    exported = export_model(model, *examples_for(program)) if needs_examples else export_model(model)
     original = Original.of(model, exported, program.pixel_input, *normalization_in(program))
     check_takes(original, signature)
     return original
@@ -139,6 +154,26 @@ def check_takes(original: Original, signature: InputSignature) -> None:
 def normalization_in(program: Program) -> tuple[PerChannel, PerChannel]:
     """What the graph does with `pixel_input`. A stored bundle that records nothing has 0 and 1 there."""
     return program.mean or 0.0, program.std or 1.0
+
+
+def with_preparation(bundle: Bundle, mean: PerChannel, std: PerChannel, sample_rate: int | None) -> Bundle:
+    """Those that are not None replace what the bundle records of how images and recordings are prepared."""
+    options = Options.parse({"mean": mean, "std": std, "sample_rate": sample_rate})
+    given = {name: value for name in ("mean", "std", "sample_rate") if (value := getattr(options, name)) is not None}
+    manifest = bundle.manifest
+    programs = [method.program for method in manifest.methods.values()] or [manifest.program]
+    if "mean" in given and not any(map(_takes_normalized_images, programs)):
+        raise TosacError("This bundle takes raw pixels, or no images at all. Leave out mean and std (--mean, --std).")
+    methods = {
+        name: method.model_copy(update={"program": method.program.model_copy(update=given)})
+        for name, method in manifest.methods.items()
+    }
+    return bundle.with_fields(program=manifest.program.model_copy(update=given), methods=methods)
+
+
+def _takes_normalized_images(program: Program) -> bool:
+    inputs = InputSignature.from_json(program.signature).tensors
+    return not program.pixel_input and any(map(Reading(byte_grids=program.byte_grids).can_normalize, inputs))
 
 
 def samples_for(manifest: Manifest, data: Any) -> Iterator[Sample]:

@@ -8,14 +8,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tosac.api.compiled import Compiled, check_takes, examples_for, normalization_in, samples_for
+from tosac.api.compiled import Compiled, check_takes, examples_for, normalization_in, samples_for, with_preparation
 from tosac.api.surroundings import guarded
-from tosac.compiler.methods.schedule import Call, Schedule
-from tosac.compiler.options import check_decibels
+from tosac.compiler.options import Options
+from tosac.compiler.workload import CallOrder, is_a_position
 from tosac.data.folders import by_method
 from tosac.data.replay import recorded
 from tosac.frontend.capture.methods import Originals
+from tosac.frontend.capture.normalization import PerChannel
 from tosac.ir.signature import InputSignature
+from tosac.ir.turns import Call
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import States
 from tosac.runtime.report import Report
@@ -41,8 +43,11 @@ class CompiledMethods(Mapping[str, Compiled]):
         originals: Originals | None = None,
         states: States | None = None,
     ) -> None:
-        self._bundle, self._blueprints, self._originals = bundle, blueprints or {}, originals
-        self._runtime, self._states = runtime, {} if states is None else states
+        self._bundle = bundle
+        self._runtime = runtime
+        self._blueprints = blueprints or {}
+        self._originals = originals
+        self._states = {} if states is None else states
         self._methods = {
             name: Compiled(bundle.of_method(name), runtime, self._blueprints.get(name), self._states)
             for name in bundle.manifest.methods
@@ -91,19 +96,28 @@ class CompiledMethods(Mapping[str, Compiled]):
         self._states.clear()
 
     @guarded()
-    def verify(self, data: Any, *, min_sqnr_db: float | None = None, model: Any = None) -> Verification:
+    def verify(
+        self,
+        data: Any,
+        *,
+        min_sqnr_db: float | None = None,
+        model: Any = None,
+        mean: PerChannel = None,
+        std: PerChannel = None,
+        sample_rate: int | None = None,
+    ) -> Verification:
         """As `Compiled.verify`, with the state passing from method to method as it does in calibration.
 
         `data` and `model` are dicts by method. `model` may also be what `compile_methods` was given.
         """
-        check_decibels(min_sqnr_db)
+        Options.parse({"min_sqnr_db": min_sqnr_db})
         originals = self._originals if model is None else self._exported(model)
         if originals is None:
             raise TosacError("A loaded bundle does not hold the float model. Pass model=, a dict with each method's.")
         if model is None and any(original.has_changed for original in originals.each.values()):
             raise TosacError("The model's weights have changed since the compile. Compile again, or pass model=.")
         ranked = {name: original.ranked_outputs for name, original in originals.each.items()}
-        with calls_for(self._bundle, data) as calls:
+        with calls_for(with_preparation(self._bundle, mean, std, sample_rate), data) as calls:
             return verify_methods(self._bundle, originals.start, ranked, calls, min_sqnr_db)
 
     @guarded()
@@ -134,7 +148,10 @@ def calls_for(bundle: Bundle, data: Any) -> Iterator[Iterator[Call]]:
     if not isinstance(given, Mapping) or not given or not set(given) <= set(methods):
         raise TosacError(f"The data must be a dict by method, with one or more of the keys {', '.join(methods)}.")
     samples = {name: samples_for(bundle.manifest.of_method(name), given[name]) for name in methods if name in given}
-    programs = [each.program for each in methods.values()] if len(samples) == len(methods) else []
-    dtypes = [each.output_dtypes[state.output] for each in programs for state in each.states]
+    has_a_position = False
+    if len(samples) == len(methods):  # or the method that would open a stream may be missing
+        programs = [method.program for method in methods.values()]
+        has_a_position = any(is_a_position(each.output_dtypes[s.output]) for each in programs for s in each.states)
     with contextlib.ExitStack() as stack:
-        yield iter(Schedule({name: stack.enter_context(recorded(each)) for name, each in samples.items()}, dtypes))
+        replayable = {name: stack.enter_context(recorded(own)) for name, own in samples.items()}
+        yield iter(CallOrder(replayable, has_a_position))

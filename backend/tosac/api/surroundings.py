@@ -11,7 +11,7 @@ from tosac_schemas.errors import OutOfMemory, is_out_of_memory
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """The caller's autocast would put bfloat16 into calibration and into the host's operators."""
+    """The caller's autocast would put bfloat16 into calibration and into the CPU's operators."""
     try:
         with torch.autocast("cpu", enabled=False):
             yield

@@ -10,9 +10,8 @@ import typer
 import tosac
 from tosac.cli.flags import Flags, examples, with_flags, words
 from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, print_table, progress_bar, stdout_reserved
-from tosac.compiler.options import Options
+from tosac.compiler.request import Request
 from tosac.runtime.report import Report, describe_host_op, kib
-from tosac.targets import get_target
 from tosac_schemas.errors import TosacError
 
 if TYPE_CHECKING:
@@ -26,20 +25,22 @@ MODEL_HELP = (
     "A .pt2, .onnx or .tflite file, or package.module:factory or file.py:factory that returns (module, inputs)."
 )
 MODEL_HELP += " For several methods it returns a dict of those."
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
 
 def build(model: str, names: Sequence[str | None], flags: Flags) -> "tuple[LoadedModel, Results]":
     options = flags.options()
     with as_usage():
-        targets = [get_target(name, Options.parse(options).settings) for name in names]
+        targets = Request.parse(options, names).targets
     from tosac.frontend.capture.models import load_model
 
-    loaded, (in_order, by_name) = load_model(model), examples(flags)
+    loaded = load_model(model)
+    in_order, by_name = examples(flags)
     if in_order or by_name:
         if not isinstance(loaded.model, Path):
             raise UsageError("--input-shape and --input-value are for an .onnx or .tflite file.")
-        loaded, options["example_kwargs"] = replace(loaded, example_inputs=tuple(in_order)), by_name
+        loaded = replace(loaded, example_inputs=tuple(in_order))
+        options["example_kwargs"] = by_name
     if isinstance(loaded.model, Mapping):
         with progress_bar("Calibrating and compiling") as progress:
             for_each = ((target, _with_data(loaded.model, target, flags.calibration)) for target in targets)
@@ -67,7 +68,7 @@ def _with_data(
 @with_flags
 def compile(
     flags: Flags,
-    model: Model,
+    model: ModelArgument,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where the bundle goes.")],
     target: Annotated[
         str | None, typer.Option("--target", "-t", metavar="NAME", help="One of `tosac targets`.")
@@ -95,7 +96,7 @@ def compile(
 @with_flags
 def compare(
     flags: Flags,
-    model: Model,
+    model: ModelArgument,
     targets: Annotated[list[str], typer.Option(metavar="NAME,NAME", help="`tosac targets` lists them.")],
     as_json: AsJson = False,
 ) -> None:
@@ -131,6 +132,6 @@ def _print_comparison(reports: Sequence[Report]) -> None:
             more = f"; it needs {kib(external)} of external RAM too" if external else ""
             print(f"{report.target}: estimated by Vela for {system}{more}")
     if reports[0].host_ops:
-        print("At least one target rejects these operators, so here they stay on the host for all, and no latency")
+        print("At least one target rejects these operators, so here they stay on the CPU for all, and no latency")
         print("includes them. Compile for one target to see what that one takes.")
         print(*map(describe_host_op, reports[0].host_ops), sep="\n")

@@ -10,15 +10,15 @@ from typing import Annotated, Any
 
 import typer
 
-from tosac.cli.terminal import UsageError, as_usage
+from tosac.cli.terminal import UsageError
 from tosac.compiler.metrics import METRICS
-from tosac.compiler.options import CHOICES, Options
+from tosac.compiler.options import ALLOWED_VALUES, Options
 from tosac.targets.settings import VelaOptions
 from tosac_schemas.errors import TosacError
 
 
 def _flag(panel: str, name: str, metavar: str, help: str) -> Any:
-    choices = CHOICES.get(metavar)
+    choices = ALLOWED_VALUES.get(metavar)
     shown = "|".join(choices) if choices else metavar or None
     return typer.Option(name, metavar=shown, help=help, rich_help_panel=panel)
 
@@ -64,7 +64,10 @@ class Flags:
     sram_budget: Annotated[Text, _device("--sram-budget", "SIZE", "Fit into this much SRAM, such as 256K.")] = None
     flash_budget: Annotated[Text, _device("--flash-budget", "SIZE", "Fail above this much flash.")] = None
     optimize: Annotated[Text, _device("--optimize", "optimize", "What to make least.")] = None
-    no_fallback: Annotated[bool, _device("--no-fallback", "", "Fail if an operator stays on the host.")] = False
+    choices: Annotated[
+        Path | None, _device("--choices", "BUNDLE", "Repeat that bundle's choices and options, without a search.")
+    ] = None
+    no_fallback: Annotated[bool, _device("--no-fallback", "", "Fail if an operator stays on the CPU.")] = False
     no_npu_compiler: Annotated[bool, _device("--no-npu-compiler", "", "Stop at the .tosa or .tflite file.")] = False
     formats: Annotated[Many, _device("--format", "formats", "Write this too. Repeatable.")] = None
     name: Annotated[str, _device("--name", "NAME", "Names the C sources and the .pte file.")] = Options.name
@@ -80,7 +83,11 @@ class Flags:
     vela_timeout: Annotated[float, _vela("--vela-timeout", "SECONDS", "For each run.")] = VelaOptions.timeout
 
     def options(self) -> dict[str, Any]:
-        """The keyword arguments for `tosac.compile`, checked."""
+        """The keyword arguments for `tosac.compile`. Those left at their defaults are left out."""
+        defaults = Flags().every_option()
+        return {name: value for name, value in self.every_option().items() if value != defaults[name]}
+
+    def every_option(self) -> dict[str, Any]:
         flags = asdict(self)
         flags["vela_flags"] = tuple(self.vela_flags or ())
         vela = {name.removeprefix("vela_"): flags.pop(name) for name in list(flags) if name.startswith("vela_")}
@@ -99,8 +106,6 @@ class Flags:
             "npu_compiler": not self.no_npu_compiler,
             "vela": VelaOptions(**vela),
         }
-        with as_usage():
-            Options.parse(options)
         return options
 
 

@@ -11,7 +11,6 @@ import tosac
 from tosac.cli.building import MODEL_HELP, build
 from tosac.cli.flags import Flags, numbers, with_flags
 from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, stdout_reserved
-from tosac.compiler.options import check_normalization, parse_sample_rate
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.runtime.disk import as_path, refuse_to_overwrite, write_file
 from tosac_schemas.errors import TosacError
@@ -26,30 +25,11 @@ _DATA_HELP = "Arrays, images, audio or CSV: a file or a folder."
 
 
 def _load(path: Path, mean: str | None, std: str | None, sample_rate: int | None) -> Bundle:
-    """The flags replace what the bundle records of how images and recordings are prepared."""
-    prepared: dict[str, Any] = {"mean": numbers("--mean", mean), "std": numbers("--std", std)}
-    with as_usage():
-        check_normalization(prepared["mean"], prepared["std"])
-        prepared["sample_rate"] = parse_sample_rate(sample_rate)
-    given = {name: value for name, value in prepared.items() if value is not None}
+    from tosac.api.compiled import with_preparation
+
     bundle = Bundle.load(path)
-    manifest = bundle.manifest
-    programs = [method.program for method in manifest.methods.values()] or [manifest.program]
-    if mean and not any(map(_takes_normalized_images, programs)):
-        raise UsageError("This bundle takes raw pixels, or no images at all. Leave out --mean and --std.")
-    methods = {
-        name: method.model_copy(update={"program": method.program.model_copy(update=given)})
-        for name, method in manifest.methods.items()
-    }
-    return bundle.with_fields(program=manifest.program.model_copy(update=given), methods=methods)
-
-
-def _takes_normalized_images(program: Program) -> bool:
-    from tosac.data.reading import Reading
-    from tosac.ir.signature import InputSignature
-
-    inputs = InputSignature.from_json(program.signature).tensors
-    return not program.pixel_input and any(map(Reading(byte_grids=program.byte_grids).can_normalize, inputs))
+    with as_usage():
+        return with_preparation(bundle, numbers("--mean", mean), numbers("--std", std), sample_rate)
 
 
 def run(
@@ -76,7 +56,11 @@ def run(
     from tosac.api.compiled import samples_for
 
     loaded = _load(bundle, mean, std, sample_rate)
-    runtime = "npu" if npu else "reference" if reference else "default"
+    runtime = "default"
+    if npu:
+        runtime = "npu"
+    elif reference:
+        runtime = "reference"
     if output:
         folder = as_path(bundle).parent if bundle.name == MANIFEST else as_path(bundle)
         refuse_to_overwrite(as_path(output), [as_path(data), *(folder / name for name in loaded.manifest.files)])
@@ -171,7 +155,7 @@ def verify(
                 )
             compiled = CompiledMethods(bundle) if bundle.manifest.methods else tosac.Compiled(bundle)
         else:
-            if model or not target:
+            if model or not (target or flags.board or flags.choices):
                 raise UsageError(f"{source} is not a bundle's folder. A model needs --target, and no --model.")
             loaded, by_target = build(source, [target], flags)
             (compiled,) = by_target.values()

@@ -2,55 +2,54 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from tosac.compiler.choices import ChannelPort
 from tosac.compiler.options import Options
 from tosac.compiler.placement import Numbers, Placer, forbid
-from tosac.compiler.sampling import Sampler
-from tosac.compiler.streaming import Tie, as_sequence, find_ties
+from tosac.compiler.streaming import Tie, find_ties
 from tosac.ir.arrays import as_result
 from tosac.ir.evaluate import Evaluator
-from tosac.ir.model import Model, Rejections, Sample, in_order
-from tosac.passes.channel_ports import ChannelPorts, with_conversions, without_conversions
-from tosac.passes.running import after_pass
+from tosac.ir.model import Buffer, Model, Rejections, Sample
+from tosac.ir.turns import Call, Run, by_method, in_turns
+from tosac.passes.channel_ports import ChannelPorts, Channels, parts_of, with_conversions, without_conversions
 from tosac.quantize.channels import PortRanges
 from tosac.quantize.comparisons import mask_fills, with_mask_comparisons
-from tosac.quantize.equalize import equalize
 from tosac.quantize.intervals import bounds
 from tosac.quantize.narrow_sums import narrowly_clamped
-from tosac.quantize.observe import observe
 from tosac.quantize.probabilities import find_probabilities
 from tosac.quantize.rules import Precision, Precisions, QuantRules
 from tosac.quantize.scales import Evidence, Quantized, Quantizer
-from tosac.quantize.weights import Rounding, nearest, round_weights
-from tosac_schemas.graph import Array, DType, Graph, Op, Value
+from tosac.quantize.shallow_masks import without_shallow_rows
+from tosac.quantize.traces import Traces
+from tosac_schemas.graph import DType, Graph, Op, Value
 from tosac_schemas.manifest import HostOp
+
+Outputs = dict[str, list[list[Tensor]]]  # by method, those of each of its calls
 
 
 @dataclass(frozen=True)
-class Analysis:
+class MethodAnalysis:
     model: Model
     placer: Placer
     graph: Graph  # in float
     host_ops: tuple[HostOp, ...]
     ties: Sequence[Tie]
     evidence: Evidence
-    samples: Sequence[Sample]  # a few, to check the result on
-    search_samples: Sequence[Sample]
     port_ranges: Mapping[Value, PortRanges]
-    options: Options
-    shares_states: bool = False  # with other methods, so that they cannot stay in this one's arena
+    calibration_method: str
+    samples: Sequence[Sample] = ()  # a few of those that calibrated it
 
     @property
     def sample(self) -> Sample | None:
         return self.samples[0] if self.samples else self.model.example
 
-    def float_results(self, samples: Iterable[Sample]) -> list[list[Tensor]]:
-        results = in_order(Evaluator(self.graph), self.model.states, samples)
-        return [list(map(as_result, each, self.model.output_dtypes)) for each in results]
+    @property
+    def rules(self) -> QuantRules:
+        return functools.reduce(operator.or_, (target.rules for target in self.placer.targets))
 
     @property
     def probability_masks(self) -> dict[int, Tensor]:
@@ -64,6 +63,24 @@ class Analysis:
         if value in self.port_ranges:
             self.port_ranges[value].add(tensor)
 
+    def channels_of(self, ports: Sequence[ChannelPort]) -> ChannelPorts:
+        """What calibration has shown of these ports' channels."""
+        inputs: dict[int, Channels] = {}
+        outputs: dict[int, Channels] = {}
+        for port in ports:
+            if port.side == "input":
+                inputs[port.position] = self.port_ranges[self.graph.inputs[port.position]].channels(port.axis)
+            else:
+                outputs[port.position] = self._channels_of_output(self.graph.outputs[port.position], port.axis)
+        return ChannelPorts(inputs, outputs)
+
+    def _channels_of_output(self, value: Value, axis: int) -> Channels:
+        ranges = self.port_ranges[value]
+        probabilities = self.evidence.probabilities
+        if value in probabilities.masks:
+            ranges = ranges.covering(probabilities.ranges[value], probabilities.masks[value])
+        return ranges.channels(axis, parts_of(self.graph, value, axis))
+
     def with_scales(self, precisions: Precisions | None = None) -> Quantized:
         """The weights are still real."""
         placer = self.placer
@@ -72,54 +89,52 @@ class Analysis:
             return placer.trial(op, Precision(DType.INT16, placer.precisions.of(op).weights)) is None
 
         precisions = precisions or placer.precisions
-        method = self.options.calibration_method
-        statistics = self.evidence.statistics
-        rules = replace(self._rules, own_scale=narrowly_clamped(self.graph, self._rules.same_scale, statistics))
-        quantizer = Quantizer(self.graph, self.evidence, rules, precisions, method, takes_int16)
+        graph, statistics = without_shallow_rows(self.graph, self.evidence.statistics, placer.trial)
+        evidence = replace(self.evidence, statistics=statistics)
+        rules = replace(self.rules, own_scale=narrowly_clamped(graph, self.rules.same_scale, statistics))
+        quantizer = Quantizer(graph, evidence, rules, precisions, self.calibration_method, takes_int16)
         scaled = quantizer.run()
-        fills = mask_fills(self.graph, quantizer.masked, statistics)
+        fills = mask_fills(graph, quantizer.masked, statistics)
         return replace(scaled, graph=with_mask_comparisons(scaled.graph, fills, scaled.values))
 
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """Of a workload, in one placement."""
+
+    methods: Mapping[str, MethodAnalysis]
+    check_calls: Sequence[Call] = field(repr=False)  # a few from across the data, or else the examples
+    data_hash: str | None = None
+
     @property
-    def _rules(self) -> QuantRules:
-        return functools.reduce(operator.or_, (target.rules for target in self.placer.targets))
+    def buffers(self) -> dict[str, Sequence[Buffer]]:
+        return {name: method.model.states for name, method in self.methods.items()}
 
-    def quantize(
-        self,
-        precisions: Precisions | None = None,
-        rounding: Rounding = nearest,
-        coarse: Mapping[Value, Array] | None = None,
-    ) -> Quantized:
-        if self.placer.numbers is Numbers.FLOAT:
-            return Quantized(self.graph, {}, ())
-        precisions = precisions or self.placer.precisions
-        scaled = self.with_scales(precisions)
-        graph = round_weights(
-            scaled.graph,
-            self._rules,
-            precisions,
-            self.model.weight_scales,
-            scaled.input_means,
-            rounding,
-            coarse or {},
-            scaled.keeping_zeros,
-        )
-        return replace(scaled, graph=after_pass("quantize", graph))
+    def traces(self, calls: Sequence[Call]) -> Traces:
+        return Traces({name: method.graph for name, method in self.methods.items()}, self.buffers, calls)
+
+    def outputs(self, runs: Mapping[str, Run], calls: Sequence[Call]) -> Outputs:
+        """A method that is not in `runs` runs its float graph."""
+        floats = {name: Evaluator(method.graph) for name, method in self.methods.items()}
+        return by_method(calls, in_turns({**floats, **runs}, self.buffers, calls))
+
+    def float_outputs(self, calls: Sequence[Call]) -> Outputs:
+        """In the types that the model returns."""
+        outputs = self.outputs({}, calls)
+        for name, method in self.methods.items():
+            outputs[name] = [list(map(as_result, each, method.model.output_dtypes)) for each in outputs[name]]
+        return outputs
 
 
-def analyze(
-    model: Model,
-    placer: Placer,
-    samples: Iterable[Sample] | None,
-    options: Options,
-    on_host: Rejections,
-    units: ChannelPorts | None = None,
-    also_on_host: Rejections | None = None,
-) -> Analysis:
-    graph, _, host_ops = placer.place(model, {**on_host, **(also_on_host or {})}, units)
+def place(
+    model: Model, placer: Placer, options: Options, on_cpu: Rejections, ports: ChannelPorts | None
+) -> MethodAnalysis:
+    """All but what calibration adds."""
+    graph, _, host_ops = placer.place(model, on_cpu, ports)
     if options.fallback == "error":
         forbid(host_ops)
-    graph = with_conversions(graph, units) if units else graph
+    if ports:
+        graph = with_conversions(graph, ports)
     ties = find_ties(model, options.tie)
     tied = [(graph.inputs[tie.input], graph.outputs[tie.output]) for tie in ties]
     evidence = Evidence(tied=tied, units=without_conversions(graph)[1].keys())
@@ -127,18 +142,6 @@ def analyze(
         evidence = replace(evidence, bounds=bounds(graph))
     if placer.numbers is Numbers.CALIBRATED:
         evidence = replace(evidence, probabilities=find_probabilities(graph, tied))
-    ports = {*graph.inputs, *graph.outputs}.difference(*tied)
-    ranges = {value: PortRanges() for value in ports if value.dtype.is_float}
-    analysis = Analysis(model, placer, graph, host_ops, ties, evidence, (), (), ranges, options)
-    if samples is None:
-        return analysis
-
-    few = Sampler(model, graph, for_a_search=False)
-    many = Sampler(model, graph, for_a_search=True)
-    passing = few.passing(many.passing(samples) if options.has_a_goal else samples)
-    keeps_rows = options.calibration_method == "percentile"
-    statistics = observe(*as_sequence(model, graph, ties, passing), keeps_rows, analysis.watch_ports)
-    if options.equalize and not model.weight_scales:
-        graph = after_pass("equalize", equalize(graph, statistics))
-    evidence = replace(evidence, statistics=statistics)
-    return replace(analysis, graph=graph, evidence=evidence, samples=few.samples, search_samples=many.samples)
+    stateless_ports = {*graph.inputs, *graph.outputs}.difference(*tied)
+    port_ranges = {value: PortRanges() for value in stateless_ports if value.dtype.is_float}
+    return MethodAnalysis(model, placer, graph, host_ops, ties, evidence, port_ranges, options.calibration_method)

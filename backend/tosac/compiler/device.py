@@ -1,72 +1,151 @@
-"""The forms in which a split model runs on the device with no PyTorch, and the memory of each."""
+"""What runs on the device: for each method its ports and steps, and once the states and the shared constants.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+A model that is wholly on the NPU is a program of one step. Every writer of firmware reads this and nothing else.
+"""
 
-from tosac.compiler import memory
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from tosac.compiler.cpu import Extern
 from tosac.compiler.joining import Joined
-from tosac.cpu.arena import Arena, constant_bytes, held_across, plan_arena, size_of
-from tosac.cpu.schedule import schedule
-from tosac.targets.base import Built, OneFile, Target
-from tosac_schemas.graph import Graph, Op, Value
-from tosac_schemas.manifest import Memory
+from tosac.cpu.schedule import Function
+from tosac.targets.base import OneFile
+from tosac_schemas.graph import Array, Op, Value
+from tosac_schemas.manifest import Estimate, Port
+
+Address = int | Value  # an offset in the arena, or a constant
 
 
 @dataclass(frozen=True)
-class OnDevice:
-    joined: Joined
-    arena: Arena | None  # for C that calls the driver. Its graph has a spare input for each tied one
-    file: OneFile | None
+class NpuCall:
+    """Its inputs and outputs lie in its scratch."""
+
+    kind: ClassVar[str] = "npu"
+    commands: str  # a key of the method's blobs, as is the next
+    weights: str
+    scratch_offset: int
+    scratch_bytes: int
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class CpuCall:
+    kind: ClassVar[str] = "cpu"
+    function: Function | Extern
+    arguments: Sequence[Address]
+
+
+@dataclass(frozen=True)
+class Copy:
+    kind: ClassVar[str] = "copy"
+    destination: int
+    source: Address
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class InterpreterCall:
+    """TFLite Micro runs the method's one file, and places its tensors."""
+
+    kind: ClassVar[str] = "interpreter"
+
+
+DeviceStep = NpuCall | CpuCall | Copy | InterpreterCall
+
+
+@dataclass(frozen=True)
+class DevicePort:
+    port: Port
+    offset: int | None = None  # in the arena, unless an interpreter places it
+    slot: int | None = None  # Of an input: its place among the model's inputs and states.
+    initial: Array | None = None  # Of a state's input: its value after a reset.
+    state_offset: int | None = None  # where such a state stays from call to call, if that is in the arena
+
+
+@dataclass(frozen=True)
+class DeviceMethod:
+    inputs: Sequence[DevicePort]
+    outputs: Sequence[DevicePort]
+    steps: Sequence[DeviceStep]
+    blobs: Mapping[str, bytes]  # command streams and weights, or a .tflite file
+    arena_bytes: int | None
+    tables: Sequence[Value] = ()  # the CPU's constants
+    joined: Joined | None = None  # if it is split
+    file: OneFile | None = None  # that holds all of it
 
     @property
-    def state_bytes(self) -> int:
-        return sum(size_of(self.joined.graph.inputs[state.input]) for state in self.joined.states)
+    def is_interpreted(self) -> bool:
+        return InterpreterCall() in self.steps
+
+    @property
+    def npu_calls(self) -> list[NpuCall]:
+        return [step for step in self.steps if isinstance(step, NpuCall)]
+
+    @property
+    def fast_memory_bytes(self) -> int:
+        return max((call.estimate.fast_scratch_bytes for call in self.npu_calls), default=0)
+
+    @property
+    def keeps_states_in_the_arena(self) -> bool:
+        return any(each.state_offset is not None for each in self.inputs)
+
+    @property
+    def steps_check_the_indices(self) -> bool:
+        """Otherwise the inputs must be checked before the first step."""
+        return self.joined is not None and not self.is_interpreted
+
+    @property
+    def state_ports(self) -> list[Port]:
+        return [each.port for each in (*self.inputs, *self.outputs) if each.port.state]
+
+    @property
+    def externs(self) -> dict[Extern, Op]:
+        ops = self.joined.graph.ops if self.joined else ()
+        return {op.attrs["extern"]: op for op in ops if "extern" in op.attrs}
 
 
-def _calls(graph: Graph) -> list[Op]:
-    return [op for op in graph.ops if "partition" in op.attrs]
+@dataclass(frozen=True)
+class NoDeviceForm:
+    """Why a method runs only from Python, or through ExecuTorch."""
+
+    message: str
+    refused_formats: Sequence[str] = ("c",)
 
 
-class Planner:
-    def __init__(self, joined: Joined, target: Target, sram_budget: int | None) -> None:
-        self._joined, self._target, self._budget = joined, target, sram_budget
-        self._scheduled = _with_spare_inputs(schedule(joined.graph), joined) if target.has_one_arena else None
+@dataclass(frozen=True)
+class SharedConstants:
+    """Those of several methods that are stored once."""
 
-    def partition_budget(self) -> int | None:
-        """What is left for one partition. None if the partitions do not run from one arena."""
-        if not self._budget or not self._scheduled:
-            return None
-        held = held_across(self._scheduled, _calls(self._scheduled), self._joined.state_places)
-        return max(self._budget - held, 1)
-
-    def plan(self, builts: Sequence[Built]) -> OnDevice:
-        joined, footprints, arena = self._joined, [built.footprint for built in builts], None
-        budget = self._budget and self._budget - sum(each.resident_bytes for each in footprints if each)
-        if self._scheduled:
-            calls = ((op, footprints[op.attrs["partition"]]) for op in _calls(self._scheduled))
-            scratches = {op: footprint.scratch for op, footprint in calls if footprint and footprint.scratch}
-            arena = plan_arena(self._scheduled, scratches, joined.state_places, budget)
-        ports = (*joined.inputs, *joined.outputs)
-        return OnDevice(joined, arena, self._target.one_file(joined.graph, ports, builts, budget))
+    block: bytes = b""  # A method's blob that is the end of this block lies in it.
+    tables: Sequence[Value] = ()
+    saved_blob_bytes: int = 0
+    saved_table_bytes: int = 0
+    most_bytes_of_a_method: int = 0  # of weights, which is the least that the block could be
+    # By method and partition, the files by kind that describe its use of the block.
+    files: Mapping[tuple[str, int], Mapping[str, bytes]] = field(default_factory=dict)
 
 
-def _with_spare_inputs(graph: Graph, joined: Joined) -> Graph:
-    """Firmware may write every input that the model's caller passes, and must not spoil a state by it."""
-    tied = (graph.inputs[state.input] for state in joined.states if state.is_returned)
-    return Graph((*graph.inputs, *(Value(value.type) for value in tied)), graph.ops, graph.outputs)
+@dataclass(frozen=True)
+class DeviceProgram:
+    methods: Mapping[str, DeviceMethod | NoDeviceForm]
+    shared: SharedConstants | None  # None for one method, and where the target's formats cannot share
+
+    @property
+    def runnable(self) -> dict[str, DeviceMethod]:
+        return {name: method for name, method in self.methods.items() if isinstance(method, DeviceMethod)}
+
+    @property
+    def states(self) -> dict[str, list[Port]]:
+        """By name, the ports that read and write each."""
+        ports: dict[str, list[Port]] = {}
+        for method in self.runnable.values():
+            for port in method.state_ports:
+                assert port.state
+                ports.setdefault(port.state, []).append(port)
+        return ports
 
 
-def memory_of(device: OnDevice, builts: Sequence[Built], formats: Sequence[str]) -> list[Memory]:
-    """For each form that was asked for and has a figure."""
-    footprints, state, found = [built.footprint for built in builts], device.state_bytes, []
-    known = [each for each in footprints if each]
-    if len(known) < len(footprints):
-        return []
-    resident = sum(each.resident_bytes for each in known)
-    if device.file and (arena := device.file.arena_bytes or device.file.stand_in_bytes):
-        file_bytes = len(device.file.data)
-        found.append(memory.planned(known, arena + state, state, file_bytes + state, file_bytes if resident else 0))
-    if device.arena and ("c" in formats or not found):
-        flash = sum(each.flash_bytes for each in known) + constant_bytes(device.arena.graph) + state
-        found.append(memory.planned(known, device.arena.nbytes, state, flash, resident))
-    return found
+def contents_of(table: Value) -> tuple[str, bytes]:
+    """Equal tables are stored once."""
+    return table.dtype, table.data.tobytes()

@@ -16,7 +16,7 @@ class SourceLayer(NamedTuple):
     op: str
     source: str = ""
     reads: tuple[str, ...] = ()  # the nodes of other layers
-    on_host: bool = False
+    on_cpu: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} ({', '.join(filter(None, (self.op, self.source)))})"

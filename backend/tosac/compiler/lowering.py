@@ -1,54 +1,150 @@
-"""From the quantized graph to host operators and partitions in the target's own operators."""
+"""From a method's quantized graph to calls for the CPU and partitions in the target's own operators."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from tosac.compiler.analysis import Analysis
-from tosac.compiler.blame import LateRejection, first_to_fail
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tosac.compiler.analysis import MethodAnalysis
+from tosac.compiler.failures import first_to_fail
+from tosac.compiler.placement import Numbers
+from tosac.compiler.ports import PortDescriber, PortLists
 from tosac.compiler.streaming import in_one_order, ties_within
+from tosac.passes.channel_ports import without_conversions
 from tosac.passes.constants import share_weights
+from tosac.passes.integer_ranges import valid_ranges
 from tosac.passes.layout import LaidOut, Ports, choose_layouts
 from tosac.passes.partition import Tags, split
 from tosac.passes.running import after_pass, dump, run_passes
-from tosac.targets.base import Lowered, Target
+from tosac.quantize.scales import Quantized
+from tosac.targets.base import Lowered, Schedule, Target
 from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import Graph, Op
+from tosac_schemas.graph import Graph, Op, Origin, Value
+
+Causes = dict[Origin, Unsupported]
 
 
 @dataclass(frozen=True)
-class Part:
-    """One partition at each level."""
+class Lowerer:
+    """A target's lowering, with some source nodes kept apart from their neighbours."""
 
-    graph: Graph  # its ports are values of the whole graph
-    laid_out: LaidOut  # after the target's rewrites
+    target: Target
+    unfused_nodes: frozenset[str] = frozenset()
+
+    def __call__(self, graph: Graph) -> Lowered:
+        """Raises `Unsupported`."""
+        return self.target.for_its_compiler(self.target.lower(graph), self.unfused_nodes)
+
+    def attempt(self, graph: Graph) -> Lowered | Unsupported:
+        try:
+            return self(graph)
+        except Unsupported as reason:
+            return reason
+
+
+@dataclass(frozen=True, eq=False)
+class LoweredPartition:
+    graph: Graph  # Its ports are values of the method's graph.
+    ports: PortLists
+    plain: Graph  # with its ports in their stored order
+    rewritten: Graph  # the same, in the form that was lowered
     lowered: Lowered
-    plain: Graph  # with the ports of `laid_out`, before the rewrites
+    lowerer: Lowerer
+    _forms: dict[Schedule, LoweredPartition] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        """The files name their tensors as the manifest does."""
+        values = (*self.lowered.graph.inputs, *self.lowered.graph.outputs)
+        for value, port in zip(values, (*self.ports.inputs, *self.ports.outputs), strict=True):
+            value.name = port.name
+
+    def in_form(self, schedule: Schedule) -> LoweredPartition:
+        """With the rewrites and the tiles of a schedule. Raises `Unsupported`."""
+        form = replace(schedule, flags=())
+        if form == Schedule():
+            return self
+        if form not in self._forms:
+            graph = run_passes(self.lowerer.target.in_form(self.plain, form), share_weights)
+            self._forms[form] = replace(self, rewritten=graph, lowered=self.lowerer(graph))
+        return self._forms[form]
 
 
-def lower(analysis: Analysis, graph: Graph, target: Target, tags: Tags = None) -> list[Op | Part]:
-    """In execution order. Raises `LateRejection`."""
-    steps = split(graph, tags)
-    return [step if isinstance(step, Op) else _lower_partition(step, graph, analysis, target) for step in steps]
+@dataclass(frozen=True)
+class LoweredMethod:
+    analysis: MethodAnalysis
+    quantized: Quantized  # as calibration saw it, which `verify` holds the layers against
+    graph: Graph  # that was cut into the steps
+    steps: Sequence[Op | LoweredPartition]  # in execution order. An `Op` is a call for the CPU
+    valid_ranges: Mapping[Value, tuple[int, int]]
+
+    @property
+    def partitions(self) -> list[LoweredPartition]:
+        return [step for step in self.steps if isinstance(step, LoweredPartition)]
+
+    @property
+    def is_one_partition(self) -> bool:
+        return len(self.steps) == len(self.partitions) == 1
+
+    def in_forms(self, schedules: Sequence[Schedule]) -> LoweredMethod:
+        forms = dict(zip(self.partitions, schedules, strict=True))
+        steps = [step if isinstance(step, Op) else step.in_form(forms[step]) for step in self.steps]
+        return replace(self, steps=steps)
 
 
-def _lower_partition(graph: Graph, whole: Graph, analysis: Analysis, target: Target) -> Part:
-    ports = Ports.FREE if analysis.options.layout == "npu" else Ports.FIXED
-    laid_out = in_one_order(choose_layouts(graph, ports), ties_within(graph, whole, analysis.ties))
-    rewritten = laid_out._replace(graph=target.rewrite(after_pass("choose_layouts", laid_out.graph)))
-    as_tried = LaidOut(graph, *(tuple(tuple(range(v.rank)) for v in side) for side in (graph.inputs, graph.outputs)))
-    # Layouts and rewrites only save time, so one that the target rejects is given up and the partition is not.
-    for choice in (rewritten, laid_out, as_tried):
-        candidate = choice._replace(graph=run_passes(choice.graph, share_weights))
-        if isinstance(lowered := _attempt(target, candidate.graph), Lowered):
-            dump(f"Lowered for {target.name}:", lowered.graph)
-            return Part(graph, candidate, lowered, (as_tried if choice is as_tried else laid_out).graph)
-    assert isinstance(lowered, Unsupported)
-    if failing_alone := {op.origin: reason for op in graph.ops if (reason := target.trial(op))}:
-        raise LateRejection(failing_alone)
-    raise LateRejection({first_to_fail(graph, lambda head: isinstance(_attempt(target, head), Unsupported)): lowered})
+def lower(
+    analysis: MethodAnalysis, quantized: Quantized, padded: Graph, lowerer: Lowerer, tags: Tags
+) -> LoweredMethod | Causes:
+    """`padded` is the quantized graph, perhaps with some layers at other sizes."""
+    graph, channels = without_conversions(padded)
+    ranges = valid_ranges(analysis.model, graph, in_floats=analysis.placer.numbers is Numbers.FLOAT)
+    describer = PortDescriber(analysis, graph, channels, ranges)
+    pieces = split(graph, tags)
+    steps: list[Op | LoweredPartition] = []
+    for piece in pieces:
+        if isinstance(piece, Op):
+            steps.append(piece)
+            continue
+        plain, rewritten, lowered = _first_that_lowers(_forms_to_try(piece, graph, analysis, lowerer.target), lowerer)
+        if isinstance(lowered, Unsupported):
+            return _causes(piece, lowerer, lowered)
+        dump(f"Lowered for {lowerer.target.name}:", lowered.graph)
+        ports = describer.describe(piece, rewritten, is_the_whole_method=len(pieces) == 1)
+        steps.append(LoweredPartition(piece, ports, plain, rewritten.graph, lowered, lowerer))
+    return LoweredMethod(analysis, quantized, graph, steps, ranges)
 
 
-def _attempt(target: Target, graph: Graph) -> Lowered | Unsupported:
-    try:
-        return target.lower(graph)
-    except Unsupported as reason:
-        return reason
+def _first_that_lowers(
+    forms: Iterator[tuple[Graph, LaidOut]], lowerer: Lowerer
+) -> tuple[Graph, LaidOut, Lowered | Unsupported]:
+    """Or else the last."""
+    for plain, rewritten in forms:
+        result = plain, rewritten, lowerer.attempt(rewritten.graph)
+        if isinstance(result[-1], Lowered):
+            break
+    return result
+
+
+def _forms_to_try(
+    partition: Graph, whole: Graph, analysis: MethodAnalysis, target: Target
+) -> Iterator[tuple[Graph, LaidOut]]:
+    """Layouts and rewrites only save time, so one that the target rejects is given up and the partition is not."""
+    freedom = Ports.FIXED if analysis.placer.ports is Ports.FIXED else Ports.FREE
+    laid_out = in_one_order(choose_layouts(partition, freedom), ties_within(partition, whole, analysis.ties))
+    rewritten = target.rewrite(after_pass("choose_layouts", laid_out.graph))
+    for graph in (rewritten, laid_out.graph):
+        yield laid_out.graph, laid_out._replace(graph=run_passes(graph, share_weights))
+    input_orders = tuple(tuple(range(value.rank)) for value in partition.inputs)
+    output_orders = tuple(tuple(range(value.rank)) for value in partition.outputs)
+    yield partition, LaidOut(run_passes(partition, share_weights), input_orders, output_orders)
+
+
+def _causes(partition: Graph, lowerer: Lowerer, reason: Unsupported) -> Causes:
+    """The layers that fail by themselves with their real scales, or else the first that fails after the others."""
+    failing_alone = {}
+    for op in partition.ops:
+        if why := lowerer.target.trial(op):
+            failing_alone[op.origin] = why
+    if failing_alone:
+        return failing_alone
+    origin = first_to_fail(partition, lambda head: isinstance(lowerer.attempt(head), Unsupported))
+    return {origin: reason}

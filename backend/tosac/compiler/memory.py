@@ -1,143 +1,171 @@
-"""All the memory that a model needs on the device, and whether that is within the budgets."""
+"""All the memory that a model needs on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from tosac.compiler.analysis import Analysis
-from tosac.compiler.lowering import Part
-from tosac.compiler.options import Options
-from tosac.compiler.streaming import Tie
+from tosac.compiler.device import DeviceMethod, NoDeviceForm, SharedConstants
+from tosac.compiler.lowering import LoweredMethod
 from tosac.ir.liveness import expiring
 from tosac.ir.primitives import Kind
-from tosac.runtime.report import describe_sram, kib
-from tosac.targets.base import Footprint, Target
-from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import DType, Graph, Op, Value
-from tosac_schemas.manifest import Manifest, Memory
+from tosac.targets.base import Built, Footprint
+from tosac_schemas.graph import DType, Op, Value
+from tosac_schemas.manifest import Memory
+
+# With these, an interpreter runs each method's own file, and its kernels hold more between partitions.
+INTERPRETED_FORMATS = frozenset({"pte", "tflite"})
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Of one method, in bytes. The first three take turns with the other methods' in one arena."""
+
+    npu: int  # the largest partition's scratch, with its ports
+    cpu: int  # what the arena needs beyond that
+    external: int  # of RAM, where the SRAM is only the NPU's cache
+    states: Mapping[str, int]  # in SRAM, by name
+    resident: int  # the SRAM that holds the model itself
+    flash: int
+    peak_layer: str
+    stand_in: str
+
+    @property
+    def sram(self) -> int:
+        return self.npu + self.cpu + self.resident + sum(self.states.values())
+
+
+def total(needs: Mapping[str, Needs], shared: SharedConstants | None = None) -> Memory:
+    """Of some methods together, by name."""
+    name = max(needs, key=lambda each: needs[each].npu + needs[each].cpu)
+    largest = needs[name]
+    states: dict[str, int] = {}
+    for each in needs.values():
+        for state, size in each.states.items():
+            states[state] = max(size, states.get(state, 0))
+    resident = sum(each.resident for each in needs.values())
+    flash = sum(each.flash for each in needs.values())
+    if shared:
+        resident = max(resident - shared.saved_blob_bytes, 0)
+        flash -= shared.saved_blob_bytes + shared.saved_table_bytes
+    peak_layer = largest.peak_layer
+    if peak_layer and len(needs) > 1:
+        peak_layer += f" in {name}"
+    return Memory(
+        sram_bytes=largest.npu + resident + sum(states.values()) + largest.cpu,
+        arena_bytes=largest.npu + resident,
+        state_bytes=sum(states.values()),
+        host_bytes=largest.cpu,
+        external_bytes=max(each.external for each in needs.values()),
+        flash_bytes=flash,
+        peak_layer=peak_layer,
+        resident_bytes=resident,
+        stand_in=largest.stand_in,
+    )
+
+
+def needs_of(
+    method: LoweredMethod,
+    builts: Sequence[Built],
+    device: DeviceMethod | NoDeviceForm,
+    float_constant_bytes: int,
+    formats: Sequence[str],
+) -> Needs | None:
+    """What serves for each form that was asked for. None if no tool gave a figure."""
+    footprints = [built.footprint for built in builts if built.footprint]
+    if len(footprints) < len(builts):
+        return None
+    forms = _planned_forms(device, footprints, formats) if isinstance(device, DeviceMethod) else []
+    if footprints and (not forms or "pte" in formats):
+        states = state_bytes(method)
+        flash = _flash(footprints) + float_constant_bytes + sum(states.values())
+        forms.append(_needs(footprints, float_tensor_bytes(method), states, flash))
+    if not forms:
+        return None
+    most = max(forms, key=lambda form: form.sram)
+    return replace(most, flash=max(form.flash for form in forms), external=max(form.external for form in forms))
+
+
+def _planned_forms(device: DeviceMethod, footprints: Sequence[Footprint], formats: Sequence[str]) -> list[Needs]:
+    states: dict[str, int] = {}
+    for port in device.state_ports:
+        assert port.state
+        states[port.state] = max(port.nbytes, states.get(port.state, 0))
+    # A state that starts as one byte over and over takes no flash.
+    initial = [each.initial.tobytes() for each in device.inputs if each.initial is not None]
+    initial_bytes = sum(len(data) for data in initial if len(set(data)) > 1)
+    if device.joined is None:
+        return [_needs(footprints, 0, states, _flash(footprints) + initial_bytes)]
+
+    forms = []
+    has_own_states = bool(device.joined.states)
+    file = device.file
+    if file and (arena := file.arena_bytes or file.stand_in_bytes):
+        form = _in_one_arena(footprints, arena, states, len(file.data) + initial_bytes, has_own_states)
+        forms.append(replace(form, resident=len(file.data)) if form.resident else form)
+    if not device.is_interpreted and ("c" in formats or not forms):
+        assert device.arena_bytes is not None
+        arena = device.arena_bytes - (sum(states.values()) if has_own_states else 0)
+        flash = _flash(footprints) + sum(table.data.nbytes for table in device.tables) + initial_bytes
+        forms.append(_in_one_arena(footprints, arena, states, flash, has_own_states))
+    return forms
+
+
+def _flash(footprints: Sequence[Footprint]) -> int:
+    return sum(each.flash_bytes for each in footprints)
+
+
+def _needs(footprints: Sequence[Footprint], cpu: int, states: Mapping[str, int], flash: int) -> Needs:
+    largest = max(footprints, key=lambda each: each.arena_bytes - each.resident_bytes, default=Footprint(0, 0, ""))
+    return Needs(
+        npu=largest.arena_bytes - largest.resident_bytes,
+        cpu=cpu,
+        external=max((each.external_bytes for each in footprints), default=0),
+        states=states,
+        resident=sum(each.resident_bytes for each in footprints),
+        flash=flash,
+        peak_layer=largest.peak_layer,
+        stand_in=largest.stand_in,
+    )
+
+
+def _in_one_arena(
+    footprints: Sequence[Footprint], arena: int, states: Mapping[str, int], flash: int, has_own_states: bool
+) -> Needs:
+    """Of a split method, whose `arena` bytes hold every tensor but the states."""
+    needs = _needs(footprints, 0, states, flash)
+    if not needs.external:
+        npu = min(needs.npu, arena)
+        return replace(needs, npu=npu, cpu=arena - npu)
+    if has_own_states:  # They lie with the arena, outside the SRAM.
+        return replace(needs, external=arena + sum(states.values()), states={})
+    return replace(needs, external=arena)
 
 
 def _nbytes(value: Value) -> int:
     return 0 if value.dtype is DType.OPAQUE else value.type.nbytes
 
 
-def state_bytes(graph: Graph, ties: Sequence[Tie]) -> int:
-    """A state needs a buffer of its own, because the arena's ports overlap each other and its scratch."""
-    return sum(_nbytes(graph.inputs[tie.input]) for tie in ties)
+def state_bytes(method: LoweredMethod) -> dict[str, int]:
+    """A state needs a buffer of its own, because a partition's ports overlap each other and its scratch."""
+    return {tie.name: _nbytes(method.graph.inputs[tie.input]) for tie in method.analysis.ties}
 
 
-def host_bytes(graph: Graph, steps: Sequence[Op | Part]) -> int:
-    """The most that is ever held outside the arena between steps. This is for host operators that work in float,
-    as ExecuTorch's do."""
-    on_host = {value for op in graph.ops if op.kind == Kind.HOST for value in (*op.inputs, *op.outputs)}
-    if not on_host:
+def float_tensor_bytes(method: LoweredMethod) -> int:
+    """The most that is held between steps, if the CPU's operators work in float as ExecuTorch's do."""
+    graph = method.graph
+    on_cpu = {value for op in graph.ops if op.kind == Kind.HOST for value in (*op.inputs, *op.outputs)}
+    if not on_cpu:
         return 0
-    ports = [step if isinstance(step, Op) else step.graph for step in steps]
 
     def size(value: Value) -> int:
-        return 4 * value.type.size if value.type.quant and value in on_host else _nbytes(value)
+        if value.type.quant and value in on_cpu:
+            return 4 * value.type.size
+        return _nbytes(value)
 
-    live, peak = graph.readers().keys() & graph.inputs, 0
-    for step, expired in zip(ports, expiring(ports, graph.outputs), strict=True):
+    steps = [step if isinstance(step, Op) else step.graph for step in method.steps]
+    live = graph.readers().keys() & graph.inputs
+    peak = 0
+    for step, expired in zip(steps, expiring(steps, graph.outputs), strict=True):
         live.update(step.outputs)
         peak = max(peak, sum(map(size, live)))
         live.difference_update(expired)
     return peak
-
-
-def arena_budget(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> int | None:
-    """That share of the SRAM budget which a partition may take."""
-    budget = analysis.options.sram_budget
-    return budget and max(budget - state_bytes(graph, analysis.ties) - host_bytes(graph, steps), 1)
-
-
-def total(footprints: Sequence[Footprint | None], state: int, host: int, host_constants: int) -> Memory | None:
-    """The partitions share one arena. None if no tool gave a figure."""
-    known = [each for each in footprints if each]
-    if not known or len(known) < len(footprints):
-        return None
-    largest = max(known, key=lambda each: each.arena_bytes - each.resident_bytes)
-    resident = sum(each.resident_bytes for each in known)
-    arena = largest.arena_bytes - largest.resident_bytes + resident
-    return Memory(
-        sram_bytes=arena + state + host,
-        arena_bytes=arena,
-        state_bytes=state,
-        host_bytes=host,
-        external_bytes=max(each.external_bytes for each in known),
-        flash_bytes=sum(each.flash_bytes for each in known) + host_constants + state,
-        peak_layer=largest.peak_layer,
-        resident_bytes=resident,
-        stand_in=largest.stand_in,
-    )
-
-
-def planned(footprints: Sequence[Footprint], arena: int, state: int, flash: int, resident: int) -> Memory:
-    """Of a split model, whose `arena` bytes hold every tensor and the state. `resident` bytes of it lie in SRAM too."""
-    largest = max(footprints, key=lambda each: each.arena_bytes - each.resident_bytes, default=Footprint(0, 0, ""))
-    own = min(largest.arena_bytes - largest.resident_bytes, arena - state)
-    shares = {"arena_bytes": own + resident, "state_bytes": state, "host_bytes": arena - state - own}
-    sram_is_a_cache = any(each.external_bytes for each in footprints)
-    if sram_is_a_cache:
-        shares = {"arena_bytes": largest.arena_bytes, "state_bytes": 0, "host_bytes": 0}
-    return Memory(
-        sram_bytes=sum(shares.values()),
-        external_bytes=arena if sram_is_a_cache else 0,
-        flash_bytes=flash,
-        peak_layer=largest.peak_layer,
-        resident_bytes=resident,
-        stand_in=largest.stand_in,
-        **shares,
-    )
-
-
-def covering(forms: Sequence[Memory]) -> Memory:
-    """What serves for any of several forms of one model."""
-    most = {name: max(getattr(form, name) for form in forms) for name in ("flash_bytes", "external_bytes")}
-    return max(forms, key=lambda form: form.sram_bytes).model_copy(update=most)
-
-
-def _cannot_be_checked(target: Target) -> TosacError:
-    return TosacError(
-        f"A budget cannot be checked, because nothing tells how much memory {target.name} needs here. "
-        "That takes a delegated model, and an Ethos-U or Neutron target, or tflite-micro with tosac[micro] installed. "
-        "Otherwise leave out the budgets, and a board's sram and flash."
-    )
-
-
-def unchecked_board_budgets(manifest: Manifest, target: Target, options: Options) -> list[str]:
-    """A note if there are any. That is allowed only where the bundle holds nothing that the board could run."""
-    board = options.board
-    if manifest.memory or not board or not (board.sram or board.flash):
-        return []
-    if manifest.partitions and options.npu_compiler:
-        raise _cannot_be_checked(target)
-    return [f"No compiler gave a figure of memory, so the budgets of {board.name} were not checked."]
-
-
-def check_budgets(memory: Memory | None, target: Target, options: Options) -> None:
-    if memory is None:
-        if options.own_budgets:
-            raise _cannot_be_checked(target)
-        return
-    device = options.board.name if options.board else target.name
-    stand_in = f" The figures are stand-ins: {memory.stand_in}." if memory.stand_in else ""
-    if options.sram_budget and memory.sram_bytes > options.sram_budget:
-        remedies = {
-            "delegate the host operators": memory.host_bytes,
-            "keep a shorter state": memory.state_bytes,
-            "use int8 activations": options.activations != "int8",
-            f"leave the weights in flash, {target.how_to_leave_weights_in_flash}": target.weights_in_sram,
-            "use a smaller input, or fewer channels or an earlier stride at that layer": True,
-        }
-        raise TosacError(
-            f"The model does not fit {kib(options.sram_budget)} of SRAM on {device}. "
-            f"The least that was reached is {describe_sram(memory)}, "
-            f"which is {memory.sram_bytes - options.sram_budget:,} bytes more. "
-            f"To fit: {'; or '.join(remedy for remedy, helps in remedies.items() if helps)}.{stand_in}"
-        )
-    if options.flash_budget and memory.flash_bytes > options.flash_budget:
-        could_narrow = options.weights != "int4" and DType.INT4 in target.weight_types
-        narrower = 'weights="int4" (--weights int4), or ' if could_narrow else ""
-        raise TosacError(
-            f"The model does not fit {kib(options.flash_budget)} of flash on {device}: "
-            f"it needs {kib(memory.flash_bytes)}. To fit: use {narrower}fewer weights.{stand_in}"
-        )

@@ -1,223 +1,156 @@
-"""From lowered steps to a bundle: the files, and the manifest that wires them together."""
+"""From a method's built partitions to its bundle: the files, and the manifest that wires them together."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from tosac.compiler import memory
-from tosac.compiler.analysis import Analysis
-from tosac.compiler.branches import notes_on_branches
-from tosac.compiler.device import OnDevice, Planner, memory_of
-from tosac.compiler.joining import Ports, join
-from tosac.compiler.lowering import Part
+from tosac.compiler.failures import name_of_layer
+from tosac.compiler.lowering import LoweredMethod
 from tosac.compiler.options import Options
-from tosac.compiler.placement import Numbers
-from tosac.compiler.tied_tables import notes_on_tied_tables
-from tosac.ir.grids import scale_of, zero_of
-from tosac.ir.structure import unique
-from tosac.passes.channel_ports import Channels, without_conversions
-from tosac.passes.integer_ranges import valid_ranges
-from tosac.quantize.scales import Quantized
+from tosac.ir.arrays import dtype_name
+from tosac.ir.model import Branch, Model
 from tosac.runtime.bundle import Bundle, pack_tensors
-from tosac.targets.base import Built, Target
-from tosac_schemas.errors import Unsupported
-from tosac_schemas.graph import DType, Graph, Op, Shape, Value
-from tosac_schemas.manifest import Manifest, Partition, Port, Program, State, Step
+from tosac.runtime.streams import POOLED_COMMANDS, POOLED_WEIGHTS
+from tosac.targets.base import Built
+from tosac_schemas.graph import Op, Origin, Value
+from tosac_schemas.manifest import FORMAT_VERSION, Manifest, Partition, Program, State, Step
 
-_CONSTANTS = "constants.npz"
-_SUFFIXES = {"ethos_u": "ethosu.bin"}  # any other kind of file is its own suffix
-
-
-class Build(NamedTuple):
-    """One target's bundle, and the stages that it came through."""
-
-    bundle: Bundle
-    target: Target
-    analysis: Analysis
-    quantized: Quantized
-    steps: Sequence[Op | Part]
-    device: OnDevice | Unsupported | None = None  # for a split model, or why it cannot run without PyTorch
+WEIGHTS_FILE = "weights.bin"
+_CONSTANTS_FILE = "constants.npz"
+_SUFFIXES = {"ethos_u": "ethosu.bin", POOLED_COMMANDS: f"{POOLED_COMMANDS}.bin"}
 
 
-def package(
-    analysis: Analysis, quantized: Quantized, steps: Sequence[Op | Part], target: Target, joins: bool = True
-) -> Build:
-    """Raises `TosacError` if the model is over a budget. Without `joins`, a split model only runs on the host."""
-    (graph, units), options = without_conversions(quantized.graph), analysis.options
-    parts = [step for step in steps if isinstance(step, Part)]
-    state, host = memory.state_bytes(graph, analysis.ties), memory.host_bytes(graph, steps)
-    is_whole = len(steps) == len(parts) == 1
-    ranges = valid_ranges(analysis.model, graph, in_floats=analysis.placer.numbers is Numbers.FLOAT)
-    ports = [_ports(analysis, graph, units, ranges, part, is_whole) for part in parts]
-    planner = _planner(analysis, graph, steps, ports, target) if joins and not is_whole else None
-    has_interpreter = not {"pte", "tflite"}.isdisjoint(options.formats)  # Their kernels hold more between partitions.
-    budget = planner.partition_budget() if isinstance(planner, Planner) and not has_interpreter else None
-    budget = budget or memory.arena_budget(analysis, graph, steps)
-    program, tensors = _wire(analysis, graph, steps)
-    files = {_CONSTANTS: pack_tensors(tensors)} if tensors else {}
-    partitions: list[Partition] = []
-    builts: list[Built] = []
+class Wiring(NamedTuple):
+    program: Program
+    tensors: Mapping[str, torch.Tensor]  # that it names
+
+    @property
+    def cpu_constant_bytes(self) -> int:
+        initial = {state.initial for state in self.program.states}
+        return sum(x.numel() * x.element_size() for key, x in self.tensors.items() if key not in initial)
+
+
+def package(method: LoweredMethod, wiring: Wiring, builts: Sequence[Built], target_name: str) -> Bundle:
+    files = {_CONSTANTS_FILE: pack_tensors(wiring.tensors)} if wiring.tensors else {}
+    partitions = []
     notes: list[str] = []
-    for index, (part, (inputs, outputs)) in enumerate(zip(parts, ports, strict=True)):
-        lowered = part.lowered.graph
-        for value, port in zip((*lowered.inputs, *lowered.outputs), (*inputs, *outputs), strict=True):
-            value.name = port.name
-        best, in_dialect, built = target.search(part.plain, part.laid_out.graph, part.lowered, budget)
-        chosen = replace(part, laid_out=part.laid_out._replace(graph=best), lowered=in_dialect)
-        steps, lowered = [chosen if step is part else step for step in steps], in_dialect.graph
-        builts.append(built)
-        own = {kind: f"partition{index}.{_SUFFIXES.get(kind, kind.replace('_', '.'))}" for kind in built.files}
-        files |= {own[kind]: data for kind, data in built.files.items()}
-        notes += [note.format_map(own) for note in built.notes]
-        operators = dict(sorted(Counter(op.kind for op in lowered.ops).items()))
-        partitions.append(Partition(files=own, inputs=inputs, outputs=outputs, operators=operators, **built.details))
-
-    initial = {each.initial for each in program.states}
-    host_data = sum(tensor.numel() * tensor.element_size() for key, tensor in tensors.items() if key not in initial)
-    device = planner.plan(builts) if isinstance(planner, Planner) else planner
-    forms = memory_of(device, builts, options.formats) if isinstance(device, OnDevice) else []
-    in_float = memory.total([built.footprint for built in builts], state, host, host_data)
-    forms += [in_float] if in_float and (not forms or "pte" in options.formats) else []
-    needed = memory.covering(forms) if forms else None
-    memory.check_budgets(needed, target, options)
-    by_channel = dict.fromkeys(p.name for each in partitions for p in (*each.inputs, *each.outputs) if p.scales)
-    notes += [
-        f"One scale would lose the result, so {name} has a scale for each channel. tosac_quantize and "
-        "tosac_dequantize apply them; other firmware must read them from the manifest."
-        for name in by_channel
-    ]
-    if analysis.model.narrows_floats:
-        notes.append("No target has float64, so the model's float64 tensors are computed in float32, or quantized.")
-    notes += [*notes_on_branches(analysis.model, partitions), *notes_on_tied_tables(analysis, graph)]
-    if options.optimize and not any(partition.estimate for partition in partitions):
-        notes.append("optimize= searches with Vela, which did not run, so it has chosen no form or flag.")
-    elif options.optimize == "flash" and not options.has_a_goal:
-        notes.append("The weights are as they were. With min_sqnr_db= or a metric as the floor, they can shrink.")
+    for number, (partition, built) in enumerate(zip(method.partitions, builts, strict=True)):
+        names = {kind: file_name(number, kind) for kind in built.files}
+        files |= {names[kind]: data for kind, data in built.files.items()}
+        notes += (note.format_map(names) for note in built.notes)
+        operators = Counter(op.kind for op in partition.lowered.graph.ops)
+        described = Partition(
+            files=names,
+            inputs=partition.ports.inputs,
+            outputs=partition.ports.outputs,
+            operators=dict(sorted(operators.items())),
+            estimate=built.estimate,
+            vela_flags=tuple(built.flags),
+            arena_bytes=built.arena_bytes,
+        )
+        partitions.append(described)
+    notes += _notes(method, partitions)
     manifest = Manifest(
-        format_version=_format_version(analysis, parts, partitions),
-        target=target.name,
-        board=options.board.name if options.board else None,
+        format_version=FORMAT_VERSION,
+        target=target_name,
         partitions=tuple(partitions),
-        host_ops=analysis.host_ops,
-        memory=needed,
-        program=program,
+        host_ops=method.analysis.host_ops,
+        program=wiring.program,
         files=tuple(files),
         notes=tuple(notes),
-        warnings=() if parts else (f"Nothing was delegated to {target.name}: the model runs on the host.",),
+        warnings=() if partitions else (f"Nothing was delegated to {target_name}: the model runs on the CPU.",),
     )
-    return Build(Bundle(manifest, files), target, analysis, quantized, steps, device)
+    return Bundle(manifest, files)
 
 
-def _format_version(analysis: Analysis, parts: Sequence[Part], partitions: Sequence[Partition]) -> int:
-    dtypes = (*(each.dtype for each in analysis.model.signature.tensors), *analysis.model.output_dtypes)
-    needs_third = any(dtype.is_complex for dtype in dtypes)
-    for part, partition in zip(parts, partitions, strict=True):  # An int8 of the file may stand for other bytes.
-        entering = zip(part.lowered.graph.inputs, partition.inputs, strict=True)
-        leaving = zip(part.lowered.graph.outputs, partition.outputs, strict=True)
-        needs_third |= any(port.dtype is DType.BOOL and value.dtype is DType.INT8 for value, port in entering)
-        needs_third |= any(port.dtype is not value.dtype for value, port in leaving)
-    has_channel_scales = any(port.scales for each in partitions for port in (*each.inputs, *each.outputs))
-    return 3 if needs_third else 2 if has_channel_scales else 1
+def file_name(partition: int, kind: str) -> str:
+    if kind == POOLED_WEIGHTS:
+        return WEIGHTS_FILE
+    return f"partition{partition}.{_SUFFIXES.get(kind) or kind.replace('_', '.')}"
 
 
-def _planner(
-    analysis: Analysis, graph: Graph, steps: Sequence[Op | Part], ports: Sequence[Ports], target: Target
-) -> Planner | Unsupported | None:
-    if not target.has_one_arena and target.dialect.kind != "tflite":
-        return None
-    try:
-        return Planner(join(analysis, graph, steps, ports), target, analysis.options.sram_budget)
-    except Unsupported as reason:
-        return reason
-
-
-def _wire(analysis: Analysis, graph: Graph, steps: Sequence[Op | Part]) -> tuple[Program, dict[str, torch.Tensor]]:
-    """The program, and the tensors that it names."""
-    model = analysis.model
-    slots = {value: index for index, value in enumerate(graph.inputs)}
+def wire(method: LoweredMethod, options: Options) -> Wiring:
+    model = method.analysis.model
+    slots = {value: slot for slot, value in enumerate(method.graph.inputs)}
     tensors: dict[str, torch.Tensor] = {}
-    wiring: list[Step] = []
-    filled = len(graph.inputs)
+    steps: list[Step] = []
 
     def store(tensor: torch.Tensor) -> str:
-        tensors[f"tensor{len(tensors)}"] = tensor
-        return next(reversed(tensors))
+        key = f"tensor{len(tensors)}"
+        tensors[key] = tensor
+        return key
 
     def connect(inputs: Sequence[Value], outputs: Sequence[Value], **what: Any) -> None:
-        nonlocal filled
-        written, filled = range(filled, filled + len(outputs)), filled + len(outputs)
-        wiring.append(Step(inputs=tuple(slots[value] for value in inputs), outputs=tuple(written), **what))
+        first = len(method.graph.inputs) + sum(len(step.outputs) for step in steps)
+        written = tuple(range(first, first + len(outputs)))
+        steps.append(Step(inputs=tuple(slots[value] for value in inputs), outputs=written, **what))
         slots.update(zip(outputs, written, strict=True))
 
-    numbers = iter(range(len(steps)))
-    for step in steps:
+    numbers = {partition: number for number, partition in enumerate(method.partitions)}
+    for step in method.steps:
         if isinstance(step, Op):
             connect(step.inputs, step.outputs, call=step.attrs["call"].to_json(store))
         else:
-            connect(step.graph.inputs, step.graph.outputs, partition=next(numbers))
-    for value, original in zip(graph.outputs, analysis.graph.outputs, strict=True):
-        if value not in slots:  # a constant, beside host operators
-            constant = {"constant": store(torch.from_numpy(original.data))}
+            connect(step.graph.inputs, step.graph.outputs, partition=numbers[step])
+    for value, in_float in zip(method.graph.outputs, method.analysis.graph.outputs, strict=True):
+        if value not in slots:  # a constant, beside CPU operators
+            constant = {"constant": store(torch.from_numpy(in_float.data))}
             connect((), [value], call={"op": "aten.clone.default", "args": [constant], "kwargs": {}})
-    buffers = zip(model.states, analysis.ties[len(analysis.ties) - len(model.states) :], strict=True)
-    states = tuple(State(**tie._asdict(), initial=store(state.initial)) for state, tie in buffers)
-    is_whole = len(steps) == 1 and isinstance(steps[0], Part)
+    outputs = tuple(slots[value] for value in method.graph.outputs)
+    if method.is_one_partition:  # Each of its ports is read, even where two hold one tensor.
+        outputs = steps[0].outputs
+
+    ties = {tie.name: tie for tie in method.analysis.ties}
+    states = tuple(State(**ties[state.name]._asdict(), initial=store(state.initial)) for state in model.states)
     program = Program(
-        signature=analysis.model.signature.to_json(),
-        steps=tuple(wiring),
-        outputs=wiring[0].outputs if is_whole else tuple(slots[value] for value in graph.outputs),
-        output_dtypes=tuple(str(dtype).removeprefix("torch.") for dtype in model.output_dtypes),
+        signature=model.signature.to_json(),
+        steps=tuple(steps),
+        outputs=outputs,
+        output_dtypes=tuple(map(dtype_name, model.output_dtypes)),
         output_structure=model.output_structure,
         states=states,
-        constants=_CONSTANTS if tensors else None,
-        **_preprocessing(analysis.options),
+        constants=_CONSTANTS_FILE if tensors else None,
+        mean=options.mean,
+        std=options.std,
+        pixel_input=options.pixel_input,
+        sample_rate=options.sample_rate,
     )
-    return program, tensors
+    return Wiring(program, tensors)
 
 
-def _preprocessing(options: Options) -> dict[str, Any]:
-    given = {"mean": options.mean, "std": options.std}
-    listed = {name: np.ravel(values).tolist() for name, values in given.items() if values is not None}
-    return {**listed, "pixel_input": options.pixel_input, "sample_rate": options.sample_rate}
+def _notes(method: LoweredMethod, partitions: Sequence[Partition]) -> Iterator[str]:
+    model = method.analysis.model
+    ports = (port for partition in partitions for port in (*partition.inputs, *partition.outputs))
+    for name in dict.fromkeys(port.name for port in ports if port.scales):
+        yield (
+            f"One scale would lose the result, so {name} has a scale for each channel. tosac_quantize and "
+            "tosac_dequantize apply them; other firmware must read them from the manifest."
+        )
+    if model.narrows_floats:
+        yield "No target has float64, so the model's float64 tensors are computed in float32, or quantized."
+    yield from _notes_on_branches(model, partitions)
+    unfused: dict[str, Origin] = {}
+    for partition in method.partitions:
+        for op in partition.rewritten.ops:
+            if op.origin.node in partition.lowerer.unfused_nodes:
+                unfused.setdefault(op.origin.node, op.origin)
+    for origin in unfused.values():
+        yield f"Vela miscompiled {name_of_layer(origin)}, so it is kept apart from its neighbours."
 
 
-def _ports(
-    analysis: Analysis,
-    graph: Graph,
-    units: Mapping[Value, Channels],
-    ranges: Mapping[Value, tuple[int, int]],
-    part: Part,
-    is_whole: bool,
-) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    """A port that is also one of the model's own takes its name."""
-    inputs, outputs = analysis.model.port_names()
-    entering = list(zip(inputs, map({t.input: t.name for t in analysis.ties}.get, range(len(inputs))), strict=True))
-    leaving = list(zip(outputs, map({t.output: t.name for t in analysis.ties}.get, range(len(outputs))), strict=True))
-    as_input, as_output = dict(zip(graph.inputs, entering, strict=True)), dict(zip(graph.outputs, leaving, strict=True))
-
-    def label(value: Value) -> tuple[str, str | None]:
-        return as_output.get(value, (value.name or "tensor", None))
-
-    labels = [as_input.get(value) or (label(value)[0], None) for value in part.graph.inputs]
-    labels += leaving if is_whole else map(label, part.graph.outputs)
-    mid, input_orders, output_orders = part.laid_out
-    columns = (*mid.inputs, *mid.outputs), (*input_orders, *output_orders), unique(name for name, _ in labels)
-    channels = map(units.get, (*part.graph.inputs, *part.graph.outputs))
-    ports = tuple(map(_port, *columns, (state for _, state in labels), channels))
-    checked = zip(ports, map(ranges.get, part.graph.inputs), strict=False)
-    return tuple(port.model_copy(update={"valid_range": valid}) for port, valid in checked), ports[len(mid.inputs) :]
-
-
-def _port(value: Value, order: Shape, name: str, state: str | None, channels: Channels | None) -> Port:
-    quant = value.type.quant
-    grid: dict[str, Any] = {"scale": quant and quant.scale, "zero_point": quant and quant.zero_point}
-    if channels:
-        scales = (scale_of(value.type) * channels.reach).astype(np.float32)
-        zero_points = zero_of(value.type) - np.rint(channels.centre / scales).astype(int)
-        grid = dict.fromkeys(grid) | {"scales": scales.tolist(), "zero_points": zero_points.tolist()}
-        grid["axis"] = order.index(channels.axis)
-    return Port(name=name, shape=value.shape, dtype=value.dtype, dim_order=order, state=state, **grid)
+def _notes_on_branches(model: Model, partitions: Sequence[Partition]) -> Iterator[str]:
+    branches = {name: node.branch for name, node in model.nodes.items() if node.branch and node.results}
+    layers = [layer for each in partitions if each.estimate for layer in each.estimate.layers]
+    unit = "cycles" if layers else "operators"
+    sizes = Counter[Branch]() if layers else Counter(branches.values())
+    for layer in layers:
+        if layer.node in branches:
+            sizes[branches[layer.node]] += layer.cycles
+    for choice, source in dict.fromkeys((branch.choice, branch.source) for branch in branches.values()):
+        where = source and f" at {source}"
+        yield (
+            f"torch.cond{where} computes both branches at every call: {sizes[Branch(choice, source, True)]:,} "
+            f"{unit} for the true one and {sizes[Branch(choice, source, False)]:,} for the false one."
+        )

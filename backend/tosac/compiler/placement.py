@@ -42,11 +42,13 @@ class Numbers(enum.Enum):
     @classmethod
     def without_data(cls, model: Model, targets: Sequence[Target]) -> "Numbers":
         wants_integers = model.is_quantized or not all(target.computes_floats for target in targets)
-        return cls.PREQUANTIZED if wants_integers and all(target.activation_types for target in targets) else cls.FLOAT
+        if wants_integers and all(target.activation_types for target in targets):
+            return cls.PREQUANTIZED
+        return cls.FLOAT
 
 
 class Placement(NamedTuple):
-    graph: Graph  # still float. Every target takes each operator but the host's
+    graph: Graph  # still float. Every target takes each operator but the CPU's
     rejections: Rejections
     host_ops: tuple[HostOp, ...]  # the causes, without their knock-on effects
 
@@ -67,47 +69,57 @@ class Placer:
         return cls(targets, numbers, resolve_precisions(model, options, targets), ports)
 
     def trial(self, op: Op, precision: Precision | None = None) -> Unsupported | None:
-        precision = None if self.numbers is Numbers.FLOAT else precision or self.precisions.of(op)
+        if self.numbers is Numbers.FLOAT:
+            precision = None
+        elif precision is None:
+            precision = self.precisions.of(op)
         key = _all_that_a_trial_sees(op), precision
         if key not in self._trials:
             self._trials[key] = next(filter(None, (target.trial(op, precision) for target in self.targets)), None)
         return self._trials[key]
 
-    def place(self, model: Model, on_host: Rejections | None = None, units: ChannelPorts | None = None) -> Placement:
-        """The nodes in `on_host` stay there, whatever the targets say. The ports in `units` become unit tensors."""
+    def place(self, model: Model, on_cpu: Rejections | None = None, units: ChannelPorts | None = None) -> Placement:
+        """The nodes in `on_cpu` stay there, whatever the targets say. The ports in `units` become unit tensors.
+
+        One node on the CPU can take others with it, so this goes on until no more are rejected.
+        """
         overridden = dict.fromkeys(self.precisions.in_float - model.constant_nodes, _OVERRIDDEN)
-        rejections = {**overridden, **model.rejections, **(on_host or {})}
-        in_floats = self.numbers is Numbers.FLOAT
-        while True:
-            integers = review_integers(model, rejections, in_floats)
-            if integers.rejections:
-                assert not integers.rejections.keys() & rejections.keys(), "a node is rejected twice"
-                rejections |= integers.rejections
-                continue
-            graph = after_pass("inline_nodes", inline_nodes(with_wide_calls(model, integers), rejections, in_floats))
-            if self.as_products:
-                graph = after_pass("layers_as_products", layers_as_products(graph, self.as_products))
-            if self.numbers is Numbers.FLOAT and model.converts_at_ports:
-                shared = frozenset.intersection(*(target.float_types for target in self.targets))
-                graph = after_pass("in_float32", in_float32(graph, shared | {DType.FP32}))
-            if self.numbers is Numbers.CALIBRATED and (needed := exact_for_the_host(graph)):
-                rejections |= dict.fromkeys(needed)
-                continue
-            graph = after_pass("with_unit_ports", with_unit_ports(graph, units)) if units else graph
-            laid_out = after_pass("choose_layouts", choose_layouts(graph, self.ports).graph)
-            graph, found = self._legalize(laid_out)
-            if not found and self.numbers is not Numbers.FLOAT:
-                found = _computing_positions(laid_out)  # An expansion may have hidden the lookup by now.
-            if not found and self.numbers is Numbers.PREQUANTIZED:
-                found = unquantized_nodes(graph)
-            found = found or dict.fromkeys(idle_nodes(graph))
-            if not found:
-                hosted = {op.origin.node for op in graph.ops if op.kind == Kind.HOST}  # No output needs the others.
-                causes = ((node, rejections.get(name)) for name, node in model.nodes.items() if name in hosted)
-                host_ops = tuple(host_op(node, why) for node, why in causes if why)
-                return Placement(run_passes(graph, share_weights, bind_host_constants), rejections, host_ops)
-            assert not found.keys() <= rejections.keys(), f"{list(found)} are on the host already"
+        rejections = {**overridden, **model.rejections, **(on_cpu or {})}
+        while not isinstance(found := self._graph_or_rejections(model, rejections, units), Graph):
+            assert not found.keys() <= rejections.keys(), f"{list(found)} are on the CPU already"
             rejections = {**found, **rejections}
+
+        needed = {op.origin.node for op in found.ops if op.kind == Kind.HOST}  # No output needs the others.
+        host_ops = []
+        for name, node in model.nodes.items():
+            if name in needed and (why := rejections.get(name)):
+                host_ops.append(host_op(node, why))
+        return Placement(run_passes(found, share_weights, bind_host_constants), rejections, tuple(host_ops))
+
+    def _graph_or_rejections(
+        self, model: Model, rejections: Rejections, units: ChannelPorts | None
+    ) -> Graph | Rejections:
+        in_floats = self.numbers is Numbers.FLOAT
+        integers = review_integers(model, rejections, in_floats)
+        if integers.rejections:
+            return integers.rejections
+        graph = after_pass("inline_nodes", inline_nodes(with_wide_calls(model, integers), rejections, in_floats))
+        if self.as_products:
+            graph = after_pass("layers_as_products", layers_as_products(graph, self.as_products))
+        if in_floats and model.converts_at_ports:
+            shared = frozenset.intersection(*(target.float_types for target in self.targets))
+            graph = after_pass("in_float32", in_float32(graph, shared | {DType.FP32}))
+        if self.numbers is Numbers.CALIBRATED and (needed := exact_for_the_host(graph)):
+            return dict.fromkeys(needed)
+        if units:
+            graph = after_pass("with_unit_ports", with_unit_ports(graph, units))
+        laid_out = after_pass("choose_layouts", choose_layouts(graph, self.ports).graph)
+        graph, found = self._legalize(laid_out)
+        if not found and not in_floats:
+            found = _computing_positions(laid_out)  # An expansion may have hidden the lookup by now.
+        if not found and self.numbers is Numbers.PREQUANTIZED:
+            found = unquantized_nodes(graph)
+        return found or dict.fromkeys(idle_nodes(graph)) or graph
 
     def _legalize(self, graph: Graph) -> tuple[Graph, Rejections]:
         def worth_a_table(chain: Graph) -> bool:
@@ -126,15 +138,20 @@ class Placer:
 
 
 def host_op(node: Node, why: Unsupported) -> HostOp:
-    origin, advice = node.origin, why.advice or "change this layer, or accept that it runs on the CPU"
-    where = {"source": origin.source, "module": origin.module, "node": origin.node}
-    return HostOp(op=node.operator, reason=why.reason, advice=advice, **where)
+    return HostOp(
+        op=node.operator,
+        reason=why.reason,
+        advice=why.advice or "change this layer, or accept that it runs on the CPU",
+        source=node.origin.source,
+        module=node.origin.module,
+        node=node.origin.node,
+    )
 
 
 def forbid(host_ops: Sequence[HostOp]) -> None:
     if host_ops:
         causes = "\n".join(map(describe_host_op, host_ops))
-        raise TosacError(f"Host operators are forbidden, but these cannot be delegated:\n{causes}")
+        raise TosacError(f"CPU operators are forbidden, but these cannot be delegated:\n{causes}")
 
 
 def _computing_positions(graph: Graph) -> Rejections:

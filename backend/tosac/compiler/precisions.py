@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tosac.compiler.options import Options, Overrides, check_choice
+from tosac.compiler.options import Options, Overrides, check_allowed
 from tosac.ir.model import Model, Node
 from tosac.quantize.rules import Precision, Precisions
 from tosac.targets.base import Target
@@ -21,11 +21,11 @@ def _changes(setting: str | Mapping[str, str]) -> dict[str, DType]:
             f'An override is "float", "int16", "int8", "int4" or a dict of activations and weights, not {setting!r}.'
         )
     for name, value in setting.items():
-        check_choice(name, value)
+        check_allowed(name, value)
     return {name: DType(value) for name, value in setting.items()}
 
 
-def _name_of(key: str | type) -> str:
+def name_of_override(key: str | type) -> str:
     return f"{key.__module__}.{key.__qualname__}" if isinstance(key, type) else key
 
 
@@ -42,9 +42,9 @@ def _names_around(node: Node) -> list[str]:
 def overrides_of_each(overrides: Overrides, methods: Mapping[str, Model]) -> dict[str, Overrides]:
     """An override need match in only one of several methods. One that matches in none stays, to be refused."""
     known = {name: {n for node in model.nodes.values() for n in _names_around(node)} for name, model in methods.items()}
-    unmatched = set(map(_name_of, overrides)).difference(*known.values())
+    unmatched = set(map(name_of_override, overrides)).difference(*known.values())
     return {
-        name: {key: setting for key, setting in overrides.items() if _name_of(key) in names | unmatched}
+        name: {key: setting for key, setting in overrides.items() if name_of_override(key) in names | unmatched}
         for name, names in known.items()
     }
 
@@ -52,20 +52,28 @@ def overrides_of_each(overrides: Overrides, methods: Mapping[str, Model]) -> dic
 def resolve_precisions(model: Model, options: Options, targets: Sequence[Target]) -> Precisions:
     """An override names a module by its path, its class or its class's name. The innermost one wins."""
     default = Precision(DType(options.activations), DType(options.weights))
-    overrides = {_name_of(key): setting for key, setting in options.overrides.items()}
+    overrides = {name_of_override(key): setting for key, setting in options.overrides.items()}
     changes = {name: _changes(setting) for name, setting in overrides.items()}
     by_node: dict[str, Precision] = {}
-    known, is_float = set[str](), dict[str, bool]()
-    for key, node in model.nodes.items() if overrides else ():
-        known.update(names := _names_around(node))
-        for name in filter(overrides.__contains__, names):
+    in_float = set[str]()
+    known = set[str]()
+    for key, node in model.nodes.items():
+        names = _names_around(node)
+        known.update(names)
+        matching = [name for name in names if name in overrides]
+        if matching and overrides[matching[-1]] == "float":
+            in_float.add(key)
+            continue
+        for name in matching:
             by_node[key] = replace(by_node.get(key, default), **changes[name])
-            is_float[key] = overrides[name] == "float"
     for name in overrides.keys() - known:
         raise TosacError(f"The override {name!r} matches no module.{did_you_mean(name, known)}")
-    in_float = frozenset(filter(is_float.__getitem__, is_float))
-    by_node = {key: precision for key, precision in by_node.items() if key not in in_float}
-    for precision in {default, *by_node.values()} - {Precision()}:
+    _check_supported({default, *by_node.values()}, targets)
+    return Precisions(default, by_node, frozenset(in_float))
+
+
+def _check_supported(precisions: set[Precision], targets: Sequence[Target]) -> None:
+    for precision in precisions - {Precision()}:
         if precision == Precision(DType.INT16, DType.INT4):
             raise TosacError("No target has int4 weights with int16 activations. Choose one of the two for each layer.")
         for target in targets:
@@ -74,4 +82,3 @@ def resolve_precisions(model: Model, options: Options, targets: Sequence[Target]
                     f"{target.name} has no {precision.activations} activations with {precision.weights} weights. "
                     "Choose another precision, or a target that has this one, such as tosa-1.0+int+int16+int4."
                 )
-    return Precisions(default, by_node, in_float)

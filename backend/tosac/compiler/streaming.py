@@ -1,6 +1,6 @@
 """Streaming state: inputs that take, at each call, what an output held at the call before."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tosac.ir.builder import Rebuilder
 from tosac.ir.expr import Expr
-from tosac.ir.model import Model, Sample
+from tosac.ir.model import Model
 from tosac.ir.shuffle import inverse_of
 from tosac.ir.structure import output_names
 from tosac.passes.layout import LaidOut
@@ -24,24 +24,40 @@ class Tie(NamedTuple):
     output: int
 
 
+def ties_of_each(ties: Mapping[str, str], methods: Mapping[str, Model]) -> dict[str, dict[str, str]]:
+    """A tie holds for each method that has its input. One that no method has stays, to be refused."""
+    inputs = {name: {tensor.name for tensor in model.signature.tensors} for name, model in methods.items()}
+    unmatched = set(ties).difference(*inputs.values())
+    return {
+        name: {entering: leaving for entering, leaving in ties.items() if entering in own | unmatched}
+        for name, own in inputs.items()
+    }
+
+
 def find_ties(model: Model, wanted: Mapping[str, str]) -> list[Tie]:
     """Those that the user names, then the buffers that the model writes."""
-    ties = list[Tie]()
-    inputs, outputs = [tensor.name for tensor in model.signature.tensors], list(output_names(model.output_structure))
+    inputs = [tensor.name for tensor in model.signature.tensors]
+    outputs = list(output_names(model.output_structure))
+    ties: list[Tie] = []
     for entering, leaving in wanted.items():
         if entering not in inputs or leaving not in outputs:
             raise TosacError(
                 f"Cannot tie {entering} to {leaving}. "
                 f"Name one of the inputs ({', '.join(inputs)}), then one of the outputs ({', '.join(outputs)})."
             )
+        if any(state.name == entering for state in model.states):
+            raise TosacError(f"Cannot tie {entering}, because a buffer of that name is a state too. Rename one.")
         tie = Tie(entering, inputs.index(entering), outputs.index(leaving))
-        first, second = model.inputs[tie.input].type, model.outputs[tie.output].type
-        if first != second:
-            raise TosacError(f"Cannot tie {entering}, {first}, to {leaving}, {second}. A state keeps its type.")
-        if tie.output in (earlier.output for earlier in ties):
+        before = model.inputs[tie.input].type
+        after = model.outputs[tie.output].type
+        if before != after:
+            raise TosacError(f"Cannot tie {entering}, {before}, to {leaving}, {after}. A state keeps its type.")
+        if any(earlier.output == tie.output for earlier in ties):
             raise TosacError(f"{leaving} is tied twice. Return it once for each input that it feeds.")
         ties.append(tie)
-    return ties + [Tie(state.name, len(inputs) + i, len(outputs) + i) for i, state in enumerate(model.states)]
+    for number, state in enumerate(model.states):
+        ties.append(Tie(state.name, len(inputs) + number, len(outputs) + number))
+    return ties
 
 
 def first_values(model: Model, ties: Sequence[Tie]) -> dict[int, Tensor]:
@@ -49,30 +65,24 @@ def first_values(model: Model, ties: Sequence[Tie]) -> dict[int, Tensor]:
 
     Firmware holds these values, so they must not come from the calibration data.
     """
+    if not ties:
+        return {}
     passed = model.example or [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in model.signature.tensors]
     start = (*passed, *(state.initial for state in model.states))
     return {tie.input: start[tie.input] for tie in ties}
 
 
-def as_sequence(
-    model: Model, graph: Graph, ties: Sequence[Tie], samples: Iterator[Sample]
-) -> tuple[Graph, Iterator[Sample], list[Tensor]]:
-    """The graph with every state's ports last, the samples without the states, and the states' first values."""
-    free = sorted(set(range(len(graph.inputs))) - {tie.input for tie in ties})
-    inputs = tuple(graph.inputs[index] for index in (*free, *(tie.input for tie in ties)))
-    outputs = (*graph.outputs, *(graph.outputs[tie.output] for tie in ties))
-    rest = (tuple(sample[index] for index in free) for sample in samples)
-    return Graph(inputs, graph.ops, outputs), rest, list(first_values(model, ties).values())
-
-
-def ties_within(part: Graph, whole: Graph, ties: Sequence[Tie]) -> list[Tie]:
+def ties_within(partition: Graph, whole: Graph, ties: Sequence[Tie]) -> list[Tie]:
     """The ties that have both ends in one partition, by its own positions."""
     found = []
-    for name, first, second in ties:
-        entering, leaving = whole.inputs[first], whole.outputs[second]
-        if entering in part.inputs and leaving in part.outputs:
-            output = second if part.outputs == whole.outputs else part.outputs.index(leaving)
-            found.append(Tie(name, part.inputs.index(entering), output))
+    for tie in ties:
+        entering = whole.inputs[tie.input]
+        leaving = whole.outputs[tie.output]
+        if entering not in partition.inputs or leaving not in partition.outputs:
+            continue
+        # The whole method may return one tensor twice, and then the position counts.
+        output = tie.output if partition.outputs == whole.outputs else partition.outputs.index(leaving)
+        found.append(Tie(tie.name, partition.inputs.index(entering), output))
     return found
 
 
@@ -81,12 +91,15 @@ def in_one_order(laid_out: LaidOut, ties: Sequence[Tie]) -> LaidOut:
     orders = list(laid_out.output_orders)
     if all(orders[tie.output] == laid_out.input_orders[tie.input] for tie in ties):
         return laid_out
-    new, outputs = Rebuilder(laid_out.graph), list(laid_out.graph.outputs)
+    new = Rebuilder(laid_out.graph)
     for op in laid_out.graph.ops:
         new.append(op)
-    for _, first, second in ties:
-        position_of, orders[second] = inverse_of(orders[second]), laid_out.input_orders[first]
-        if producer := new.producers.get(outputs[second]):
+    outputs = list(laid_out.graph.outputs)
+    for tie in ties:
+        position_of = inverse_of(orders[tie.output])
+        orders[tie.output] = laid_out.input_orders[tie.input]
+        if producer := new.producers.get(outputs[tie.output]):
             new.origin = producer.origin
-        outputs[second] = Expr(new, outputs[second]).permute(*(position_of[axis] for axis in orders[second])).value
+        permutation = (position_of[axis] for axis in orders[tie.output])
+        outputs[tie.output] = Expr(new, outputs[tie.output]).permute(*permutation).value
     return LaidOut(new.graph(laid_out.graph.inputs, outputs), laid_out.input_orders, tuple(orders))

@@ -34,11 +34,6 @@ def size_of(value: Value) -> int:
     return value.type.size * (4 if value.dtype.is_float else value.dtype.numpy.itemsize)
 
 
-def constant_bytes(graph: Graph) -> int:
-    """Equal tables are stored once."""
-    return sum(map(len, {value.data.tobytes() for value in graph.constants()}))
-
-
 def plan_arena(
     graph: Graph, scratches: Mapping[Op, Scratch], states: Sequence[tuple[int, int]] = (), budget: int | None = None
 ) -> Arena:

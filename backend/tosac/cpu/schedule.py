@@ -33,7 +33,7 @@ class Function:
 
 
 def schedule(graph: Graph) -> Graph:
-    """Of kernels, reshapes and the host calls that the graph had."""
+    """Of kernels, reshapes and the CPU calls that the graph had."""
     graph = _sort_once(graph)
     inlined = _choose_inlined(graph)
     steps = [_step(op, inlined) for op in graph.ops if op.outputs[0] not in inlined]
@@ -103,3 +103,8 @@ def _step(op: Op, inlined: Mapping[Value, Op]) -> Op:
     inputs = (*op.inputs[:in_place], *arguments)
     outputs = (op.output, scratch(loops.work_bytes)) if loops.work_bytes else op.outputs
     return Op(KERNEL, inputs, outputs, {"function": function}, op.origin)
+
+
+def starts_from_its_operand(op: Op) -> bool:
+    """Whether its first operand is copied to its result before the call, and is not passed."""
+    return "function" in op.attrs and op.attrs["function"].in_place

@@ -35,9 +35,10 @@ class Reading:
 
     @classmethod
     def for_calibration(cls, model: Model, options: Options) -> "Reading":
+        tied_names = {wanted.name for wanted in model.signature.tensors}.intersection(options.tie)
         examples = zip(model.signature.tensors, model.example or (), strict=False)
-        tied = {wanted.name: example for wanted, example in examples if wanted.name in options.tie}
-        reading = cls(bool(model.states or options.tie), sample_rate=options.sample_rate, tied=tied, warns=False)
+        tied = {wanted.name: example for wanted, example in examples if wanted.name in tied_names}
+        reading = cls(bool(model.states or tied_names), sample_rate=options.sample_rate, tied=tied, warns=False)
         if not options.pixel_input:  # or the graph normalizes
             reading.mean = options.mean
             reading.std = options.std
@@ -89,5 +90,4 @@ class Reading:
     def noted_in(self, bundle: Bundle) -> Bundle:
         program = bundle.manifest.program.model_copy(update={"sample_rate": self.sample_rate, "columns": self.columns})
         notes = [f"The model takes audio at {self.sample_rate} Hz."] if self.sample_rate else []
-        concerns = (*bundle.manifest.warnings, *self._remarks)
-        return bundle.with_fields(program=program, warnings=concerns).with_notes(*notes)
+        return bundle.with_fields(program=program).with_warnings(*self._remarks).with_notes(*notes)

@@ -18,17 +18,19 @@ from executorch.exir.tensor import dim_order_from_stride
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from tosac.compiler.driver import compile_model
-from tosac.compiler.memory import check_budgets
+from tosac.compiler.budgets import over_budget
+from tosac.compiler.driver import compile_workload
 from tosac.compiler.options import Options
+from tosac.compiler.workload import Workload
 from tosac.executorch import payloads
 from tosac.executorch.tagging import import_disguised
+from tosac.frontend.capture.methods import Originals
 from tosac.frontend.capture.original import Original
 from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.report import describe_host_op
-from tosac.targets import target_class
+from tosac.targets import get_target, target_class
 from tosac.targets.base import Target
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.selfcheck import self_check
@@ -110,7 +112,8 @@ def _check_flash(job: Job) -> None:
     needs = [manifest.memory for manifest in manifests if manifest.memory]
     if needs:
         together = needs[-1].model_copy(update={"flash_bytes": sum(each.flash_bytes for each in needs)})
-        check_budgets(together, job.target, job.options)
+        if error := over_budget(together, job.target, job.options):
+            raise error
 
 
 def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Delegate:
@@ -122,15 +125,19 @@ def _compile(program: ExportedProgram, specs: list[CompileSpec]) -> payloads.Del
     _with_ports_as_stored(program, inputs)
     model = replace(import_disguised(program, (), nested=True), is_a_delegate=True)
     model = replace(model, example=_made_up_inputs(model.signature))
-    (build,) = compile_model(model, [job.target], None, job.options, is_whole_program=False)
-    job.bundle = build.bundle
+    target = get_target(job.target.name, job.options.settings)
+    (outcome,) = compile_workload(Workload({"": model}), [target], job.options)
+    method = outcome.build.methods[""]
+    job.bundle = method.bundle
     manifest = job.bundle.manifest
     if len(manifest.program.steps) != 1 or not manifest.partitions:
         causes = "\n".join(map(describe_host_op, manifest.host_ops))
         raise TosacError(f"ExecuTorch hides the weights while it partitions, and with them these fail:\n{causes}")
     _check_flash(job)
     if job.options.check:  # Only its errors count, as a loss on made-up inputs says nothing of real ones.
-        self_check(build, Blueprint.of(build, Original(program, None)))
+        original = Original(program, None)
+        blueprints = {"": Blueprint.of(method, original)}
+        self_check(outcome.build, job.options, {"": job.bundle}, blueprints, Originals.of_one(original).start)
     return payloads.Delegate(job.bundle, manifest.partitions[0], arguments, results, manifest.program.steps[0].inputs)
 
 

@@ -15,7 +15,7 @@ from tosac.targets.base import runners
 from tosac_schemas.errors import TosacError
 
 
-class _Delegate(torch.nn.Module):
+class _DelegateOnHost(torch.nn.Module):
     """Hands tensors over in the order that the device stores them."""
 
     def __init__(self, bundle: Bundle, runtime: str, inputs: list[Any], outputs: list[Any]) -> None:
@@ -48,7 +48,7 @@ def on_host(
         job = Job.of(getattr(module, held.target).compile_specs)
         if job and job.bundle:
             examples = [argument.meta["val"] for argument in arguments]
-            module.add_module(call.name, _Delegate(job.bundle, runtime, examples, call.meta["val"]))
+            module.add_module(call.name, _DelegateOnHost(job.bundle, runtime, examples, call.meta["val"]))
             with module.graph.inserting_before(call):
                 call.replace_all_uses_with(module.graph.call_module(call.name, tuple(arguments)))
             module.graph.erase_node(call)

@@ -53,7 +53,10 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
         super().__init__()
         self._options = Options.parse({**options, "layout": "pytorch"})
         if idle := sorted(options.keys() - set(_OPTIONS)):
-            raise TosacError(f"{idle[0]}= has no effect under ExecuTorch. The options are: {', '.join(_OPTIONS)}.")
+            raise TosacError(
+                f"{idle[0]}= has no effect under ExecuTorch, which quantizes, lays out and writes the program itself. "
+                f"The options are: {', '.join(_OPTIONS)}."
+            )
         self._target = get_target(target, self._options.settings)
         self._backend = backend_for(self._target.name)
         self._jobs: list[Job] = []
@@ -66,7 +69,7 @@ class Partitioner(executorch.Partitioner):  # type: ignore[misc]
         return without_dead_constants(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
-        """ExecuTorch fails if an operator that was kept whole stays on the host, so every use must be delegated."""
+        """ExecuTorch fails if an operator that was kept whole stays on the CPU, so every use must be delegated."""
         uses = defaultdict(list)
         for node in ep.graph.nodes:
             if node.target in _BETTER_WHOLE:

@@ -1,7 +1,8 @@
 """A .pte file from a compiled bundle, so that it has the bundle's own scales and command streams."""
 
 import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,39 +21,52 @@ from tosac.ir.signature import InputSignature
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import run_steps
 from tosac.runtime.ports import grid_in_pytorch_order
-from tosac_schemas.errors import TosacError
+from tosac_schemas.errors import TosacError, in_method
 from tosac_schemas.manifest import Partition, Port, Step
 
 _quantized = torch.ops.quantized_decomposed
 
 
-def build_pte(bundle: Bundle, ports: str) -> bytes:
-    """With "int8" ports, `forward` takes and returns the manifest's ports as they are stored, and only checks indices.
+def build_pte(bundles: Mapping[str, Bundle], ports: str) -> bytes:
+    """`bundles` are by method. A model's only entry point becomes `forward`.
 
+    With "int8" ports, a method takes and returns the manifest's ports as they are stored, and only checks indices.
     With "float" it takes and returns what the model does, and converts on the CPU. Any state is then kept inside.
     """
-    manifest = bundle.manifest
-    module: nn.Module
-    if ports == "float":
-        signature = InputSignature.from_json(manifest.program.signature)
-        module, examples = _Model(bundle), [torch.zeros(each.shape, dtype=each.dtype) for each in signature.tensors]
-    elif len(manifest.program.steps) == len(manifest.partitions) == 1:
-        (partition,) = manifest.partitions
-        module = _Whole(_lowered(bundle, partition), partition.inputs)
-        examples = _zeros(partition.inputs)
-    else:
-        raise TosacError('Part of the model runs on the host, so its .pte needs pte_ports="float" (--pte-ports float).')
+    users = Counter(state.name for bundle in bundles.values() for state in bundle.manifest.program.states)
+    shared = [name for name, count in users.items() if count > 1]
+    if ports == "float" and shared:
+        raise TosacError(
+            f'With pte_ports="float", the methods could not share {shared[0]}: ExecuTorch\'s runtime gives each method '
+            'its own buffers. Use pte_ports="int8" and pass the state yourself, or use the format c.'
+        )
+    modules = {}
+    for name, bundle in bundles.items():
+        with in_method(name):
+            modules[name or "forward"] = _as_module(bundle, ports)
     with quiet_tracing():
         try:
-            program = torch.export.export(module, tuple(examples))
-            edge = to_edge(program, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+            programs = {name: torch.export.export(*pair) for name, pair in modules.items()}
+            edge = to_edge(programs, compile_config=EdgeCompileConfig(_check_ir_validity=False))
             config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["state"])])
             return bytes(edge.to_executorch(config).buffer)
         except Exception as error:
-            if all(step.call is None for step in manifest.program.steps):
+            if all(step.call is None for bundle in bundles.values() for step in bundle.manifest.program.steps):
                 raise
             reason = str(error).strip().partition("\n")[0]
-            raise TosacError(f"ExecuTorch cannot run the model's host operators: {reason}") from error
+            raise TosacError(f"ExecuTorch cannot run the model's CPU operators: {reason}") from error
+
+
+def _as_module(bundle: Bundle, ports: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """With example inputs."""
+    manifest = bundle.manifest
+    if ports == "float":
+        signature = InputSignature.from_json(manifest.program.signature)
+        return _WithFloatPorts(bundle), tuple(torch.zeros(each.shape, dtype=each.dtype) for each in signature.tensors)
+    if len(manifest.program.steps) == len(manifest.partitions) == 1:
+        (partition,) = manifest.partitions
+        return _Whole(_lowered(bundle, partition), partition.inputs), tuple(_zeros(partition.inputs))
+    raise TosacError('Part of the model runs on the CPU, so its .pte needs pte_ports="float" (--pte-ports float).')
 
 
 def _dtype(port: Port) -> Any:
@@ -130,7 +144,7 @@ def _decode(x: Tensor, port: Port) -> Tensor:
     return _quantized.dequantize_per_tensor(x, port.scale, port.zero_point, *port.dtype.limits, x.dtype)  # type: ignore[no-any-return]
 
 
-class _Model(nn.Module):
+class _WithFloatPorts(nn.Module):
     """The bundle's steps, in a form that can be exported."""
 
     def __init__(self, bundle: Bundle) -> None:

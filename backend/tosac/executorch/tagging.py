@@ -1,7 +1,7 @@
 """Which nodes of an ExecuTorch program go into which delegate.
 
 A stand-alone bundle converts at its ports. A delegate cannot: the runtime copies its arguments byte for byte. So a
-boundary may cut only a tensor whose dtype the NPU has, which leaves the outermost (de)quantize nodes on the host.
+boundary may cut only a tensor whose dtype the NPU has, which leaves the outermost (de)quantize nodes on the CPU.
 """
 
 import operator
@@ -69,7 +69,7 @@ def _cuts(program: ExportedProgram, tags: dict[Node, str]) -> Iterator[tuple[Nod
 
 
 def _wrong_port(node: Node, source: Node, reader: Node) -> Unsupported | None:
-    """Inside the model such a cut is a knock-on effect. At its ports, converting and copying are the host's job."""
+    """Inside the model such a cut is a knock-on effect. At its ports, converting and copying are the CPU's job."""
     example, at_a_port = source.meta.get("val"), source.op == "placeholder" or reader.op == "output"
     if not at_a_port or not isinstance(example, torch.Tensor) or re.search("quantize_per|copy", str(operator_of(node))):
         return None
@@ -99,7 +99,7 @@ def _only_restrides(node: Node) -> bool:
 def import_disguised(program: ExportedProgram, on_host: Iterable[str], nested: bool) -> Model:
     """ExecuTorch's host runs nodes that a bundle's cannot, and the importer would refuse the whole program for them.
 
-    They pass for copies meanwhile, and those that are not stay on the host.
+    They pass for copies meanwhile, and those that are not stay on the CPU.
     """
     reasons: dict[str, Unsupported | None] = {}
     targets = {}

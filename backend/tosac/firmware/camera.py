@@ -1,14 +1,11 @@
-"""A header that writes a camera's frames to each of a model's image inputs."""
+"""Which of a model's inputs get a function that writes a camera's frame to them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tosac.cpu.formulas import literal
-from tosac.firmware import spelling
-from tosac.firmware.units import Unit
 from tosac.ir.signature import InputSignature
-from tosac.ir.structure import unique
 from tosac.runtime.file_grids import holds_pixels, normalization_to_bytes
 from tosac_schemas.graph import DType
 from tosac_schemas.manifest import FileGrid, Port, Program
@@ -18,26 +15,17 @@ _CHANNELS = (1, 3)
 _RAW_PIXELS = ((0.0,), (1 / 255,))
 
 
-def camera_header(unit: Unit, program: Program) -> dict[str, str]:
-    """Nothing, if no input is an image whose normalization is known."""
-    name, ports = unit.name, unit.sides["input"]
-    images = {index: image for index, port in enumerate(ports) if (image := _image(port, program))}
-    if not images:
-        return {}
-    labels = unique(spelling.word(port.name) for port in ports)
-    lines = [f"#ifndef {name.upper()}_CAMERA_H\n#define {name.upper()}_CAMERA_H\n"]
-    lines += [f'#include "{name}_data.h"\n#include "tosac_camera.h"\n']
-    for index, image in images.items():
-        suffix = f"_{labels[index]}" * (len(images) > 1)
-        lines.append(f"""/* Crops, resizes and normalizes a frame into `data`, the memory of input {index}.
- * Returns 0 or TOSAC_BAD_VALUE. */
-static inline int {name}_write_frame{suffix}(const tosac_frame *frame, void *data)
-{{
-    static const tosac_image image = {image};
-    return tosac_write_frame(&{name}_inputs[{index}], &image, frame, data);
-}}
-""")
-    return {f"{name}_camera.h": "\n".join([*lines, "#endif"])}
+class ImageInput(NamedTuple):
+    """A tosac_image: the axes and the normalization that calibration uses for an image file."""
+
+    axes: tuple[int, int, int]  # of the rows, the columns and the channels
+    mean: Sequence[float]
+    std: Sequence[float]
+
+
+def images_of(inputs: Sequence[Port], program: Program) -> dict[int, ImageInput]:
+    """By position, the inputs that are images whose normalization is known."""
+    return {index: image for index, port in enumerate(inputs) if (image := _image(port, program))}
 
 
 def camera_notes(program: Program) -> list[str]:
@@ -55,8 +43,7 @@ def camera_notes(program: Program) -> list[str]:
     return [] if program.pixel_input else notes
 
 
-def _image(port: Port, program: Program) -> str | None:
-    """The axes and the normalization that calibration uses for an image file, as a tosac_image."""
+def _image(port: Port, program: Program) -> ImageInput | None:
     shape = [port.shape[axis] for axis in np.argsort(port.dim_order)]
     holds_reals = port.is_quantized or port.dtype.is_float
     takes_pixels = port.dtype is DType.UINT8 and not holds_reals
@@ -68,8 +55,9 @@ def _image(port: Port, program: Program) -> str | None:
         normalization = _for_bytes(program.byte_grids.get(port.name), normalization)
     if normalization is None:
         return None
-    lists = (", ".join(map(literal, np.resize(values, 3))) for values in normalization)
-    return "{{{}, {{{}}}, {{{}}}}}".format("2, 3, 1" if axis == 1 else "1, 2, 3", *lists)
+    mean, std = normalization
+    axes = (2, 3, 1) if axis == 1 else (1, 2, 3)
+    return ImageInput(axes, np.resize(mean, 3).tolist(), np.resize(std, 3).tolist())
 
 
 def _for_bytes(grid: FileGrid | None, normalization: _MeanAndStd | None) -> _MeanAndStd | None:

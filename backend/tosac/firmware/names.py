@@ -6,17 +6,20 @@ from collections.abc import Iterable, Mapping
 from tosac.firmware import spelling
 from tosac_schemas.errors import TosacError
 
-# A method has model_run_test_inputs, MODEL_RUN_CPU_DATA_ATTRIBUTES and model_run_partition0_data.c.
-_TAKEN_ENDINGS = re.compile(r"_(test|cpu|partition\d+(_test)?)")
+# A method has model_run_test_inputs, MODEL_RUN_CPU_DATA_ATTRIBUTES and model_run_partition0_weights.
+_TAKEN_ENDINGS = re.compile(r"_(test|cpu|partition\d+)")
 _DEFINITION = re.compile(r"^#define (\w+)|^(?:extern|void|int|float) [^(\[=]*?(\w+)[(\[]", re.MULTILINE)
 
 
 def c_name(model: str, method: str) -> str:
+    """What a method's identifiers and files begin with."""
+    if not method:
+        return spelling.prefix(model)
     return f"{spelling.prefix(model)}_{spelling.word(method)}"
 
 
 def check_method_names(model: str, methods: Iterable[str], has_c: bool) -> None:
-    owners = {c_name(model, method): method for method in methods}
+    owners = {c_name(model, method): method for method in methods if method}
     for name, method in owners.items():
         if len(name) > spelling.LONGEST_NAME:
             raise TosacError(

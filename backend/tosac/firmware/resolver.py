@@ -1,47 +1,62 @@
-"""The TFLite Micro resolver for a split model's one file, with a custom kernel for each of its C functions."""
+"""The TFLite Micro resolver for a method's one file, with a custom kernel for each of its C functions."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from tosac.compiler.cpu import Extern
+from tosac.compiler.device import DeviceMethod
 from tosac.cpu.arena import size_of
 from tosac.cpu.formulas import stored_type
-from tosac.firmware.functions import Externs, Kernels, starts_from_its_operand
-from tosac.targets.base import OneFile
+from tosac.cpu.schedule import Function, starts_from_its_operand
+from tosac.firmware.functions import CFunctions
+from tosac.firmware.rendering import render
 from tosac.targets.custom_operators import custom_codes
-from tosac.targets.micro_glue import resolver
 from tosac_schemas.graph import Op
 
-
-def resolver_header(name: str, file: OneFile, externs: Externs) -> str:
-    codes, upper = custom_codes(file.graph), name.upper()
-    lines = [f"#ifndef {upper}_RESOLVER_H\n#define {upper}_RESOLVER_H\n"]
-    lines += ['#include "tensorflow/lite/micro/micro_mutable_op_resolver.h"']
-    lines += ['#include "tensorflow/lite/micro/kernels/neutron/neutron.h"'] * ("NeutronGraph" in file.operators)
-    if codes:
-        kernels = Kernels("", codes, externs)
-        lines += ['#include "tensorflow/lite/micro/kernels/kernel_util.h"\n#include "tosac_cpu.h"\n']
-        lines += ['extern "C" {', *externs.declarations(), "}\n"] if externs.names else []
-        lines += [f"namespace {name}_kernels {{\n", *kernels.definitions()]
-        lines += [*(line for op, code in codes.items() for line in _registration(op, code, kernels.name_of(op))), "}"]
-    if file.arena_bytes:
-        lines.append(f"\n#define {upper}_TENSOR_BYTES {file.arena_bytes} /* the least for the interpreter's arena */")
-    customs = [f'AddCustom("{code}", {name}_kernels::{code}())' for code in codes.values()]
-    return "\n".join([*lines, "", resolver(name, file.operators, customs), "\n#endif"])
+# The resolver's methods that do not simply capitalize each word of the operator's name.
+_IRREGULAR = {
+    "BATCH_MATMUL": "AddBatchMatMul()",
+    "CUMSUM": "AddCumSum()",
+    "ethos-u": "AddEthosU()",
+    "NeutronGraph": "AddCustom(tflite::GetString_NEUTRON_GRAPH(), tflite::Register_NEUTRON_GRAPH())",
+    "PADV2": "AddPadV2()",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "AddUnidirectionalSequenceLSTM()",
+}
 
 
-def _registration(op: Op, code: str, function: str) -> Iterator[str]:
-    inputs = [
-        f"(const {stored_type(value.dtype)} *)tflite::micro::GetEvalInput(context, node, {number})->data.data"
-        for number, value in enumerate(op.inputs)
-    ]
-    outputs = [
-        f"({stored_type(value.dtype)} *)tflite::micro::GetEvalOutput(context, node, {number})->data.data"
-        for number, value in enumerate(op.outputs)
-    ]
-    yield f"static inline TFLMRegistration *{code}()\n{{"
-    yield "    const auto run = [](TfLiteContext *context, TfLiteNode *node) {"
+class _CustomOperator(NamedTuple):
+    code: str
+    op: Op
+    function: str
+    arguments: Sequence[str]  # from the pointers x0, x1, ... to its inputs, and y0, y1, ... to its outputs
+    copied_bytes: int  # from x0 to y0, for a function that works in place
+
+
+def resolver_header(name: str, method: DeviceMethod) -> str:
+    file = method.file
+    assert file
+    codes = custom_codes(file.graph)
+    functions = CFunctions(name, method, map(_function_of, codes), kernel_prefix="")
+    customs = [_custom_operator(op, code, functions) for op, code in codes.items()]
+    registrations = list(map(registration, file.operators))
+    registrations += [f'AddCustom("{code}", {name}_kernels::{code}())' for code in codes.values()]
+    return render("resolver.h", name, file=file, functions=functions, customs=customs, registrations=registrations)
+
+
+def registration(builtin: str) -> str:
+    return _IRREGULAR.get(builtin) or f"Add{builtin.title().replace('_', '')}()"
+
+
+def _function_of(op: Op) -> Function | Extern:
+    function: Function | Extern = op.attrs.get("function") or op.attrs["extern"]
+    return function
+
+
+def _custom_operator(op: Op, code: str, functions: CFunctions) -> _CustomOperator:
+    arguments = [f"(const {stored_type(value.dtype)} *)x{number}" for number, value in enumerate(op.inputs)]
+    arguments += [f"({stored_type(value.dtype)} *)y{number}" for number, value in enumerate(op.outputs)]
+    copied_bytes = 0
     if starts_from_its_operand(op):
-        yield f"        memmove({outputs[0]}, {inputs.pop(0)}, {size_of(op.outputs[0])});"
-    arguments = ",".join(f"\n            {argument}" for argument in (*inputs, *outputs))
-    yield f"        return {function}({arguments}) ? kTfLiteError : kTfLiteOk;"
-    yield "    };\n    static TFLMRegistration kernel = tflite::micro::RegisterOp(nullptr, nullptr, run);"
-    yield "    return &kernel;\n}\n"
+        del arguments[0]
+        copied_bytes = size_of(op.outputs[0])
+    return _CustomOperator(code, op, functions.names[_function_of(op)], arguments, copied_bytes)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 
 from tosac.cpu.formulas import literal, stored_type
 from tosac_schemas.graph import Value
@@ -26,6 +27,16 @@ def string(text: str) -> str:
     """Three-digit octal escapes end by themselves, and take care of quotes, trigraphs and line breaks alike."""
     data = text.encode(errors="replace")[:1024]
     return '"' + re.sub(rb"[^\w .-]", lambda match: b"\\%03o" % match[0][0], data).decode() + '"'
+
+
+def in_word_characters(text: str) -> str:
+    """Safe in a string, and in an #error."""
+    return re.sub(r"\W", "_", text, flags=re.ASCII)
+
+
+def in_braces(items: Iterable[object]) -> str:
+    """ISO C has no empty initializer."""
+    return "{" + (", ".join(map(str, items)) or "0") + "}"
 
 
 def table(declaration: str, value: Value) -> str:

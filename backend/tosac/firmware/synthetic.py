@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tosac.compiler.analysis import Analysis
+from tosac.compiler.analysis import MethodAnalysis
+from tosac.compiler.build import MethodBuild
+from tosac.compiler.device import DeviceMethod
 from tosac.compiler.streaming import first_values
 from tosac.ir.arrays import as_pairs, as_result
 from tosac.ir.signature import InputTensor
@@ -28,21 +30,26 @@ _GREATEST_GUESSED_INDEX = 127
 
 
 class SelfTest(NamedTuple):
-    """One call after a reset, as the host ran it."""
+    """One call after a reset, as the method's ports hold it."""
 
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+
+
+class _HostRun(NamedTuple):
     inputs: Mapping[int, Tensor]  # by slot, with the states
     results: Sequence[Tensor]
     probes: Mapping[int, Probe]  # by partition
 
 
-class _Noise(NamedTuple):
+class _NoiseRecipe(NamedTuple):
     gain: float
     varies_integers: bool
 
 
 # Softer noise suits a model that saturates, and louder noise one with a threshold. The last is for integers that are
 # valid only in some combinations.
-_NOISES = (_Noise(1, True), _Noise(0.25, True), _Noise(3, True), _Noise(1, False))
+_NOISES = (_NoiseRecipe(1, True), _NoiseRecipe(0.25, True), _NoiseRecipe(3, True), _NoiseRecipe(1, False))
 
 
 class _Spread(NamedTuple):
@@ -58,21 +65,33 @@ class _Spread(NamedTuple):
         return cls(low, high, (low + high) / 2, (high - low) / _DEVIATIONS_IN_A_RANGE)
 
 
-def make_self_test(bundle: Bundle, analysis: Analysis, ports: Mapping[int, Port]) -> SelfTest | None:
-    """`ports` are the firmware's, by the input's slot. None if the model rejects noise, as a Cholesky factor does."""
+def make_self_test(build: MethodBuild, device: DeviceMethod) -> SelfTest | None:
+    """None if the model rejects noise, as a Cholesky factor does."""
+    ports = {each.slot: each.port for each in device.inputs if each.slot is not None}
+    run = _liveliest_run(build.bundle, build.lowered.analysis, ports)
+    if run is None:
+        return None
+    if device.joined is None:
+        return SelfTest(*run.probes[0])
+    inputs = [encode(run.inputs[slot], port) for slot, port in ports.items()]
+    return SelfTest(inputs, device.joined.stored(run.results))
+
+
+def _liveliest_run(bundle: Bundle, analysis: MethodAnalysis, ports: Mapping[int, Port]) -> _HostRun | None:
+    """`ports` are the firmware's, by the input's slot."""
     best = None
     best_share = -1.0
-    for test in _runs(bundle, analysis, ports):
-        share = _lively_share(bundle, test)
+    for run in _runs(bundle, analysis, ports):
+        share = _lively_share(bundle, run)
         if share == 1:
-            return test
+            return run
         if share > best_share:
-            best = test
+            best = run
             best_share = share
     return best
 
 
-def _runs(bundle: Bundle, analysis: Analysis, ports: Mapping[int, Port]) -> Iterator[SelfTest]:
+def _runs(bundle: Bundle, analysis: MethodAnalysis, ports: Mapping[int, Port]) -> Iterator[_HostRun]:
     wanted = analysis.model.signature.tensors
     states = first_values(analysis.model, analysis.ties)
     spreads = {
@@ -88,7 +107,7 @@ def _runs(bundle: Bundle, analysis: Analysis, ports: Mapping[int, Port]) -> Iter
             results, probes = _record(bundle, called)
         except TosacError:
             continue
-        yield SelfTest(inputs | dict(enumerate(called)), results, probes)
+        yield _HostRun(inputs | dict(enumerate(called)), results, probes)
 
 
 def _spread_of(wanted: InputTensor, port: Port | None, samples: Sequence[Tensor]) -> _Spread:
@@ -116,7 +135,7 @@ def _guessed_range(wanted: InputTensor, port: Port | None) -> tuple[int, int]:
     return 0, 1
 
 
-def _draw(wanted: InputTensor, spread: _Spread, noise: _Noise, generator: np.random.Generator) -> Tensor:
+def _draw(wanted: InputTensor, spread: _Spread, noise: _NoiseRecipe, generator: np.random.Generator) -> Tensor:
     shape = (*wanted.shape, 2) if wanted.dtype.is_complex else wanted.shape
     normal = generator.normal(spread.mean, spread.deviation * noise.gain, shape)
     uniform = generator.uniform(spread.low, spread.high, shape)
@@ -148,17 +167,17 @@ def _record(bundle: Bundle, inputs: Sequence[Tensor]) -> tuple[list[Tensor], dic
 
         return run
 
-    # A host operator may write to its operand.
+    # A CPU operator may write to its operand.
     return Executor(bundle, recording).run([tensor.clone() for tensor in inputs]), probes
 
 
-def _lively_share(bundle: Bundle, test: SelfTest) -> float:
+def _lively_share(bundle: Bundle, run: _HostRun) -> float:
     """Of the results of the model and its partitions: those that a fault would show in."""
     verdicts = []
-    for result in test.results:
+    for result in run.results:
         values = as_pairs(result).double().numpy()
         verdicts.append(values.size > 0 and not np.isnan(values).any() and _varies(values, values.size))
-    for index, (_, outputs) in test.probes.items():
+    for index, (_, outputs) in run.probes.items():
         for stored, port in zip(outputs, bundle.manifest.partitions[index].outputs, strict=True):
             if port.is_quantized:
                 verdicts.append(_varies(stored[~np.isin(stored, port.dtype.limits)], stored.size))

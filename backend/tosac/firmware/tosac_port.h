@@ -1,6 +1,7 @@
 /* The ports of a model that tosac compiled, and conversions to and from them. Every model shares this file. */
-#ifndef TOSAC_PORT_H
-#define TOSAC_PORT_H
+/* The guard changes with tosac_port's layout, so that headers with two layouts fail to compile together. */
+#ifndef TOSAC_PORT_2_H
+#define TOSAC_PORT_2_H
 
 #include <math.h>
 #include <stddef.h>
@@ -24,23 +25,6 @@
 
 typedef enum { TOSAC_BOOL, TOSAC_INT8, TOSAC_UINT8, TOSAC_INT16, TOSAC_INT32, TOSAC_FLOAT32, TOSAC_INT64 } tosac_dtype;
 
-/* The stored tensor is pytorch_tensor.permute(dim_order), and real = (stored - zero_point) * scale. */
-typedef struct {
-    const char *name;
-    tosac_dtype dtype;
-    size_t rank;
-    size_t shape[TOSAC_MAX_RANK]; /* as stored */
-    size_t dim_order[TOSAC_MAX_RANK];
-    float scale; /* 1 if the tensor is not quantized, and 0 if each channel has its own: see tosac_port_channels */
-    int32_t zero_point;
-    size_t count; /* of elements */
-    size_t bytes;
-    ptrdiff_t offset; /* in the Ethos-U arena, or -1 where an interpreter places the tensor */
-    int is_state;
-} tosac_port;
-
-#define TOSAC_HAS_CHANNELS 1
-
 /* A scale and a zero point for each index along one axis of the stored shape. */
 typedef struct {
     size_t axis;
@@ -48,11 +32,26 @@ typedef struct {
     const int32_t *zero_points;
 } tosac_channels;
 
-/* NULL if the port has one scale. The channels lie just before the name, so that tosac_port keeps its layout and
- * models from any version of tosac link together. */
+/* The stored tensor is pytorch_tensor.permute(dim_order), and real = (stored - zero_point) * scale. */
+typedef struct {
+    const char *name;
+    tosac_dtype dtype;
+    size_t rank;
+    size_t shape[TOSAC_MAX_RANK]; /* as stored */
+    size_t dim_order[TOSAC_MAX_RANK];
+    float scale; /* 1 if the tensor is not quantized, and 0 if each channel has its own */
+    int32_t zero_point;
+    const tosac_channels *channels; /* NULL if the port has one scale */
+    size_t count; /* of elements */
+    size_t bytes;
+    ptrdiff_t offset; /* in the Ethos-U arena, or -1 where an interpreter places the tensor */
+    int is_state;
+} tosac_port;
+
+/* NULL if the port has one scale. */
 static inline const tosac_channels *tosac_port_channels(const tosac_port *port)
 {
-    return port->scale == 0.0f ? (const tosac_channels *)(const void *)(port->name - sizeof(tosac_channels)) : NULL;
+    return port->channels;
 }
 
 typedef struct {
@@ -63,7 +62,7 @@ typedef struct {
 /* Of the element that is stored at `index`. */
 static inline tosac_grid tosac_grid_at(const tosac_port *port, size_t index)
 {
-    const tosac_channels *channels = tosac_port_channels(port);
+    const tosac_channels *channels = port->channels;
     tosac_grid grid = {port->scale, (float)port->zero_point};
     if (channels) {
         for (size_t axis = port->rank - 1; axis > channels->axis; axis--) {

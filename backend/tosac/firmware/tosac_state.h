@@ -1,4 +1,4 @@
-/* A state that several methods share. Each may want it in another order or type. Every model shares this file. */
+/* A state between two calls. Each method may want it in another order or type. Every model shares this file. */
 #ifndef TOSAC_STATE_H
 #define TOSAC_STATE_H
 
@@ -11,10 +11,27 @@ typedef struct {
     const tosac_port *form; /* the port that last wrote it, or NULL after a reset */
 } tosac_state;
 
+/* With `initial`, or if that is NULL with the byte `fill` throughout. */
+static inline void tosac_fill(void *data, const void *initial, int fill, size_t bytes)
+{
+    if (initial) {
+        memcpy(data, initial, bytes);
+    } else {
+        memset(data, fill, bytes);
+    }
+}
+
 static inline void tosac_keep_state(tosac_state *state, const tosac_port *port, const void *data)
 {
     memcpy(state->data, data, port->bytes);
     state->form = port;
+}
+
+/* For a state whose ports all have one order, type and scale. */
+static inline void tosac_load_state(const tosac_state *state, const tosac_port *port, void *data, const void *initial,
+                                    int fill)
+{
+    tosac_fill(data, state->form ? state->data : initial, fill, port->bytes);
 }
 
 /* Where `from` stores the element that `to` stores at `index`. */
@@ -30,13 +47,13 @@ static inline size_t tosac_same_element(const tosac_port *from, const tosac_port
     return result;
 }
 
-/* After a reset it is `initial`, or if that is NULL the byte `fill` throughout. */
-static inline void tosac_load_state(const tosac_state *state, const tosac_port *port, void *data, const void *initial,
-                                    int fill)
+/* The same as tosac_load_state, for any other state. */
+static inline void tosac_convert_state(const tosac_state *state, const tosac_port *port, void *data,
+                                       const void *initial, int fill)
 {
     const tosac_port *form = state->form;
     if (!form) {
-        initial ? memcpy(data, initial, port->bytes) : memset(data, fill, port->bytes);
+        tosac_fill(data, initial, fill, port->bytes);
         return;
     }
     const int same_grid = form->dtype == port->dtype && form->scale == port->scale && form->zero_point == port->zero_point;

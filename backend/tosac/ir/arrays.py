@@ -16,7 +16,7 @@ def is_array(value: object) -> bool:
 def to_tensor(array: Any, float_type: torch.dtype) -> torch.Tensor:
     """A contiguous, detached copy on the CPU. float64 is only NumPy's default, so there it becomes `float_type`."""
     if isinstance(array, torch.Tensor):
-        if array.layout != torch.strided:  # only host operators read a sparse tensor
+        if array.layout != torch.strided:  # only CPU operators read a sparse tensor
             return array.detach().cpu().clone()
         return array.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
     if array.dtype.kind not in "biufc":
@@ -49,3 +49,9 @@ def as_result(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """From what a graph or a port holds to the model's own type."""
     is_pairs = dtype.is_complex and not tensor.is_complex()
     return (torch.complex(*tensor.float().unbind(-1)) if is_pairs else tensor).to(dtype)
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """For a hash. A dense, contiguous tensor is not copied."""
+    dense = as_pairs(tensor.detach().to_dense()).contiguous()
+    return dense.reshape(-1).view(torch.uint8).numpy().data

@@ -11,7 +11,7 @@ def check(graph: Graph) -> None:
         assert all(v.is_constant or v in defined for v in op.inputs), f"{op.kind} reads a tensor that nothing has made"
         assert defined.isdisjoint(op.outputs), f"{op.kind} makes a tensor for the second time"
         defined.update(op.outputs)
-        if not traits(op).on_host:
+        if not traits(op).on_cpu:
             inferred, type = traits(op).infer([value.type for value in op.inputs], op.attrs), op.output.type
             has_own_dtype = type.quant or op.kind == Kind.MAP
             assert inferred.shape == type.shape, f"{op.kind} gives {inferred}, not {type}"

@@ -65,7 +65,7 @@ class Evaluator:
             watch(value, tensor)
 
         for value, tensor in zip(self._graph.inputs, inputs, strict=True):
-            # Host operators get all 64 bits of an input, as they do in a bundle.
+            # CPU operators get all 64 bits of an input, as they do in a bundle.
             is_wide = tensor.dtype == torch.int64 and not value.dtype.holds(tensor.numpy())
             store(value, tensor if is_wide else as_mid(tensor, value.dtype))
         for op, expired in zip(self._graph.ops, self._expiring, strict=True):

@@ -1,6 +1,6 @@
 """The tensors that the mid IR has no type for, in terms of those that it has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,6 @@ import torch
 
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr, concat
-from tosac.ir.host import HostCall
 from tosac_schemas.graph import Array, DType, Shape
 
 
@@ -87,5 +86,3 @@ class Rows:
 
 
 Held = Expr | Complex | Rows
-# Builds a host call from mid operators, or raises `Unsupported`. None stands for a result that it cannot give.
-CpuImporter = Callable[[Builder, HostCall, Sequence[Held]], Sequence[Held | None]]

@@ -47,7 +47,7 @@ def _resolve(name: str) -> Callable[..., Any]:
     for part in (namespace, *path):
         found = getattr(found, part, None)
     if not isinstance(found, torch._ops.OpOverload) or name.startswith(_TOUCH_FILES):
-        raise TosacError(f"The host operator {name} is not available. If it is yours, import its library first.")
+        raise TosacError(f"The CPU operator {name} is not available. If it is yours, import its library first.")
     return found
 
 
@@ -135,7 +135,7 @@ class HostCall:
                 return {"torch": str(argument).removeprefix("torch.")}
             if argument is None or isinstance(argument, bool | int | float | str):
                 return argument
-            raise TosacError(f"The host operator {self.name} takes a {type(argument).__name__}, which cannot be saved.")
+            raise TosacError(f"The CPU operator {self.name} takes a {type(argument).__name__}, which cannot be saved.")
 
         return {"op": self.name, "args": encode(self.args), "kwargs": {k: encode(v) for k, v in self.kwargs.items()}}
 

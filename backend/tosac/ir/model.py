@@ -7,14 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tosac.ir.held import CpuImporter
 from tosac.ir.signature import InputSignature
 from tosac.ir.structure import Structure, output_names
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Array, Graph, Origin, Value
 
 Sample = tuple[Tensor, ...]
-# Why each source node stays on the host. None marks a knock-on effect of another node's reason.
+# Why each source node stays on the CPU. None marks a knock-on effect of another node's reason.
 Rejections = Mapping[str, Unsupported | None]
 _NOTHING = Graph((), (), ())
 
@@ -36,7 +35,7 @@ class Node:
     modules: tuple[tuple[str, str], ...]  # the path and the class of each module around it, the outermost first
     results: tuple[Value, ...] = ()  # none if they were computed on import
     body: Graph = _NOTHING  # in mid operators, unless the importer rejected it
-    fallback: Graph = _NOTHING  # as host calls
+    fallback: Graph = _NOTHING  # as CPU calls
     branch: Branch | None = None  # the innermost
     makes_int64: bool = False  # which its results hold as int32
 
@@ -64,7 +63,6 @@ class Model:
     weight_scales: Mapping[str, Array]  # for a node that reads weights which are quantized already, their scales
     is_quantized: bool  # it has quantize or dequantize nodes
     has_floats: bool
-    import_for_cpu: CpuImporter
     narrows_floats: bool = False  # it computes in float64 or complex128, which the mid operators lack
     converts_at_ports: bool = True  # A delegate of ExecuTorch does not: its ports must have the program's own types.
     shares_states: bool = False  # with other methods, which must all give them one type

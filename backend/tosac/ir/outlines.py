@@ -78,7 +78,7 @@ def _division(name: str, call: HostCall, host: Op, result: Value) -> Op | None:
 
 
 def _with_stated_bounds(node: Node, body: Graph, bounds: Bounds, last: int) -> Graph:
-    """For the `last` results. The body's host call is left out, because it may have several."""
+    """For the `last` results. The body's CPU call is left out, because it may have several."""
     ops = [op for op in body.ops if op.kind != Kind.HOST]
     outputs = list(body.outputs)
     for index in range(len(outputs) - last, len(outputs)):

@@ -52,7 +52,7 @@ class Primitive:
     passes_factors: Callable[[Op], bool] = lambda _: False
     dtype: DType | None = None  # of the result, when it is not the data operand's or the `dtype` attribute
     data_operand: int = 0
-    on_host: bool = False
+    on_cpu: bool = False
     elementwise: bool = False
     moves_data: bool = False  # and does nothing else
     has_weights: bool = False  # (x, weight, bias), with weights by output channel, and channels last on both sides
@@ -75,7 +75,7 @@ PRIMITIVES: dict[str, Primitive] = {}
 
 
 def traits(op: Op | None) -> Primitive:
-    """None stands for a port, which is the host's business too."""
+    """None stands for a port, which is the CPU's business too."""
     return PRIMITIVES[Kind.HOST if op is None else op.kind]
 
 
@@ -122,7 +122,7 @@ def _reorder(attrs: Attrs, perm: Shape) -> Attrs:
 
 
 # `call` is a `HostCall`, which stays in PyTorch. It may have any number of results, whose types the importer gives.
-_define(Kind.HOST, _same, lambda *operands, call: call(operands), on_host=True)
+_define(Kind.HOST, _same, lambda *operands, call: call(operands), on_cpu=True)
 
 
 # One result in its form for integers and in that for floats (`forms.py`). Inlining keeps one of them.

@@ -1,4 +1,4 @@
-"""The process's random generators, which a model or a host operator may draw from."""
+"""The process's random generators, which a model or a CPU operator may draw from."""
 
 import random
 import threading

@@ -29,7 +29,7 @@ def share_weights(graph: Graph) -> Graph:
 
 
 def bind_host_constants(graph: Graph) -> Graph:
-    """A host operator reads only what is computed at run time, so its call takes an operand that was folded."""
+    """A CPU operator reads only what is computed at run time, so its call takes an operand that was folded."""
 
     def bound(op: Op) -> Op:
         if op.kind != Kind.HOST or not any(value.is_constant for value in op.inputs):

@@ -1,4 +1,4 @@
-"""Small operators that must join a host operator, because it cannot bear their rounding."""
+"""Small operators that must join a CPU operator, because it cannot bear their rounding."""
 
 import math
 import re
@@ -32,13 +32,13 @@ def exact_for_the_host(graph: Graph) -> set[str]:
             if _COMPARES.match(name):
                 path, source = _path_back(value, makers, only_copies)
                 others = (_path_back(other, makers, only_copies)[1] for other in call.inputs if other is not value)
-                # A result of the NPU is on one grid with its copies, but the host's own tensor is on none.
-                paths += [path] if traits(makers.get(source)).on_host and source in others else []
+                # A result of the NPU is on one grid with its copies, but the CPU's own tensor is on none.
+                paths += [path] if traits(makers.get(source)).on_cpu and source in others else []
     return {op.origin.node for path in paths for op in path} - {call.origin.node for call in calls}
 
 
 def _masks_read_by(op: Op) -> list[Value]:
-    """The operands in which a host call tells minus infinity from other numbers."""
+    """The operands in which a CPU call tells minus infinity from other numbers."""
     call = op.attrs["call"]
     if call.name.startswith("aten.scaled_dot_product_attention"):
         mask = call.args[3] if len(call.args) > 3 else call.kwargs.get("attn_mask")
@@ -63,7 +63,7 @@ def _elementwise_makers(values: Sequence[Value], makers: Mapping[Value, Op]) -> 
 def _path_back(value: Value, makers: Mapping[Value, Op], passes: Callable[[Op], bool]) -> tuple[list[Op], Value]:
     """Through operators of one tensor, the last first, and the tensor that they start from."""
     path: list[Op] = []
-    while (op := makers.get(value)) and not traits(op).on_host and passes(op):
+    while (op := makers.get(value)) and not traits(op).on_cpu and passes(op):
         value, *others = {each for each in op.inputs if not each.is_constant}
         if others:
             return path, op.output

@@ -9,10 +9,10 @@ from tosac.ir.primitives import Kind, Role, grid_of, traits
 from tosac_schemas.graph import Graph, Op, Value
 
 
-def inline_nodes(model: Model, on_host: Container[str], in_floats: bool = False) -> Graph:
+def inline_nodes(model: Model, on_cpu: Container[str], in_floats: bool = False) -> Graph:
     new = Rebuilder(Graph(model.inputs, (), model.outputs))
     for name, node in model.nodes.items():
-        chosen = node.fallback if name in on_host else node.body
+        chosen = node.fallback if name in on_cpu else node.body
         for op in chosen.ops:
             if op.kind == Kind.EITHER:
                 new.replaced[op.output] = new[op.inputs[in_floats]].value

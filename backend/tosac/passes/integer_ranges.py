@@ -38,22 +38,22 @@ _UNCHECKED_INDEX = Unsupported("its index may be out of range, which only the CP
 
 
 class Review(NamedTuple):
-    rejections: Rejections  # the nodes that must join those on the host. If there are any, review the model again
-    ranges: Mapping[Value, Bounds]  # of the model's inputs and the results of nodes on the host
-    calls: Mapping[str, Integers]  # for the nodes on the host
+    rejections: Rejections  # the nodes that must join those on the CPU. If there are any, review the model again
+    ranges: Mapping[Value, Bounds]  # of the model's inputs and the results of nodes on the CPU
+    calls: Mapping[str, Integers]  # for the nodes on the CPU
     wide: Container[Value]  # the results that need 64 bits
 
 
-def review_integers(model: Model, on_host: Container[str], in_floats: bool) -> Review:
+def review_integers(model: Model, on_cpu: Container[str], in_floats: bool) -> Review:
     """`in_floats` says that the target's floats have no calibrated range to keep to."""
     nodes = _live_nodes(model)
     kinds = {op.kind for node in nodes for op in node.body.ops}
     has_work = any(node.makes_int64 for node in nodes) or bool(kinds & {Kind.IN_RANGE, Kind.INT_DIV})
     if not has_work or model.is_a_delegate:
         return Review({}, {}, {}, ())
-    review = _Reviewer(model, nodes, on_host, in_floats, ()).run()
+    review = _Reviewer(model, nodes, on_cpu, in_floats, ()).run()
     if totals := _wide_states(model, review):
-        return _Reviewer(model, nodes, on_host, in_floats, totals).run()
+        return _Reviewer(model, nodes, on_cpu, in_floats, totals).run()
     return review
 
 
@@ -71,7 +71,7 @@ def _wide_states(model: Model, review: Review) -> list[Value]:
 
 
 def with_wide_calls(model: Model, review: Review) -> Model:
-    """Its host calls say how the CPU is to treat their integers, and its values have the types that they need."""
+    """Its CPU calls say how the CPU is to treat their integers, and its values have the types that they need."""
     wide = [value for value in model.inputs if value in review.wide]
     for name in review.calls:
         pairs = zip(model.nodes[name].results, model.nodes[name].fallback.outputs, strict=True)
@@ -138,13 +138,13 @@ class _RangeTrace(NamedTuple):
 
 class _Reviewer:
     def __init__(
-        self, model: Model, nodes: list[Node], on_host: Container[str], in_floats: bool, wide_inputs: Sequence[Value]
+        self, model: Model, nodes: list[Node], on_cpu: Container[str], in_floats: bool, wide_inputs: Sequence[Value]
     ) -> None:
         self.model = model
         self.nodes = nodes
         self.in_floats = in_floats
-        # A node without a host call only picks one of another's results.
-        self.hosted = {node.origin.node for node in nodes if node.origin.node in on_host and node.fallback.ops}
+        # A node without a CPU call only picks one of another's results.
+        self.hosted = {node.origin.node for node in nodes if node.origin.node in on_cpu and node.fallback.ops}
         self.bounds = dict.fromkeys(wide_inputs, INT64)
         self.aliases: dict[Value, Value] = {}
         self.makers: dict[Value, Op] = {}  # on the target
@@ -191,7 +191,7 @@ class _Reviewer:
         body = outline(node, self.bounds_of)
         ops = [self._resolved(op) for op in body.ops if op.kind != Kind.HOST]
         if name in self.hosted:
-            self._sweep_on_host(node, ops, body.outputs, reads_wide)
+            self._sweep_on_cpu(node, ops, body.outputs, reads_wide)
             if any(self.aliases.get(value, value) in self.presumed for value in _operands(node)):
                 self._check_presumptions(node)
             return []
@@ -207,7 +207,7 @@ class _Reviewer:
     def _resolved(self, op: Op) -> Op:
         return replace(op, inputs=tuple(self.aliases.get(value, value) for value in op.inputs))
 
-    def _sweep_on_host(self, node: Node, ops: list[Op], outputs: tuple[Value, ...], reads_wide: bool) -> None:
+    def _sweep_on_cpu(self, node: Node, ops: list[Op], outputs: tuple[Value, ...], reads_wide: bool) -> None:
         computes_wide = reads_wide
         # The CPU's own rules may have indices that a node without a body does not show.
         checks_indices = any(op.kind == Kind.HOST for op in node.body.ops)

@@ -23,7 +23,7 @@ _ONLY_COMPARE = (Kind.ARGMAX, Kind.ARGSORT, Kind.EQ, Kind.GT, Kind.GE)
 _LEAVE_SOME_OUT = (Kind.SELECT, Kind.GATHER, Kind.SLICE, Kind.SORT)
 
 
-class Grid(NamedTuple):
+class PortScale(NamedTuple):
     dtype: DType
     quant: Quant
 
@@ -48,8 +48,8 @@ class Carried(NamedTuple):
 
 class InIntegers(NamedTuple):
     graph: Graph
-    input_grids: Sequence[Grid | None]
-    output_grids: Sequence[Grid | None]
+    input_grids: Sequence[PortScale | None]
+    output_grids: Sequence[PortScale | None]
 
 
 def keep_integers(graph: Graph, states: Sequence[Carried]) -> InIntegers:
@@ -68,14 +68,14 @@ def keep_integers(graph: Graph, states: Sequence[Carried]) -> InIntegers:
     return InIntegers(graph, list(entering.values()), [leaving.get(index) for index in range(len(outputs))])
 
 
-def _grid_left(op: Op | None) -> Grid | None:
+def _grid_left(op: Op | None) -> PortScale | None:
     has_one = op and op.kind == Kind.DEQUANTIZE and op.inputs[0].dtype.bits <= 16
-    return Grid(op.inputs[0].dtype, op.attrs["quant"]) if op and has_one else None
+    return PortScale(op.inputs[0].dtype, op.attrs["quant"]) if op and has_one else None
 
 
-def _grid_entered(op: Op | None) -> Grid | None:
+def _grid_entered(op: Op | None) -> PortScale | None:
     has_one = op and op.kind == Kind.QUANTIZE and op.output.dtype.bits <= 16
-    return Grid(op.output.dtype, op.attrs["quant"]) if op and has_one else None
+    return PortScale(op.output.dtype, op.attrs["quant"]) if op and has_one else None
 
 
 def _copies(op: Op | None) -> bool:
@@ -87,13 +87,13 @@ def _reals(op: Op) -> list[Value]:
     return [value for value in op.inputs if value.dtype.is_float]
 
 
-def _adds_only_levels(op: Op, grid: Grid) -> bool:
+def _adds_only_levels(op: Op, grid: PortScale) -> bool:
     bounds = [op.attrs[name] for name in ("low", "high") if math.isfinite(op.attrs.get(name, math.inf))]
     constants = [torch.from_numpy(value.data) for value in _reals(op) if value.is_constant]
     return all(map(grid.holds, [torch.tensor([op.attrs.get("value", 0), *bounds]), *constants]))
 
 
-def _in_integers(op: Op, operands: Sequence[Expr], grid: Grid) -> Expr:
+def _in_integers(op: Op, operands: Sequence[Expr], grid: PortScale) -> Expr:
     first, *rest = operands
 
     def level(real: float) -> int:
@@ -129,11 +129,11 @@ def _dequantize_late(graph: Graph) -> Graph:
     return new.run(rule)
 
 
-def _wanted_grids(graph: Graph, of_outputs: Mapping[int, Grid]) -> dict[Value, Grid | None]:
+def _wanted_grids(graph: Graph, of_outputs: Mapping[int, PortScale]) -> dict[Value, PortScale | None]:
     """For each tensor, the grid that every one of its readers rounds it to, at once or after copying it."""
-    wanted: dict[Value, Grid | None] = {}
+    wanted: dict[Value, PortScale | None] = {}
 
-    def ask(value: Value, grid: Grid | None) -> None:
+    def ask(value: Value, grid: PortScale | None) -> None:
         wanted[value] = grid if wanted.get(value, grid) == grid else None
 
     for index, value in enumerate(graph.outputs):
@@ -159,9 +159,9 @@ def _computed_in_float(graph: Graph) -> set[Value]:
 
 def _quantize_early(graph: Graph) -> Graph:
     """A table that is only looked up is thereby stored in integers."""
-    new, wanted, stored = Rebuilder(graph), _wanted_grids(graph, {}), dict[tuple[Value, Grid], Expr]()
+    new, wanted, stored = Rebuilder(graph), _wanted_grids(graph, {}), dict[tuple[Value, PortScale], Expr]()
 
-    def on_grid(value: Value, grid: Grid) -> Expr:
+    def on_grid(value: Value, grid: PortScale) -> Expr:
         if (value, grid) not in stored:
             stored[value, grid] = grid.quantize(new[value])
         return stored[value, grid]
@@ -177,7 +177,7 @@ def _quantize_early(graph: Graph) -> Graph:
     return new.run(rule)
 
 
-def _grid_of_state(graph: Graph, state: Carried) -> Grid | None:
+def _grid_of_state(graph: Graph, state: Carried) -> PortScale | None:
     entering, makers = graph.inputs[state.input], graph.producers()
     if not entering.dtype.is_float:
         return None
@@ -190,7 +190,7 @@ def _grid_of_state(graph: Graph, state: Carried) -> Grid | None:
     stays_on_its_own = own and not others and all(_adds_only_levels(op, own) for op in copying)
     if own and stays_on_its_own and own.holds(state.initial):
         return own
-    reached, candidates = {entering}, list[Grid | None]()
+    reached, candidates = {entering}, list[PortScale | None]()
     for op in graph.ops:
         if not reached.isdisjoint(op.inputs):
             reached.update(op.outputs if _copies(op) else ())
@@ -200,7 +200,9 @@ def _grid_of_state(graph: Graph, state: Carried) -> Grid | None:
     return grid if is_rounded_anyway and (not state.is_returned or (stays_on_its_own and own == grid)) else None
 
 
-def _with_integer_ports(graph: Graph, entering: Mapping[int, Grid | None], leaving: Mapping[int, Grid | None]) -> Graph:
+def _with_integer_ports(
+    graph: Graph, entering: Mapping[int, PortScale | None], leaving: Mapping[int, PortScale | None]
+) -> Graph:
     new, inputs = Rebuilder(graph), list(graph.inputs)
     for index, value in enumerate(graph.inputs):
         if grid := entering[index]:

@@ -38,7 +38,7 @@ def legalize(graph: Graph, trial: SupportTrial, in_floats: bool = True) -> Legal
         if reason.expandable:
             result = _expand(new, op, new.operands(op), trial, in_floats, _DEEPEST_EXPANSION)
         if result is None:
-            # A transpose that was made for a port or a host operator has that node's origin, and its operand's layout.
+            # A transpose that was made for a port or a CPU operator has that node's origin, and its operand's layout.
             blamed = new.producers.get(new[op.inputs[0]].value, op) if op.origin.node in hosted else op
             rejections.setdefault(blamed.origin.node, reason)
             if not reason.expandable:  # nor may the nodes that it was merged from run one by one

@@ -1,4 +1,4 @@
-"""Cutting a graph into stages: even ones run on the host and odd ones are partitions.
+"""Cutting a graph into stages: even ones run on the CPU and odd ones are partitions.
 
 One sweep gives each operator the earliest stage of its kind that follows all its inputs. That takes linear time, and
 no path can leave a partition and come back to it.
@@ -20,17 +20,17 @@ Item = TypeVar("Item", bound=Hashable)
 def number_stages(
     items: Sequence[Item],
     sources: Callable[[Item], Iterable[Item]],
-    on_host: Callable[[Item], bool],
+    on_cpu: Callable[[Item], bool],
     follows_readers: Callable[[Item], bool],
 ) -> dict[Item, int]:
     """`items` are in execution order. One that `follows_readers` moves up to the first partition that reads it."""
     stages: dict[Item, int] = {}
     for item in items:
         earliest = max((stages[source] for source in sources(item)), default=0)
-        stages[item] = earliest + (earliest % 2 == on_host(item))
+        stages[item] = earliest + (earliest % 2 == on_cpu(item))
     first_read: dict[Item, int] = {}
     for item in reversed(items):
-        if not on_host(item) and follows_readers(item) and first_read.get(item, 0) % 2:
+        if not on_cpu(item) and follows_readers(item) and first_read.get(item, 0) % 2:
             stages[item] = first_read[item]
         for source in sources(item):
             first_read[source] = min(first_read.get(source, stages[item]), stages[item])
@@ -48,7 +48,7 @@ def _stages_by_sweep(graph: Graph) -> dict[Op, int]:
 
 
 def _stages_by_tags(graph: Graph, tags: Mapping[str, str]) -> dict[Op, int]:
-    """One partition for each tag. A transpose that was made for a host operator goes with its operand."""
+    """One partition for each tag. A transpose that was made for a CPU operator goes with its operand."""
     producers, groups, order = graph.producers(), dict[Op, Op | str](), graphlib.TopologicalSorter[Op | str]()
     for op in graph.ops:
         sources = [groups[producers[value]] for value in op.inputs if value in producers]
@@ -64,7 +64,7 @@ def _stages_by_tags(graph: Graph, tags: Mapping[str, str]) -> dict[Op, int]:
 
 
 def split(graph: Graph, tags: Tags = None) -> list[Op | Graph]:
-    """Host operators and partitions, in execution order."""
+    """CPU operators and partitions, in execution order."""
     stages = _stages_by_sweep(graph) if tags is None else _stages_by_tags(graph, tags)
     if len(set(stages.values())) <= 1 and not any(op.kind == Kind.HOST for op in graph.ops):
         used = {*graph.outputs, *(value for op in graph.ops for value in op.inputs)}
@@ -86,7 +86,7 @@ def split(graph: Graph, tags: Tags = None) -> list[Op | Graph]:
 
 
 def idle_nodes(graph: Graph) -> set[str]:
-    """The source nodes of partitions that would only move data between host operators."""
+    """The source nodes of partitions that would only move data between CPU operators."""
     steps = split(graph)
     idle = [step for step in steps if isinstance(step, Graph) and all(traits(op).moves_data for op in step.ops)]
     return {node for step in idle for op in step.ops for node in op.origin.nodes} if len(steps) > 1 else set()

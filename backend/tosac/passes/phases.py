@@ -23,7 +23,7 @@ def _is_an_angle(op: Op | None) -> bool:
 def skip_angles(new: Rebuilder, op: Op) -> Expr | None:
     """cos(atan2(y, x))  ->  x / sqrt(x * x + y * y), by a norm, which scales each pair apart.
 
-    An angle that is needed as such stays on the host: one step of rounding can move it from pi to -pi.
+    An angle that is needed as such stays on the CPU: one step of rounding can move it from pi to -pi.
     """
 
     def direction(angle: Value) -> Expr | None:

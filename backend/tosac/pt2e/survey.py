@@ -55,7 +55,7 @@ class Survey:
         self._written, self._planned = _by_node(as_written), _by_node(planned.graph)
         self._order = {node.name: index for index, node in enumerate(model.graph.nodes)}
         self._lifted = {node.name: node for node in program.graph.nodes}
-        self._constant, self._on_host = imported.constant_nodes, planned.rejections
+        self._constant, self._on_cpu = imported.constant_nodes, planned.rejections
         self._maskable = {value.name for value in may_hold_masks(as_written)}
 
     def is_constant(self, node: Node) -> bool:
@@ -66,7 +66,7 @@ class Survey:
             return False
         if node.target is operator.getitem and not any(map(self.is_delegated, node.all_input_nodes)):
             return False
-        return node.name not in self._on_host and not any(map(_is_complex, (node, *node.all_input_nodes)))
+        return node.name not in self._on_cpu and not any(map(_is_complex, (node, *node.all_input_nodes)))
 
     def precision(self, node: Node) -> Precision:
         return self.placer.precisions.by_node.get(node.name, self.placer.precisions.default)

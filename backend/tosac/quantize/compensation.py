@@ -7,17 +7,16 @@ It changes no scale and costs no cycle.
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tosac.ir.evaluate import Evaluator
-from tosac.ir.model import Buffer, Sample, in_order
 from tosac.ir.primitives import Kind, traits
+from tosac.quantize.traces import Traces
 from tosac.quantize.weights import nearest
-from tosac_schemas.graph import Graph, Op, Value
+from tosac_schemas.graph import Op, Value
 
 _MOST_INPUTS = 6144  # of one result; the work grows with the cube
 _MOST_NUMBERS = 1 << 24  # kept of each layer's operands
@@ -28,26 +27,27 @@ _DOUBT = 0.1
 
 
 class Compensation:
-    """A `Rounding`, fitted to what the float graph's layers read on these samples."""
+    """A `Rounding`, fitted to what the float graphs' layers read on some calls."""
 
-    def __init__(self, graph: Graph, states: Sequence[Buffer], samples: Sequence[Sample]) -> None:
-        layers = [op for op in graph.ops if traits(op).has_weights and 1 < _width(op) <= _MOST_INPUTS]
-        readers, uses = defaultdict(list), Counter(op.inputs[1] for op in layers)
-        for op in layers:
-            readers[op.inputs[0]].append(op)
+    def __init__(self, traces: Traces) -> None:
         self._seen: defaultdict[Value, list[Tensor]] = defaultdict(list)
         self._rounded: dict[tuple[Value, bool], tuple[Tensor, Tensor]] = {}
         self._sparse: Collection[Value] = ()
-        chance, evaluate = torch.Generator().manual_seed(0), Evaluator(graph)
-
-        def watch(value: Value, tensor: Tensor) -> None:
-            for op in readers.get(value, ()):
-                rows = min(_MOST_NUMBERS // (_width(op) * op.attrs.get("groups", 1)), _MOST_ROWS)
-                count = math.ceil(rows / len(samples) / uses[op.inputs[1]])
-                self._seen[op.inputs[1]].append(_operand_rows(op, tensor, count, chance))
-
-        for _ in in_order(lambda inputs: evaluate(inputs, watch), states, samples):
-            pass
+        readers = defaultdict[Value, list[Op]](list)
+        uses = Counter[Value]()  # of each weight, over all the calls
+        for method, graph in traces.graphs.items():
+            calls = len(traces.numbers_of(method))
+            for op in graph.ops:
+                if traits(op).has_weights and 1 < _width(op) <= _MOST_INPUTS:
+                    readers[op.inputs[0]].append(op)
+                    uses[op.inputs[1]] += calls
+        chance = torch.Generator().manual_seed(0)
+        for _, tensors in traces.of(range(len(traces.calls))):
+            for value, tensor in tensors.items():
+                for op in readers.get(value, ()):
+                    rows = min(_MOST_NUMBERS // (_width(op) * op.attrs.get("groups", 1)), _MOST_ROWS)
+                    count = math.ceil(rows / uses[op.inputs[1]])
+                    self._seen[op.inputs[1]].append(_operand_rows(op, tensor, count, chance))
 
     def with_sparse(self, weights: Collection[Value]) -> "Compensation":
         """It also sets two in every four inputs of those weights to zero (SparseGPT: Frantar and Alistarh, 2023)."""

@@ -39,7 +39,7 @@ def bounds(graph: Graph) -> dict[Value, Range]:
 
 
 def _float_constants(graph: Graph) -> list[Value]:
-    ops = [op for op in graph.ops if not (traits(op).on_host or traits(op).has_weights)]
+    ops = [op for op in graph.ops if not (traits(op).on_cpu or traits(op).has_weights)]
     return [v for v in (*graph.outputs, *(v for op in ops for v in op.inputs)) if v.is_constant and v.dtype.is_float]
 
 
@@ -90,7 +90,7 @@ def unquantized_nodes(graph: Graph) -> dict[str, Unsupported | None]:
     before_grid: set[Value] = set()  # every path from it ends in a grid, or in integers
     gets_grid: set[Value] = set()  # and passes only copies on the way
     rejections: dict[str, Unsupported | None] = {}
-    for op in reversed([op for op in graph.ops if not (traits(op).on_host or traits(op).on_grid)]):
+    for op in reversed([op for op in graph.ops if not (traits(op).on_cpu or traits(op).on_grid)]):
         later = [each for each in readers[op.output] if each is None or each.kind != Kind.REQUANTIZE]
         if not op.output.dtype.is_float or all(each and each.outputs[0] in before_grid for each in later):
             before_grid.add(op.output)

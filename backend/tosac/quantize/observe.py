@@ -1,6 +1,6 @@
 """Calibration: running the float graph on samples, one at a time, and keeping a small summary of each tensor."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -191,18 +191,3 @@ class Observer:
             self.statistics[value].add_tail(tensor)
         if value in self._logits:
             self.statistics[value].add_logits(tensor)
-
-
-def observe(
-    graph: Graph,
-    samples: Iterable[Sequence[Tensor]],
-    initial_states: Sequence[Tensor],
-    keep_rows: bool,
-    also: Watcher = lambda *_: None,
-) -> dict[Value, Statistics]:
-    """The samples are a sequence: each run starts from the states that the last one left."""
-    observer, states = Observer(graph, keep_rows, also), list(initial_states)
-    for sample in samples:
-        outputs = observer.run([*sample, *states])
-        states = outputs[len(outputs) - len(states) :]
-    return observer.statistics

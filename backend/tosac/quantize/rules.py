@@ -72,7 +72,7 @@ class Precision:
 class Precisions:
     default: Precision = Precision()
     by_node: Mapping[str, Precision] = field(default_factory=dict)
-    in_float: frozenset[str] = frozenset()  # nodes that the user keeps on the host
+    in_float: frozenset[str] = frozenset()  # nodes that the user keeps on the CPU
 
     def of(self, op: Op) -> Precision:
         return next((self.by_node[node] for node in op.origin.nodes if node in self.by_node), self.default)

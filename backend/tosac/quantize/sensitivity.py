@@ -4,41 +4,36 @@ An entropy code stores small integers in few bits. For a given noise in the mode
 room if each adds the same share of it, and that sets each channel's step.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from tosac.ir.evaluate import Evaluator, apply
-from tosac.ir.model import Buffer, Sample, in_order
+from tosac.ir.evaluate import apply
 from tosac.ir.primitives import traits
 from tosac.quantize.harm import gradients
-from tosac_schemas.graph import Array, Graph, Op, Value
+from tosac.quantize.traces import Traces
+from tosac_schemas.graph import Array, Op, Value
 
 _PASSES = 16
 _DOUBT = 0.1  # A channel that slept through these samples may wake on others.
 
 
 class Sensitivity:
-    def __init__(self, graph: Graph, states: Sequence[Buffer], samples: Sequence[Sample]) -> None:
-        evaluate, totals, calls = Evaluator(graph), dict[Value, Tensor](), 0
-        stride = max(len(samples) // _PASSES, 1)
-        chosen, stride = (samples, stride) if states else (samples[::stride], 1)
-
-        def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-            nonlocal calls
-            exact, calls = dict[Value, Tensor](), calls + 1
-            results = evaluate(inputs, exact.__setitem__)
-            for _, op, gradient in gradients(graph, exact, graph.outputs, seed=calls) if calls % stride == 0 else ():
+    def __init__(self, traces: Traces) -> None:
+        chosen = {}
+        for method in traces.graphs:
+            numbers = traces.numbers_of(method)
+            chosen[method] = numbers[:: max(len(numbers) // _PASSES, 1)]
+        means: dict[Value, Tensor] = {}
+        traced = traces.of({number for numbers in chosen.values() for number in numbers})
+        for seed, (method, exact) in enumerate(traced, 1):
+            graph = traces.graphs[method]
+            for _, op, gradient in gradients(graph, exact, graph.outputs, seed):
                 if op and traits(op).has_weights and op.inputs[0] in exact:
-                    totals[op.inputs[1]] = _by_channel(op, exact[op.inputs[0]], gradient) + totals.get(op.inputs[1], 0)
-            return results
-
-        for _ in in_order(run, states, chosen):
-            pass
+                    share = _by_channel(op, exact[op.inputs[0]], gradient) / len(chosen[method])
+                    means[op.inputs[1]] = share + means.get(op.inputs[1], 0)
         # The outputs' noise, as a share of their signal, for an error of one in one weight.
-        self.by_weight = {w: ((t + _DOUBT * t.median()) * stride / calls).numpy() for w, t in totals.items()}
+        self.by_weight = {weight: (mean + _DOUBT * mean.median()).numpy() for weight, mean in means.items()}
 
     def steps(self, noise_db: float) -> dict[Value, Array]:
         """Those at which rounding all the weights is expected to leave that signal to noise."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +35,16 @@ class Bundle:
     def with_files(self, files: Mapping[str, bytes]) -> "Bundle":
         every = {**self.files, **files}
         return Bundle(self.with_fields(files=tuple(every)).manifest, every)
+
+    def with_warnings(self, *warnings: str) -> "Bundle":
+        return self.with_fields(warnings=(*self.manifest.warnings, *warnings))
+
+    def with_partition_files(self, kind: str, contents: Sequence[bytes]) -> "Bundle":
+        """One more for each partition."""
+        files = {f"partition{number}.{kind}": data for number, data in enumerate(contents)}
+        pairs = zip(self.manifest.partitions, files, strict=True)
+        partitions = (each.model_copy(update={"files": {**each.files, kind: name}}) for each, name in pairs)
+        return self.with_fields(partitions=tuple(partitions)).with_files(files)
 
     def files_of(self, partition: int) -> dict[str, bytes]:
         """By kind."""

@@ -44,7 +44,7 @@ def _cost(node: str, layers: Sequence[LayerEstimate], compression: float, multip
     return LayerCost(node, main.module or node, what, main.source, cycles, sram, flash, busy, main.advice)
 
 
-def dearest(costs: Sequence[LayerCost], count: int) -> list[LayerCost]:
+def most_expensive(costs: Sequence[LayerCost], count: int) -> list[LayerCost]:
     """The first few in each of the three, in the order of their cycles."""
     rankings = (
         sorted(costs, key=lambda cost: -getattr(cost, name)) for name in ("cycles", "sram_bytes", "flash_bytes")

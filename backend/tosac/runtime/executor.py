@@ -33,7 +33,7 @@ def _on_the_host(call: HostCall, operands: Sequence[Any]) -> list[Any]:
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise TosacError(
-            f"The host operator {call.name} failed: {reason}. Check the input, or compile the model again."
+            f"The CPU operator {call.name} failed: {reason}. Check the input, or compile the model again."
         ) from error
 
 
@@ -70,7 +70,7 @@ class Executor:
             try:
                 return functools.partial(_on_the_host, HostCall.from_json(step.call or {}, self._constants))
             except (LookupError, TypeError, ValueError, AttributeError) as error:
-                raise TosacError(f"A host operator is damaged: {error!r}. Compile the model again.") from None
+                raise TosacError(f"A CPU operator is damaged: {error!r}. Compile the model again.") from None
         partition, run = self._manifest.partitions[step.partition], self._runner_for(step.partition)
 
         def action(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

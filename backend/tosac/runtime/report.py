@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from tosac.runtime.costs import dearest, layer_costs
+from tosac.runtime.costs import layer_costs, most_expensive
 from tosac_schemas.manifest import HostOp, Manifest, Memory, Partition, Port
 
-_DEAREST = 3
+_LAYERS_SHOWN = 3
 
 
 def kib(count: int) -> str:
@@ -32,7 +32,7 @@ def describe_sram(memory: Memory) -> str:
         "arena with ports": memory.arena_bytes - memory.resident_bytes,
         "the model itself": memory.resident_bytes,
         "state": memory.state_bytes,
-        "host tensors": memory.host_bytes,
+        "CPU tensors": memory.host_bytes,
     }
     terms = " + ".join(f"{name} {kib(size)}" for name, size in shares.items() if size)
     terms = "ports included" if memory.sram_bytes == shares["arena with ports"] else terms
@@ -107,17 +107,17 @@ class Report:
         body = self._method_lines() if self._manifest.methods else self._lines()
         return "\n".join((*body, *self._provenance(), *self._remarks()))
 
-    def _dearest(self) -> Iterator[str]:
+    def _most_expensive(self) -> Iterator[str]:
         costs = layer_costs(self._manifest)
-        shown, total = dearest(costs, _DEAREST), sum(cost.cycles for cost in costs) or 1
+        shown, total = most_expensive(costs, _LAYERS_SHOWN), sum(cost.cycles for cost in costs) or 1
         if shown:
-            yield f"{'Cycles':>8}{'SRAM':>14}{'Flash':>14}  Multipliers  Dearest layers"
+            yield f"{'Cycles':>8}{'SRAM':>14}{'Flash':>14}  Multipliers  Most expensive layers"
         for cost in shown:
             figures = (
                 f"{cost.cycles / total:8.0%}{kib(cost.sram_bytes):>14}{kib(cost.flash_bytes):>14}{cost.busy:8.0%} busy"
             )
             yield f"{figures}  {cost.name} ({', '.join(filter(None, (cost.what, cost.source)))})"
-        for cost in [cost for cost in costs if cost.advice and cost.cycles > total / 50][:_DEAREST]:
+        for cost in [cost for cost in costs if cost.advice and cost.cycles > total / 50][:_LAYERS_SHOWN]:
             yield f"{cost.name}: {cost.advice}"
 
     def _method_lines(self) -> Iterator[str]:
@@ -129,11 +129,11 @@ class Report:
 
     def _lines(self) -> Iterator[str]:
         count, steps = len(self.partitions), self._manifest.program.steps
-        on_host = sum(step.partition is None for step in steps)
-        hosted = f"{on_host or 'no'} host operator{'s' * (on_host != 1)}"
+        on_cpu = sum(step.partition is None for step in steps)
+        hosted = f"{on_cpu or 'no'} CPU operator{'s' * (on_cpu != 1)}"
         board = f" on {self._manifest.board}" if self._manifest.board else ""
         yield f"{self.target}{board}: {count} partition{'s' * (count != 1)}, {hosted}"
-        yield from self._dearest()
+        yield from self._most_expensive()
         for partition in self.partitions:
             yield f"{next(iter(partition.files.values()), '')}: {sum(partition.operators.values())} operators"
             for each in (each for each in partition.candidates[1:] if each.chosen):
@@ -141,11 +141,11 @@ class Report:
             yield from (f"  in   {describe_port(port)}" for port in partition.inputs)
             yield from (f"  out  {describe_port(port)}" for port in partition.outputs)
         if self.host_ops:
-            others = on_host - len(self.host_ops)
-            yield f"On the host{f', with {others} more that follow from these' * (others > 0)}:"
+            others = on_cpu - len(self.host_ops)
+            yield f"On the CPU{f', with {others} more that follow from these' * (others > 0)}:"
             yield from map(describe_host_op, self.host_ops)
         if self.seconds is not None:
-            scope = ", without the host operators" * bool(on_host)
+            scope = ", without the CPU operators" * bool(on_cpu)
             yield f"Cycles {self.cycles:,} ({1000 * self.seconds:.2f} ms{scope}), estimated by Vela for {self.system}"
         yield from self._memory_lines()
         if self.sqnr_db:

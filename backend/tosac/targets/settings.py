@@ -37,6 +37,5 @@ class Settings:
     npu_compiler: bool = True
     formats: Sequence[str] = ()
     vela: VelaOptions = field(default_factory=VelaOptions)
-    optimize: str | None = None
     board: Board | None = None
     fetch_constants_to_sram: bool = False

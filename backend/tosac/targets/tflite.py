@@ -7,9 +7,8 @@ from tosac.ir.primitives import Kind
 from tosac.quantize.rules import QuantRules
 from tosac.runtime import litert
 from tosac.runtime.executor import Runner
-from tosac.targets.base import Built, CGlue, Dialect, Footprint, Lowered, OneFile, Piece, Pool, Target
+from tosac.targets.base import Built, DeviceRuntime, Dialect, Footprint, Lowered, OneFile, Piece, Pool, Target
 from tosac.targets.custom_operators import custom_codes, other_kinds, with_custom_codes, with_stand_ins
-from tosac.targets.micro_glue import micro_glue
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.infinities import with_infinities
 from tosac.tflite.kernels import FIXED_OUTPUTS
@@ -29,13 +28,17 @@ class TfliteTarget(Target):
     weight_types = (DType.INT8,)
     rules = QuantRules({(_MID_KINDS[op], dtype): grid for (op, dtype), grid in FIXED_OUTPUTS.items()}, one_width=True)
     has_tables, multiplies_tables = False, True
-    micro = False
+    runtime = DeviceRuntime.INTERPRETER
 
     def lower(self, graph: Graph) -> Lowered:
         return Lowered(*lower_graph(graph, TfliteBuilder(self.micro, self.limits)))
 
     def rewrite(self, graph: Graph) -> Graph:
         return with_infinities(graph)
+
+    def as_whole_model(self, built: Built, mid: Graph, lowered: Graph) -> Built:
+        file = OneFile(".tflite", built.files["tflite"], lowered, other_kinds(lowered), built.arena_bytes)
+        return replace(built, file=file)
 
     def one_file(
         self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
@@ -62,10 +65,6 @@ class TfliteTarget(Target):
             return litert.Interpreter(files["tflite"], "micro")
         return litert.Interpreter(files["tflite"], "litert-reference" if runtime == "reference" else "litert")
 
-    @classmethod
-    def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
-        return CGlue({"tflite": files["tflite"]})
-
 
 class MicroTarget(TfliteTarget):
     computes_floats = False
@@ -75,7 +74,7 @@ class MicroTarget(TfliteTarget):
         data = write_tflite(graph)
         arena = self._arena_bytes(data, graph)
         footprint = None if arena is None else Footprint(arena, len(data), peak_layer(graph))
-        return Built({"tflite": data}, {"arena_bytes": arena}, footprint)
+        return Built({"tflite": data}, footprint, arena_bytes=arena)
 
     def _finished(self, file: OneFile) -> OneFile:
         graph = with_stand_ins(file.graph)
@@ -84,12 +83,6 @@ class MicroTarget(TfliteTarget):
     def _arena_bytes(self, data: bytes, graph: Graph) -> int | None:
         can_measure = self.settings.npu_compiler and litert.is_installed("micro")
         return litert.Interpreter(data, "micro", graph).arena_bytes() if can_measure else None
-
-    @classmethod
-    def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
-        arena = f"#define {name.upper()}_ARENA_BYTES {partition.arena_bytes}"
-        defines = [f"{arena} /* measured on a PC, with reference kernels */"] if partition.arena_bytes else []
-        return CGlue({"tflite": files["tflite"]}, defines, files={"_micro.h": micro_glue(name, [*partition.operators])})
 
 
 def peak_layer(graph: Graph) -> str:

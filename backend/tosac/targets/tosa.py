@@ -1,20 +1,19 @@
 """A TOSA profile, with no device behind it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import ClassVar
 
 from tosac.runtime.executor import Runner
 from tosac.runtime.reference import run_reference
 from tosac.runtime.simulator import Simulator, simulate_once
-from tosac.targets.base import Built, Dialect, Lowered, Target
+from tosac.targets.base import Dialect, Lowered, Target
 from tosac.targets.settings import Settings
 from tosac.tosa.builder import TosaBuilder
 from tosac.tosa.lowering import lower_graph
 from tosac_schemas.graph import DType, Graph
 from tosac_schemas.manifest import Partition
 from tosac_schemas.specification import TosaSpecification
-from tosac_serializer.mlir import write_mlir
 from tosac_serializer.tosa import read_tosa, write_tosa
 
 _MOST_WEIGHTS_KEPT = 1 << 27  # The simulator holds each in up to eight bytes.
@@ -24,7 +23,7 @@ _MOST_KEPT_FOR_A_FEW_RUNS = 1 << 20
 class TosaTarget(Target):
     dialect = Dialect("tosa", read_tosa, write_tosa)
     backend_id: ClassVar[str | None] = "TOSABackend"
-    builder = TosaBuilder
+    builder: type[TosaBuilder] = TosaBuilder
     specification: ClassVar[str] = ""  # of a device. Otherwise the name is one
 
     def __init__(self, name: str, settings: Settings) -> None:
@@ -38,10 +37,6 @@ class TosaTarget(Target):
 
     def lower(self, graph: Graph) -> Lowered:
         return Lowered(*lower_graph(graph, self.builder(self.spec, self.limits)))
-
-    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
-        mlir = {"mlir": write_mlir(graph).encode()} if "mlir" in self.settings.formats else {}
-        return Built({"tosa": write_tosa(graph), **mlir})
 
     def simulator(self, graph: Graph, many_runs: bool) -> Runner:
         weights = sum(value.type.size for value in graph.constants())

@@ -6,7 +6,6 @@ import subprocess
 import textwrap
 from pathlib import Path
 
-from tosac.runtime.bundle import Bundle
 from tosac.runtime.disk import in_temporary_files, temporary_folder
 from tosac_schemas.errors import TosacError
 
@@ -22,18 +21,8 @@ def find_converter() -> str:
     return program
 
 
-def with_vgf(bundle: Bundle) -> Bundle:
-    """A file beside each partition's `.tosa` file, with the same ports."""
-    partitions, files = [], {}
-    for partition in bundle.manifest.partitions:
-        source = partition.files["tosa"]
-        name = source.removesuffix("tosa") + "vgf"
-        files[name] = _convert(bundle.files[source], source)
-        partitions.append(partition.model_copy(update={"files": {**partition.files, "vgf": name}}))
-    return bundle.with_fields(partitions=tuple(partitions)).with_files(files)
-
-
-def _convert(tosa: bytes, name: str) -> bytes:
+def vgf_of(tosa: bytes, name: str) -> bytes:
+    """It has the same ports. `name` is that of the `.tosa` file, for an error."""
     command = [find_converter(), "--input", "model.tosa", "--output", "model.vgf"]
     advice = "Without the vgf format, you get the file that it was handed."
     with temporary_folder("vgf") as folder:

@@ -90,7 +90,7 @@ def _type_of_products(op: Op, terms: int) -> TensorType:
     harmless = max(scale_of(op.output.type) * _HARMLESS_COARSENING[x.dtype], float(steps.min()) * _NOISE_OF_A_SUM)
     if steps.ndim and scale_of(sums) > harmless:
         raise Unsupported(
-            "one channel is so much steeper than another that no grid serves both", "even out its weights"
+            "one channel is so much steeper than another that no one scale serves both", "even out its weights"
         )
     return sums
 

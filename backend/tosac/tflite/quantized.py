@@ -52,7 +52,7 @@ def exactly(number: float, like: Value) -> Value:
     """A scalar on a grid of its own, which holds it without error."""
     top = like.dtype.limits[1]
     scale = float(np.float32(abs(number) / top))
-    require(math.isfinite(scale), f"{number} has no place on a grid")
+    require(math.isfinite(scale), f"{number} has no quantized form")
     steps = math.copysign(top, number) if scale > 1e-30 else 0
     return constant(np.full((1,) * like.rank, steps), like.dtype, Quant(scale if steps else scale_of(like.type)))
 
@@ -213,7 +213,7 @@ def _truncated(b: TfliteBuilder, x: Value) -> Value:
     if scale_of(x.type) == 1:
         return as_int32(b, x, -zero_of(x.type))
     low, high = map(int, whole_part(np.array(range_of(x.type.quant, x.dtype))))
-    require(high - low < 2**31, f"casting to integers, which would span {low} to {high}", "cast on the host")
+    require(high - low < 2**31, f"casting to integers, which would span {low} to {high}", "cast on the CPU")
 
     def digit(place: int) -> Value:
         byte = TensorType(x.shape, DType.INT8, Quant(1.0, -128))

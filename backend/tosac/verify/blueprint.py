@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from tosac.compiler.build import MethodBuild
 from tosac.compiler.layers import SourceLayer, layers_of
-from tosac.compiler.lowering import Part
-from tosac.compiler.packaging import Build
+from tosac.compiler.lowering import LoweredPartition
 from tosac.ir.model import Model, Sample
 from tosac.quantize.loss import Loss
 from tosac.quantize.scales import Quantized
@@ -47,9 +47,11 @@ class Blueprint:
     sample: Sample | None
 
     @classmethod
-    def of(cls, build: Build, original: Reference) -> "Blueprint":
-        analysis, partitions = build.analysis, [_emitted(step) for step in build.steps if isinstance(step, Part)]
-        return cls(original, analysis.model, analysis.graph, build.quantized, partitions, analysis.sample)
+    def of(cls, build: MethodBuild, original: Reference) -> "Blueprint":
+        lowered = build.lowered
+        analysis = lowered.analysis
+        partitions = list(map(_emitted, lowered.partitions))
+        return cls(original, analysis.model, analysis.graph, lowered.quantized, partitions, analysis.sample)
 
     def layers(self) -> dict[str, SourceLayer]:
         return layers_of(self.model, self.graph)
@@ -58,8 +60,9 @@ class Blueprint:
         return Loss(self.graph, self.quantized, self.model.states)
 
 
-def _emitted(part: Part) -> Emitted:
-    graph, held = part.laid_out.graph, part.lowered.values
-    positions = {op.outputs[0]: index for index, op in enumerate(part.lowered.graph.ops)}
+def _emitted(partition: LoweredPartition) -> Emitted:
+    graph = partition.rewritten
+    held = partition.lowered.values
+    positions = {op.outputs[0]: index for index, op in enumerate(partition.lowered.graph.ops)}
     makers = {op.output: positions[held[op.output]] for op in graph.ops if held.get(op.output) in positions}
     return Emitted(graph, makers)

@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tosac.compiler.methods.schedule import Call
+from tosac.compiler.analysis import Outputs
 from tosac.ir.evaluate import Evaluator
+from tosac.ir.turns import Call, Run
 from tosac.quantize.noise import Noise, decibels
 from tosac.quantize.simulation import chances, simulate
 from tosac.verify.blueprint import Blueprint
 from tosac_schemas.graph import Graph
 
-Run = Callable[[Sequence[Tensor]], list[Tensor]]
 Start = Callable[[], Mapping[str, Run]]  # the user's methods, on a fresh state
-Results = dict[str, list[list[Tensor]]]  # by method, the outputs of each of its calls
 
 _MOST_EXCESS = 10.0  # Two right computations differ less than this in the power of their noise.
 _MOST_EXCESS_OF_A_COUNT = 3.0
@@ -24,7 +23,7 @@ _SHARE_THAT_MAY_TIP = 0.25
 _NUDGE = 1e-3  # of an input's values: enough to change most roundings, and too little to bend a smooth function
 
 
-def in_turns(start: Start, calls: Sequence[Call]) -> Iterator[tuple[str, list[Tensor]]]:
+def run_originals(start: Start, calls: Sequence[Call]) -> Iterator[tuple[str, list[Tensor]]]:
     """Each call's method and outputs."""
     steps = start()
     for number, call in enumerate(calls):
@@ -33,9 +32,9 @@ def in_turns(start: Start, calls: Sequence[Call]) -> Iterator[tuple[str, list[Te
         yield call.method, steps[call.method](call.sample)
 
 
-def results_of(start: Start, calls: Sequence[Call]) -> Results:
+def results_of(start: Start, calls: Sequence[Call]) -> Outputs:
     results = defaultdict[str, list[list[Tensor]]](list)
-    for method, outputs in in_turns(start, calls):
+    for method, outputs in run_originals(start, calls):
         results[method].append(outputs)
     return results
 
@@ -44,14 +43,14 @@ class Explanation:
     """It runs the model again only as often as it takes to find an answer, and keeps those runs for other outputs."""
 
     def __init__(
-        self, blueprints: Mapping[str, Blueprint], start: Start, calls: Sequence[Call], expected: Results
+        self, blueprints: Mapping[str, Blueprint], start: Start, calls: Sequence[Call], expected: Outputs
     ) -> None:
         self._blueprints = blueprints
         self._start = start
         self._calls = calls
         self._expected = expected
         self._chances = chances()
-        self._simulations: list[Results] = []
+        self._simulations: list[Outputs] = []
 
     def covers(self, method: str, index: int, actual: Sequence[Tensor], poor_db: float) -> bool:
         """`actual` has this output of each of the method's calls."""
@@ -109,17 +108,17 @@ class Explanation:
         return noise.noise
 
     @functools.cached_property
-    def _nudged(self) -> list[Results] | None:
+    def _nudged(self) -> list[Outputs] | None:
         try:
             return [results_of(self._start, _nudged_calls(self._calls, sign)) for sign in (1, -1)]
         except (AssertionError, IndexError, RuntimeError, ValueError):  # The model needs its inputs as they are.
             return None
 
     @functools.cached_property
-    def _floats(self) -> Results:
+    def _floats(self) -> Outputs:
         return self._through({name: Evaluator(each.graph) for name, each in self._blueprints.items()})
 
-    def _each_simulation(self) -> Iterator[Results]:
+    def _each_simulation(self) -> Iterator[Outputs]:
         yield from list(self._simulations)
         graphs: dict[str, Graph] = {name: each.quantized.graph for name, each in self._blueprints.items()}
         for chance in self._chances:
@@ -127,7 +126,7 @@ class Explanation:
             self._simulations.append(self._through(runs))
             yield self._simulations[-1]
 
-    def _through(self, runs: Mapping[str, Run]) -> Results:
+    def _through(self, runs: Mapping[str, Run]) -> Outputs:
         """Each run takes and returns its method's states, after its own inputs and outputs."""
 
         def step(method: str, states: dict[str, Tensor], sample: Sequence[Tensor]) -> list[Tensor]:
@@ -146,7 +145,7 @@ class Explanation:
         return results_of(start, self._calls)
 
 
-def _column(results: Results, method: str, index: int) -> list[Tensor]:
+def _column(results: Outputs, method: str, index: int) -> list[Tensor]:
     return [outputs[index] for outputs in results[method]]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tosac.compiler.methods.schedule import Call
+from tosac.ir.turns import Call
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import States
 from tosac.verify.compare import Comparison

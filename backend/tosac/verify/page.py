@@ -9,7 +9,7 @@ from pathlib import Path
 from tosac.compiler.layers import SourceLayer
 from tosac.ir.structure import output_names
 from tosac.runtime.bundle import Bundle
-from tosac.runtime.costs import dearest, layer_costs
+from tosac.runtime.costs import layer_costs, most_expensive
 from tosac.runtime.disk import as_path, write_file
 from tosac.runtime.report import Report, describe_port, kib
 from tosac.targets import target_class
@@ -72,9 +72,8 @@ def save_methods_page(
 
 def _save(path: str | Path, manifest: Manifest, body: _Markup) -> None:
     file = as_path(path)
-    # A model, its data and a bundle's files are never HTML.
-    if file.suffix.lower() not in (".html", ".htm") and file.is_file() and file.stat().st_size:
-        raise TosacError(f"{path} is not an HTML file, and would be overwritten. Give the report a name in .html.")
+    if file.is_file() and not _may_be_replaced(file):
+        raise TosacError(f"{path} is not a report of tosac's, and would be overwritten. Give the report another name.")
     style = f":root {{ --row: {ROW_HEIGHT}px; }}\n" + Path(__file__).with_suffix(".css").read_text("utf-8")
     head = (
         f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
@@ -83,6 +82,15 @@ def _save(path: str | Path, manifest: Manifest, body: _Markup) -> None:
     )
     text = f'<!doctype html>\n<html lang="en"><head>{head}</head>{body}</html>\n'
     write_file(path, text.encode("utf-8", "backslashreplace"), "the report")
+
+
+def _may_be_replaced(file: Path) -> bool:
+    try:
+        with file.open("rb") as stream:
+            head = stream.read(1024)
+    except OSError:
+        return False
+    return not head or b"<title>tosac: " in head
 
 
 def _summary(manifest: Manifest, verification: Verification | None) -> Iterator[_Markup]:
@@ -95,7 +103,7 @@ def _figures(manifest: Manifest, verification: Verification | None) -> Iterator[
     report, programs = Report(manifest), [manifest.program, *(each.program for each in manifest.methods.values())]
     figures = {
         "Partitions": len(manifest.partitions),
-        "Host operators": sum(step.partition is None for program in programs for step in program.steps),
+        "CPU operators": sum(step.partition is None for program in programs for step in program.steps),
         "Cycles, by Vela's estimate": report.cycles and f"{report.cycles:,}",
         "SRAM": report.sram_bytes and kib(report.sram_bytes),
         "Flash": report.flash_bytes and kib(report.flash_bytes),
@@ -125,7 +133,7 @@ def _details(manifest: Manifest, outputs: Iterable[_Markup]) -> Iterator[_Markup
     yield from (_tag("p", note) for note in manifest.notes)
     yield from outputs
     if manifest.host_ops:
-        yield _tag("h2", "Why these stay on the host")
+        yield _tag("h2", "Why these stay on the CPU")
         causes = (
             (_tag("a", op.op, href=f"#{op.node}"), op.module, op.source, op.reason, op.advice)
             for op in manifest.host_ops
@@ -154,10 +162,10 @@ def _costs(manifest: Manifest) -> Iterator[_Markup]:
             ". ".join(filter(None, (", ".join(filter(None, (cost.what, cost.source))), cost.advice))),
             *(f"{cost.cycles:,}", kib(cost.sram_bytes), kib(cost.flash_bytes), f"{cost.busy:.0%}"),
         )
-        for cost in dearest(costs, 4)
+        for cost in most_expensive(costs, 4)
     ]
     if rows:
-        yield _tag("h2", "The dearest layers")
+        yield _tag("h2", "The most expensive layers")
         headings = ("Layer", "On the NPU", "Cycles", "SRAM in use", "Flash, about", "Multipliers busy")
         yield _tag("div", _table(headings, rows), class_="costs")
     for number, partition in enumerate(manifest.partitions):
@@ -184,7 +192,7 @@ def _steps(manifest: Manifest) -> Iterator[SourceLayer]:
         node, reads = f"step {number}", tuple(dict.fromkeys(makers[slot] for slot in step.inputs))
         makers |= dict.fromkeys(step.outputs, node)
         if step.partition is None:
-            yield SourceLayer(node, node, str((step.call or {}).get("op")), reads=reads, on_host=True)
+            yield SourceLayer(node, node, str((step.call or {}).get("op")), reads=reads, on_cpu=True)
             continue
         partition = manifest.partitions[step.partition]
         yield SourceLayer(node, next(iter(partition.files.values()), node), ", ".join(partition.operators), reads=reads)
@@ -212,7 +220,7 @@ def _layers(
     }
     faulty = {fault.node for fault in (() if verification is None else verification.faults)}
     rows = {layer.node: row for row, layer in enumerate(layers)}
-    places = ["host" if layer.on_host else "input" if layer.op == "input" else "npu" for layer in layers]
+    places = ["host" if layer.on_cpu else "input" if layer.op == "input" else "npu" for layer in layers]
 
     device = target_class(manifest.target).device
 

@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
-from tosac.compiler.measuring import runner_of_build
-from tosac.compiler.methods.schedule import Call
-from tosac.compiler.packaging import Build
+from tosac.compiler.analysis import Outputs
+from tosac.compiler.build import Build, MethodBuild
+from tosac.compiler.options import Options
 from tosac.compiler.search.goals import scored_outputs
 from tosac.ir.randomness import random_state_kept
 from tosac.ir.structure import output_names
+from tosac.ir.turns import Call, Run
 from tosac.quantize.fidelity import Fidelity, fidelities
 from tosac.quantize.noise import Noise
 from tosac.runtime.bundle import Bundle
@@ -24,7 +25,7 @@ from tosac.runtime.litert import RuntimeMissing
 from tosac.runtime.simulator import Unpredictable
 from tosac.verify.blueprint import Blueprint
 from tosac.verify.compare import POOR_IN_INTEGERS_DB, poor_db
-from tosac.verify.explanation import Explanation, Results, Run, Start, in_turns, results_of
+from tosac.verify.explanation import Explanation, Start, results_of, run_originals
 from tosac.verify.ranked import aligned
 from tosac_schemas.errors import TosacError, WrongResult, in_method, is_out_of_memory
 from tosac_schemas.graph import DType
@@ -45,47 +46,40 @@ _REMEDY = (
 _REMEDY_IN_FLOAT = "The last bits of its floats decide that much of the result, in the model itself too."
 
 
-def self_check(build: Build, blueprint: Blueprint) -> Bundle:
-    """Of a model with one entry point."""
-    samples = list(build.analysis.samples)
-    if not samples and blueprint.sample is not None:
-        samples = [blueprint.sample]
-    repeated = itertools.islice(itertools.cycle(samples), max(len(samples), _LEAST_CALLS))
-    calls = [Call("", sample, starts_anew=False) for sample in repeated]
-    return self_check_methods({"": build}, {"": blueprint}, lambda: {"": blueprint.original.start()}, calls)[""]
-
-
-def self_check_methods(
-    builds: Mapping[str, Build], blueprints: Mapping[str, Blueprint], start: Start, calls: Sequence[Call]
+def self_check(
+    build: Build, options: Options, bundles: Mapping[str, Bundle], blueprints: Mapping[str, Blueprint], start: Start
 ) -> dict[str, Bundle]:
-    """The bundles, with the figures and any warnings in their manifests. Raises `WrongResult`."""
-    bundles = {name: build.bundle for name, build in builds.items()}
+    """Each method's bundle, with the figures and any warnings in its manifest. Raises `WrongResult`."""
     if not any(bundle.manifest.partitions for bundle in bundles.values()):
-        return bundles
-    with random_state_kept():  # a host operator may draw numbers
+        return dict(bundles)
+    kept = build.analysis.check_calls
+    count = max(len(kept), _LEAST_CALLS * len(bundles))
+    calls: Sequence[Call] = list(itertools.islice(itertools.cycle(kept), count))
+    checked = {}
+    with random_state_kept():  # a CPU operator may draw numbers
         try:
             expected, calls, failure = _expected(start, calls)
-            actual = _actual(builds, calls)
+            actual = _actual(build, calls)
         except RuntimeMissing as error:
             return {name: bundle.with_notes(f"The self-check was skipped: {error}") for name, bundle in bundles.items()}
         explanation = Explanation(blueprints, start, calls, expected)
-        for name, build in builds.items():
-            judgement = _Judgement(name, build, blueprints[name], calls, expected[name], actual[name])
+        for name, method in build.methods.items():
+            judgement = _Judgement(name, method, options, blueprints[name], calls, expected[name], actual[name])
             with in_method(name):
                 judgement.refuse_faults(explanation)
-            concerns = [*build.bundle.manifest.warnings, *judgement.concerns()]
+            concerns = list(judgement.concerns())
             if failure and not expected[name]:
                 concerns.append(f"The result is unchecked, because the model fails on its sample ({failure}).")
-            bundles[name] = build.bundle.with_fields(sqnr_db=judgement.figures(), warnings=tuple(concerns))
-    return bundles
+            checked[name] = bundles[name].with_fields(sqnr_db=judgement.figures()).with_warnings(*concerns)
+    return checked
 
 
-def _expected(start: Start, calls: Sequence[Call]) -> tuple[Results, Sequence[Call], str | None]:
+def _expected(start: Start, calls: Sequence[Call]) -> tuple[Outputs, Sequence[Call], str | None]:
     """The model's results, the calls that it took, and why it took no more, as when its cache is full."""
     expected = results_of(start, ())
     done = 0
     try:
-        for method, outputs in in_turns(start, calls):
+        for method, outputs in run_originals(start, calls):
             expected[method].append(outputs)
             done += 1
     except Exception as error:
@@ -96,9 +90,9 @@ def _expected(start: Start, calls: Sequence[Call]) -> tuple[Results, Sequence[Ca
     return expected, calls, None
 
 
-def _actual(builds: Mapping[str, Build], calls: Sequence[Call]) -> Results:
+def _actual(build: Build, calls: Sequence[Call]) -> Outputs:
     states = States()
-    steps: dict[str, Run] = {name: runner_of_build(build, states) for name, build in builds.items()}
+    steps: dict[str, Run] = {name: method.runner(states) for name, method in build.methods.items()}
 
     def start() -> Mapping[str, Run]:
         states.clear()
@@ -122,7 +116,8 @@ class _Judgement:
     def __init__(
         self,
         method: str,
-        build: Build,
+        build: MethodBuild,
+        options: Options,
         blueprint: Blueprint,
         calls: Sequence[Call],
         expected: Sequence[Sequence[Tensor]],
@@ -132,16 +127,17 @@ class _Judgement:
         ranked = blueprint.original.ranked_outputs
         self._method = method
         self._blueprint = blueprint
-        self._options = build.analysis.options
+        self._metric = options.metric_of(method)
+        self._has_other_methods = any(call.method != method for call in calls)
         self._samples = [call.sample for call in calls if call.method == method]
         self._expected = expected
         self._actual = [aligned(wanted, got, ranked) for wanted, got in zip(expected, actual, strict=True)]
         self._names = list(output_names(manifest.program.output_structure))
-        self._judged = fidelities(expected, self._actual, build.analysis.probability_masks)
+        self._judged = fidelities(expected, self._actual, build.lowered.analysis.probability_masks)
         self._poor_db = poor_db(manifest)
         self._is_quantized = self._poor_db <= POOR_IN_INTEGERS_DB
-        if self._options.min_sqnr_db is not None:
-            self._poor_db = min(self._poor_db, self._options.min_sqnr_db)
+        if options.min_sqnr_db is not None:
+            self._poor_db = min(self._poor_db, options.min_sqnr_db)
 
     def figures(self) -> dict[str, float]:
         """Plain signal to noise, in which the rounding of an absent class's probability counts too."""
@@ -169,7 +165,7 @@ class _Judgement:
     def concerns(self) -> Iterator[str]:
         """A metric has the last word on the outputs that it scores, and on no other."""
         unscored = [index for index in range(len(self._judged)) if index not in self._scored]
-        if unscored or self._options.metric is None:
+        if unscored or self._metric is None:
             yield from _crowded_joins(self._blueprint)
         failing = [index for index in unscored if self._loses_its_job(self._judged[index])]
         if failing:
@@ -181,7 +177,7 @@ class _Judgement:
 
     @functools.cached_property
     def _scored(self) -> Collection[int]:
-        return scored_outputs(self._options, self._blueprint.model.output_structure, self._expected)
+        return scored_outputs(self._metric, self._blueprint.model.output_structure, self._expected)
 
     def _loses_its_job(self, output: Fidelity) -> bool:
         if not output.plain.signal:  # It has no ratio to speak of.
@@ -195,7 +191,7 @@ class _Judgement:
         finding = _describe_loss(self._names[index], self._judged[index])
         if not self._is_quantized:
             return f"{finding} {_REMEDY_IN_FLOAT}"
-        if self._method and blueprint.model.states:  # Its layers cannot be judged without the other methods' calls.
+        if self._has_other_methods and blueprint.model.states:  # Its layers cannot be judged without their calls.
             return f"{finding} {_REMEDY}"
         stride = 1 if blueprint.model.states else max(len(self._samples) // _LEAST_CALLS, 1)
         loss = blueprint.loss()

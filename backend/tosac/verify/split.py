@@ -1,4 +1,4 @@
-"""The check that a split model's CPU operators, as they ship, compute what its host operators do.
+"""The check that a split model's CPU operators, as they ship, compute what its CPU operators do.
 
 Each partition is given the results that it had on the host, so that a last bit in a float cannot grow on the way.
 """

@@ -27,7 +27,7 @@ _SCHEMAS: dict[str, Schema] = {}
 _observers: list[Callable[[Schema], None]] = []
 
 _LEFT_OUT = {
-    **dict.fromkeys(("COND_IF", "WHILE_LOOP"), "control flow is not supported; unroll it or keep it on the host"),
+    **dict.fromkeys(("COND_IF", "WHILE_LOOP"), "control flow is not supported; unroll it or keep it on the CPU"),
     **dict.fromkeys(
         ("VARIABLE", "VARIABLE_READ", "VARIABLE_WRITE"),
         "variables are not supported; pass the state in as an input and out as an output",

@@ -1,1 +1,1 @@
-"""`metric` and `min_sqnr_db`: the search for the cheapest precisions that hold what the user asks for."""
+"""The one search. Each stage proposes choices from what has been measured, and the objective decides."""

@@ -1,74 +1,120 @@
-"""Telling the user what the search changed, and what that costs."""
+"""Telling the user what the search chose. A cost is the difference of two builds that differ in that choice alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from tosac.compiler.build import Build
+from tosac.compiler.choices import Choices, NodeName
 from tosac.compiler.layers import layers_of
-from tosac.compiler.packaging import Build
-from tosac.compiler.search.stages import Found
-from tosac.quantize.weights import nearest
-from tosac.runtime.report import Report, kib
+from tosac.compiler.search.layout import scheduled
+from tosac.compiler.search.state import Search
+from tosac.compiler.search.tied_tables import notes_on_tied_tables
+from tosac.runtime.report import kib
+from tosac_schemas.manifest import Candidate
 
 _NAMED_LAYERS = 8
 
 
-def with_account(build: Build, found: Found) -> Build:
-    judge, first, chosen = found
-    options = " and ".join(goal.option for goal in judge.goals)
-    count, reached = len(judge.samples), judge.show(chosen.scores)
-    if chosen is first:
-        note = f"{options}: {reached} with no layer widened."
+@dataclass(frozen=True)
+class Account:
+    notes: Sequence[str] = ()
+    candidates: Mapping[str, Sequence[Sequence[Candidate]]] = field(default_factory=dict)  # by method and partition
+
+
+def account_of(search: Search, choices: Choices, build: Build) -> Account:
+    notes = list(dict.fromkeys(notes_on_tied_tables(search, build)))
+    if limit := search.objective.note_on_what_it_could_not_do(has_estimates=bool(build.cycles)):
+        notes.append(limit)
+    if before := search.cycles_before_moving.get(build.target.name):
+        notes.append(
+            f"The weights are in spare SRAM, which takes the cycles from {before:,} to {build.cycles:,}. "
+            "The memory mode is now Sram_Only, so the firmware must put the model in RAM and set the driver to "
+            "match. Naming a memory mode prevents this."
+        )
+    if search.objective.has_a_goal:
+        notes.append(_note_on_the_goals(search, choices, build))
+    return Account(notes, _candidates(search, build))
+
+
+def _candidates(search: Search, build: Build) -> dict[str, list[list[Candidate]]]:
+    own = build.choices.of_target(build.target.name)
+    by_method: dict[str, list[list[Candidate]]] = {}
+    for (method, number), tried in search.candidates.get((own.target, build.choices), {}).items():
+        chosen = own.schedule_of(method, number)
+        listed = [
+            Candidate(name=each.name, cycles=scores.cycles, sram_bytes=scores.sram_bytes, chosen=each == chosen)
+            for each, scores in tried.items()
+        ]
+        by_method.setdefault(method, []).append(listed)
+    return by_method
+
+
+def _note_on_the_goals(search: Search, choices: Choices, build: Build) -> str:
+    judge = search.judge
+    given = next(iter(search.tried))
+    reached = judge.measure(choices)
+    options = " and ".join(judge.goals)
+    if changes := list(_changes(build)):
+        before = judge.show(search.tried[given].figures)
+        sentences = [f"{options}: from {before} to {judge.show(reached.figures)}, with {', and '.join(changes)}."]
+        sentences += _cost(search, replace(choices, placement=given.placement, precision=given.precision), build)
     else:
-        note = f"{options}: from {judge.show(first.scores)} to {reached}, with {', and '.join(_changes(found))}."
-        note += _cost(found, build)
-    note += f" That is on {count} calibration sample{'s' * (count != 1)}"
-    if judge.held_back:
-        note += f"; the {len(judge.held_back)} held back from the search give {judge.show(chosen.held_back_scores)}."
+        sentences = [f"{options}: {judge.show(reached.figures)} with no layer widened."]
+    calls = search.pipeline.search_calls
+    samples = "1 calibration sample" if len(calls.calls) == 1 else f"{len(calls.calls)} calibration samples"
+    if calls.held_back:
+        confirmed = judge.show(reached.held_back_figures)
+        sentences.append(
+            f"That is on {samples}; the {len(calls.held_back)} held back from the search give {confirmed}."
+        )
     else:
-        note += ", too few to hold any back."
-    bundle = build.bundle.with_notes(note)
-    if not (chosen.has_slim_margin and chosen.is_confirmed):
-        concern = f"{options} is reached with no margin, so other data may fall short. Check it on data of your own."
-        bundle = bundle.with_fields(warnings=(*bundle.manifest.warnings, concern))
-    return build._replace(bundle=bundle)
+        sentences.append(f"That is on {samples}, too few to hold any back.")
+    return " ".join(sentences)
 
 
-def _changes(found: Found) -> Iterator[str]:
-    plan = found.chosen.plan
-    layers = layers_of(plan.analysis.model, plan.analysis.graph)
-
-    def listed(nodes: Sequence[str]) -> str:
-        names = list(dict.fromkeys(layers[node].name for node in nodes if node in layers))
-        rest = len(names) - _NAMED_LAYERS
-        return ", ".join(names[:_NAMED_LAYERS]) + f" and {rest} more" * (rest > 0)
-
-    if plan.wide:
-        yield f"int16 activations in {listed(plan.wide)}"
-    if plan.in_float:
-        yield f"float on the host for {listed(plan.in_float)}"
-    if plan.coarse:
+def _changes(build: Build) -> Iterator[str]:
+    precision = build.choices.precision
+    if precision.int16_nodes:
+        yield f"int16 activations in {_listed(build, precision.int16_nodes)}"
+    if build.choices.placement.float_nodes:
+        yield f"float on the CPU for {_listed(build, build.choices.placement.float_nodes)}"
+    if precision.weight_noise_db is not None:
         yield "a coarser step for each channel of weights, by its effect on the result"
-    if plan.packs_tables:
+    if precision.packs_tables:
         yield "embedding tables in 4 bits"
-    if plan.sparse:
-        yield f"two in every four weights at zero in {len(plan.sparse)} layer{'s' * (len(plan.sparse) > 1)}"
-    if plan.rounding is not nearest:
+    if precision.sparse_nodes:
+        yield f"two in every four weights at zero in {_listed(build, precision.sparse_nodes)}"
+    if precision.compensates:
         yield "weights rounded to make up for each other's errors"
 
 
-def _cost(found: Found, build: Build) -> str:
-    after, plan = Report(build.bundle.manifest), found.first.plan
-    if after.cycles is None and after.memory is None:
-        return ""
-    before = Report(plan.bare_build(plan.quantize(), build.target, True).bundle.manifest)
+def _listed(build: Build, nodes: Sequence[NodeName]) -> str:
+    layers = {name: layers_of(method.model, method.graph) for name, method in build.analysis.methods.items()}
+    known = (layers[each.method][each.node] for each in nodes if each.node in layers[each.method])
+    names = list(dict.fromkeys(layer.name for layer in known))
+    listed = ", ".join(names[:_NAMED_LAYERS])
+    if len(names) > _NAMED_LAYERS:
+        return f"{listed} and {len(names) - _NAMED_LAYERS} more"
+    return listed
+
+
+def _cost(search: Search, without: Choices, after: Build) -> list[str]:
+    """`without` has the user's own precisions. It keeps the memory mode, and gets schedules by the same rule."""
+    if not after.cycles and after.memory is None:
+        return []
+    before = search.built(scheduled(search, without, after.target.name), after.target.name)
+    if before is None:
+        return []
     figures = {
         "the cycles": (before.cycles, after.cycles, "{:,}".format),
-        "SRAM": (before.sram_bytes, after.sram_bytes, kib),
-        "flash": (before.flash_bytes, after.flash_bytes, kib),
+        "SRAM": (before.scores.sram_bytes, after.scores.sram_bytes, kib),
+        "flash": (before.scores.flash_bytes, after.scores.flash_bytes, kib),
     }
-    changes = [
-        f"{name} from {show(old)} to {show(new)} ({new / old - 1:+.0%})"
-        for name, (old, new, show) in figures.items()
-        if old and new
-    ]
-    unseen = " The cycles leave out the host's work." * bool(found.chosen.plan.in_float and after.cycles)
-    return f" That takes {', '.join(changes)}.{unseen}" if changes else ""
+    changes = []
+    for name, (old, new, show) in figures.items():
+        if old and new:
+            changes.append(f"{name} from {show(old)} to {show(new)} ({new / old - 1:+.0%})")
+    sentences = [f"That takes {', '.join(changes)}."] if changes else []
+    if after.choices.placement.float_nodes and after.cycles:
+        sentences.append("The cycles leave out the CPU's work.")
+    return sentences

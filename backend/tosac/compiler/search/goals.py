@@ -103,19 +103,28 @@ def _amplified(expected: Results, actual: Results, gain: float) -> Results:
             return as_result(one(as_pairs(wanted), as_pairs(got)), got.dtype)
         if gain == 1 or not wanted.is_floating_point() or wanted.shape != got.shape or not wanted.numel():
             return got
+        amplified = wanted + gain * (got - wanted).nan_to_num(0, 0, 0)
         both = torch.stack([wanted, got])
-        low, high = 0 if both.min() >= 0 else -math.inf, 1 if 0 <= both.min() <= both.max() <= 1 else math.inf
-        return (wanted + gain * (got - wanted).nan_to_num(0, 0, 0)).clamp(low, high)  # A probability stays one.
+        if not both.min() >= 0:
+            return amplified
+        if both.max() <= 1:  # A probability stays one.
+            return amplified.clamp(0, 1)
+        return amplified.clamp(min=0)
 
     return [list(map(one, *pair)) for pair in zip(expected, actual, strict=True)]
 
 
-def goals_of(options: Options, structure: Structure, expected: Results) -> list[Goal]:
-    goals: list[Goal] = [] if options.min_sqnr_db is None else [_SignalToNoise("min_sqnr_db", options.min_sqnr_db)]
-    if options.metric is None or options.min_metric is None:
+def goals_of(options: Options, method: str, structure: Structure, expected: Results) -> list[Goal]:
+    """A method that returns nothing is judged through the state that it leaves for the others."""
+    goals: list[Goal] = []
+    if options.min_sqnr_db is not None:
+        goals.append(_SignalToNoise("min_sqnr_db", options.min_sqnr_db))
+    metric = options.metric_of(method)
+    if metric is None or options.min_metric is None or not any(expected):
         return goals
-    metric = METRICS[options.metric] if isinstance(options.metric, str) else options.metric
-    goal, perfect = _ByMetric("min_metric", options.min_metric, metric, structure), math.inf
+    function = METRICS[metric] if isinstance(metric, str) else metric
+    goal = _ByMetric("min_metric", options.min_metric, function, structure)
+    perfect = math.inf
     with contextlib.suppress(TosacError):  # A ratio may well divide by an error of zero.
         perfect = goal.score(expected, expected)
     if -math.inf < perfect < goal.least:
@@ -126,13 +135,13 @@ def goals_of(options: Options, structure: Structure, expected: Results) -> list[
     return [goal, *goals]
 
 
-def scored_outputs(options: Options, structure: Structure, expected: Results) -> set[int]:
+def scored_outputs(metric: Metric | str | None, structure: Structure, expected: Results) -> set[int]:
     """Those that the metric looks at. A function does not say, so each output is spoilt in turn."""
-    if options.metric is None or not expected:
+    if metric is None or not expected:
         return set()
-    if isinstance(options.metric, str):
+    if isinstance(metric, str):
         return {0}
-    goal = _ByMetric("min_metric", -math.inf, options.metric, structure)
+    goal = _ByMetric("min_metric", -math.inf, metric, structure)
 
     def score(actual: Results) -> float | None:
         with contextlib.suppress(TosacError):  # It may divide by an error of zero, or refuse a spoilt output.

@@ -1,74 +1,90 @@
-"""Which layers to give more precision first: those that remove the most noise for the work that it adds."""
+"""Which layers to give more precision first: those that remove the most noise for the work that it adds.
+
+One ranking covers all the methods. Layers with equal weights move together, so that those are still stored once.
+"""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from tosac.compiler.analysis import Analysis
+from tosac.compiler.analysis import Analysis, MethodAnalysis
+from tosac.compiler.choices import NodeName
 from tosac.compiler.sampling import work_of
-from tosac.ir.evaluate import Evaluator
-from tosac.ir.model import Sample, in_order
 from tosac.ir.primitives import Kind, traits
+from tosac.ir.turns import Call
 from tosac.passes.groups import Groups
 from tosac.quantize.harm import Harm, harms, is_copy, varying
 from tosac.quantize.scales import Quantized
 from tosac_schemas.graph import DType, Op, Value
 
 Harms = Mapping[Value, Harm]
+Twins = tuple[NodeName, ...]  # one layer, in each method that has it
 _WORK_OF_MEASURING = 2e8
+_WORK_OF_A_GRADIENT = 5e4  # for an operator of any size
+_LEAST_MEASURED_CALLS = 6
 _MOST_WORK_IN_FLOAT = 0.5  # Beyond that it is no longer a model for the NPU.
 _STANDING_OUT = 2  # A layer moves only if its share of the noise is this many times its share of the work.
 _NOISE_TO_REMOVE = 0.6  # by each move to float
 _LEAST_NOISE_REMOVED = 0.25
+_NEGLIGIBLE = 10  # times less than the worst source of noise
 
 
-def measure_harms(analysis: Analysis, quantized: Quantized, samples: Sequence[Sample]) -> Harms:
-    """On some of the samples. Noise in a state counts as noise in an output, which it will become."""
-    graph, evaluate, total = analysis.graph, Evaluator(analysis.graph), dict[Value, Harm]()
-    count = min(max(_WORK_OF_MEASURING / sum(5e4 + work_of(op) for op in graph.ops), 6), len(samples))
-    chosen, numbers = set(np.linspace(len(samples) - 1, 0, int(count)).round()), iter(range(len(samples)))
-
-    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-        exact: dict[Value, Tensor] = {}
-        results = evaluate(inputs, exact.__setitem__)
-        for value, harm in harms(graph, quantized, exact, graph.outputs) if next(numbers) in chosen else ():
-            total[value] = harm.plus(total.get(value, Harm(0.0)))
-        return results
-
-    if not analysis.model.states:
-        samples, chosen = [samples[int(index)] for index in sorted(chosen)], set(range(len(chosen)))
-    for _ in in_order(run, analysis.model.states, samples):
-        pass
-    return total
+def measure_harms(analysis: Analysis, quantized: Mapping[str, Quantized], calls: Sequence[Call]) -> Harms:
+    """On some of each method's calls. Noise in a state counts as noise in an output, which it will become."""
+    traces = analysis.traces(calls)
+    chosen: dict[str, set[int]] = {}
+    for name, graph in traces.graphs.items():
+        numbers = traces.numbers_of(name)
+        affordable = _WORK_OF_MEASURING / (sum(_WORK_OF_A_GRADIENT + work_of(op) for op in graph.ops) or 1)
+        count = int(min(max(affordable, _LEAST_MEASURED_CALLS), len(numbers)))
+        chosen[name] = {numbers[int(place)] for place in np.linspace(len(numbers) - 1, 0, count).round()}
+    means: dict[Value, Harm] = {}
+    for name, exact in traces.of(set().union(*chosen.values())):
+        graph = traces.graphs[name]
+        count = len(chosen[name])
+        for value, harm in harms(graph, quantized[name], exact, graph.outputs):
+            means[value] = Harm(harm.rounding / count, harm.constants / count).plus(means.get(value, Harm(0.0)))
+    return means
 
 
-class _Grids:
-    """The tensors that copies link, which share their rounding."""
+class _SharedScales:
+    """The groups of tensors that share their rounding, because copies or a state between methods link them."""
 
     def __init__(self, analysis: Analysis, found: Harms) -> None:
-        self.groups: Groups[Value] = Groups()
-        for op in filter(is_copy, analysis.graph.ops):
+        self.ops = [op for method in analysis.methods.values() for op in method.graph.ops]
+        self._groups: Groups[Value] = Groups()
+        for op in filter(is_copy, self.ops):
             for value in varying(op):
-                self.groups.join(op.output, value)
-        self.noise, self.readers = defaultdict[Value, float](float), defaultdict[Value, set[Op]](set)
+                self._groups.join(op.output, value)
+        first_readers: dict[str, Value] = {}
+        for method in analysis.methods.values():
+            for tie in method.ties:
+                state = method.graph.inputs[tie.input]
+                self._groups.join(state, first_readers.setdefault(tie.name, state))
+        self.noise = defaultdict[Value, float](float)
         for value, harm in found.items():
-            self.noise[self.groups.find(value)] += harm.rounding
-        for op in analysis.graph.ops:
+            self.noise[self.group_of(value)] += harm.rounding
+        self.readers = defaultdict[Value, set[Op]](set)
+        for op in self.ops:
             for value in varying(op):
-                self.readers[self.groups.find(value)].add(op)
+                self.readers[self.group_of(value)].add(op)
+
+    def group_of(self, value: Value) -> Value:
+        return self._groups.find(value)
 
 
-def _candidates(analysis: Analysis) -> dict[str, list[Op]]:
+def _widenable_nodes(method: MethodAnalysis) -> dict[str, list[Op]]:
     """The nodes all of whose operators can take 16 bits, and do not have them yet."""
-    placer, members = analysis.placer, defaultdict(list)
+    placer = method.placer
     if not all(DType.INT16 in target.activation_types for target in placer.targets):
         return {}
+    members = defaultdict[str, list[Op]](list)
     refused = set[str]()
-    for op in analysis.graph.ops:
+    for op in method.graph.ops:
         precision = placer.precisions.of(op)
         if op.kind == Kind.HOST or placer.trial(op, replace(precision, activations=DType.INT16)):
             refused.update(op.origin.nodes)
@@ -77,61 +93,101 @@ def _candidates(analysis: Analysis) -> dict[str, list[Op]]:
     return {node: ops for node, ops in members.items() if node not in refused}
 
 
-def rank_for_int16(analysis: Analysis, found: Harms) -> list[str]:
+def _widenable_layers(analysis: Analysis, excluded: Collection[NodeName]) -> dict[Twins, list[Op]]:
+    members: dict[NodeName, list[Op]] = {}
+    for name, method in analysis.methods.items():
+        members |= {NodeName(name, node): ops for node, ops in _widenable_nodes(method).items()}
+    readers = defaultdict[Value, list[NodeName]](list)
+    for node, ops in members.items():
+        for op in ops:
+            if traits(op).has_weights:
+                readers[op.inputs[1]].append(node)
+    twins: Groups[NodeName] = Groups()
+    for nodes in readers.values():
+        if len({node.method for node in nodes}) > 1:
+            for node in nodes:
+                twins.join(node, nodes[0])
+    groups = defaultdict[NodeName, list[NodeName]](list)
+    for node in members:
+        groups[twins.find(node)].append(node)
+    allowed = (nodes for nodes in groups.values() if not any(node in excluded for node in nodes))
+    return {tuple(nodes): [op for node in nodes for op in members[node]] for nodes in allowed}
+
+
+def rank_for_int16(analysis: Analysis, found: Harms, excluded: Collection[NodeName]) -> list[Twins]:
     """Widening a layer widens the tensors that it touches and their copies, and slows all that read those."""
-    grids = _Grids(analysis, found)
-    groups, noise, readers = grids.groups, grids.noise, grids.readers
-    touched = {
-        node: dict.fromkeys(groups.find(value) for op in ops for value in (*varying(op), op.output))
-        for node, ops in _candidates(analysis).items()
-    }
-    wide, slowed = set[Value](), set[Op]()
+    scales = _SharedScales(analysis, found)
+    touched = {}
+    for layer, ops in _widenable_layers(analysis, excluded).items():
+        touched[layer] = dict.fromkeys(scales.group_of(value) for op in ops for value in (*varying(op), op.output))
+    wide = set[Value]()
+    slowed = set[Op]()
 
-    def merit(node: str) -> float:
-        fresh = [group for group in touched[node] if group not in wide]
-        work = sum(map(work_of, {op for group in fresh for op in readers[group]} - slowed))
-        return sum(noise[group] for group in fresh) / (work + sum(group.type.size for group in fresh) + 1)
+    def merit(layer: Twins) -> float:
+        fresh = [group for group in touched[layer] if group not in wide]
+        newly_slowed = {op for group in fresh for op in scales.readers[group]} - slowed
+        work = sum(map(work_of, newly_slowed)) + sum(group.type.size for group in fresh)
+        return sum(scales.noise[group] for group in fresh) / (work + 1)
 
-    queue, ranking = sorted((-merit(node), node) for node in touched), []
+    queue = sorted((-merit(layer), layer) for layer in touched)
+    ranking = []
     while queue:
-        _, node = heapq.heappop(queue)
-        if queue and (-merit(node), node) > queue[0]:  # layers chosen since have taken some of its gain
-            heapq.heappush(queue, (-merit(node), node))
+        _, layer = heapq.heappop(queue)
+        if queue and (-merit(layer), layer) > queue[0]:  # Layers chosen since have taken some of its gain.
+            heapq.heappush(queue, (-merit(layer), layer))
             continue
-        ranking.append(node)
-        wide.update(touched[node])
-        slowed.update(op for group in touched[node] for op in readers[group])
+        ranking.append(layer)
+        wide.update(touched[layer])
+        slowed.update(op for group in touched[layer] for op in scales.readers[group])
     return ranking
 
 
-def choose_for_float(analysis: Analysis, found: Harms) -> list[str]:
-    """The next few nodes to move to the host, or none if that cannot help.
+class _Move(NamedTuple):
+    """The operators that must all be in float for some noise to go."""
 
-    A layer takes its weights' noise with it. A tensor's goes only if all that make and read it move.
-    """
-    grids, ops = _Grids(analysis, found), analysis.graph.ops
-    on_host = {op for op in ops if op.kind == Kind.HOST}
-    touching = {group: set(readers) for group, readers in grids.readers.items()}
-    moves: list[tuple[float, set[Op]]] = []
-    for op in ops:
+    noise: float
+    ops: set[Op]
+
+
+def _moves(scales: _SharedScales, found: Harms) -> list[_Move]:
+    """The noisiest first. A layer takes its weights' noise with it, and a tensor needs all that make and read it."""
+    touching = {group: set(readers) for group, readers in scales.readers.items()}
+    moves = []
+    for op in scales.ops:
         for value in op.outputs:
-            touching.setdefault(grids.groups.find(value), set()).add(op)
-            moves += [(found[value].constants, {op})] if value in found else []
-    moves += [(noise, touching.get(group, set())) for group, noise in grids.noise.items()]
-    moves.sort(key=lambda move: -move[0])
-    whole_work, whole_noise = sum(map(_weight_of, ops)), sum(noise for noise, _ in moves)
-    moved, removed = set[Op](), 0.0
-    for noise, move in moves:
-        if removed >= _NOISE_TO_REMOVE * whole_noise or noise < moves[0][0] / 10:
+            touching.setdefault(scales.group_of(value), set()).add(op)
+            if value in found:
+                moves.append(_Move(found[value].constants, {op}))
+    moves += (_Move(noise, touching.get(group, set())) for group, noise in scales.noise.items())
+    return sorted(moves, key=lambda move: -move.noise)
+
+
+def choose_for_float(analysis: Analysis, found: Harms) -> list[NodeName]:
+    """The next few nodes to move to the CPU, or none if that cannot help."""
+    scales = _SharedScales(analysis, found)
+    moves = _moves(scales, found)
+    on_cpu = {op for op in scales.ops if op.kind == Kind.HOST}
+    whole_work = _work(scales.ops)
+    whole_noise = sum(move.noise for move in moves)
+    moved = set[Op]()
+    removed = 0.0
+    for move in moves:
+        if removed >= _NOISE_TO_REMOVE * whole_noise or move.noise < moves[0].noise / _NEGLIGIBLE:
             break
-        stands_out = noise * whole_work >= _STANDING_OUT * whole_noise * sum(map(_weight_of, move - moved - on_host))
-        if stands_out and sum(map(_weight_of, on_host | moved | move)) <= _MOST_WORK_IN_FLOAT * whole_work:
-            moved, removed = moved | move, removed + noise
+        stands_out = move.noise * whole_work >= _STANDING_OUT * whole_noise * _work(move.ops - moved - on_cpu)
+        if stands_out and _work(on_cpu | moved | move.ops) <= _MOST_WORK_IN_FLOAT * whole_work:
+            moved |= move.ops
+            removed += move.noise
     if removed < _LEAST_NOISE_REMOVED * whole_noise:
         return []
-    computing = [op for op in ops if op in moved - on_host]
-    return list(dict.fromkeys(node for op in computing for node in op.origin.nodes[: 1 if is_copy(op) else None]))
+    nodes: list[NodeName] = []
+    for name, method in analysis.methods.items():
+        for op in method.graph.ops:
+            if op in moved and op not in on_cpu:
+                sources = op.origin.nodes[:1] if is_copy(op) else op.origin.nodes
+                nodes += (NodeName(name, node) for node in sources if node in method.model.nodes)
+    return list(dict.fromkeys(nodes))
 
 
-def _weight_of(op: Op) -> float:
-    return 0 if traits(op).moves_data else work_of(op)
+def _work(ops: Collection[Op]) -> float:
+    return sum(work_of(op) for op in ops if not traits(op).moves_data)

@@ -1,76 +1,81 @@
-"""Spending the accuracy that is above the goal: on flash by coarser weights, or on cycles by sparse ones."""
+"""Spending the accuracy that is above the goals: on flash by coarser weights, or on cycles by sparse ones."""
 
 import bisect
-import functools
 import math
-from dataclasses import replace
+from collections import defaultdict
 
-from tosac.compiler.blame import LateRejection
-from tosac.compiler.search.stages import Found
-from tosac.compiler.search.trials import Judge, Plan, Trial
-from tosac.ir.primitives import traits
-from tosac.quantize.compensation import SPARSE_RUN, Compensation
-from tosac.quantize.sensitivity import Sensitivity
+from tosac.compiler.choices import Choices, NodeName
+from tosac.compiler.quantizing import gains_from_zeros
+from tosac.compiler.search.accuracy import Margin
+from tosac.compiler.search.state import Search
 from tosac.quantize.tables import is_packable
-from tosac_schemas.graph import Op, Value
+from tosac_schemas.graph import Value
 
 _MOST_TRIALS = 7
-_AIM_DB, _NEAR_DB = 0.4, 0.7  # above min_sqnr_db
-_FINEST_DB, _CLOSE_DB = 12.0, 0.5  # Noise this far below the rest is not noticed.
-_LEAST_PIXELS = 16  # With fewer, reading the weights takes longer than multiplying.
+_AIM_DB = 0.4  # above min_sqnr_db
+_NEAR_DB = 0.7
+_FINEST_DB = 12.0  # Noise this far below the rest is not noticed.
+_CLOSE_DB = 0.5
 
 
-def spend(found: Found) -> Found:
-    judge, chosen = found.judge, found.chosen
-    analysis, targets = chosen.plan.analysis, chosen.plan.analysis.placer.targets
-    saves_flash = analysis.options.optimize == "flash" and any(each.compresses_weights for each in targets)
-    saves_cycles = analysis.options.optimize == "cycles" and any(each.skips_zero_weights for each in targets)
-    if not (saves_flash or saves_cycles) or not _will_do(chosen) or analysis.model.weight_scales:
-        return found
-    sources, plan = (analysis.graph, analysis.model.states, judge.seen_samples), chosen.plan
-    rounding = plan.rounding if isinstance(plan.rounding, Compensation) else Compensation(*sources)
-    plan, sensitivity = replace(plan, rounding=rounding), Sensitivity(*sources)
-    best = _coarsest(judge, plan, sensitivity, _db(chosen)) if saves_flash else _sparsest(judge, plan, sensitivity)
-    return found._replace(chosen=best or chosen)
+def spend_accuracy(search: Search, choices: Choices) -> Choices:
+    targets = search.pipeline.targets.values()
+    saves_flash = search.objective.wants_coarse_weights and any(each.compresses_weights for each in targets)
+    saves_cycles = search.objective.wants_sparse_weights and any(each.skips_zero_weights for each in targets)
+    keeps_its_weights = any(model.weight_scales for model in search.pipeline.workload.models.values())
+    if not (saves_flash or saves_cycles) or keeps_its_weights or not _will_do(search, choices):
+        return choices
+    compensated = choices.with_precision(compensates=True)
+    if saves_flash:
+        return _coarsest(search, compensated, _db(search, choices)) or choices
+    return _sparsest(search, compensated) or choices
 
 
-def _will_do(trial: Trial) -> bool:
+def _will_do(search: Search, choices: Choices) -> bool:
     """A metric gets its whole margin, since a few decisions say little about the rest."""
-    has_margin = trial.has_margin if trial.plan.analysis.options.metric else trial.has_slim_margin
-    return has_margin and trial.is_confirmed
+    has_a_metric = search.pipeline.options.metric is not None
+    return search.accuracy(choices).holds_with(Margin.FULL if has_a_metric else Margin.SLIM)
 
 
-def _db(trial: Trial) -> float:
+def _db(search: Search, choices: Choices) -> float:
     """Compensated weights fit the samples that they have seen, so those held back usually decide."""
-    return trial.db if trial.plan.analysis.options.metric else min(*trial.scores, *trial.held_back_scores)
+    accuracy = search.accuracy(choices)
+    if search.pipeline.options.metric is not None:
+        return accuracy.db
+    return min(*accuracy.figures.values(), *accuracy.held_back_figures.values())
 
 
-def _attempt(judge: Judge, plan: Plan) -> Trial:
-    try:
-        return judge.run(plan)
-    except LateRejection:
-        return judge.failed(plan)
+def _coarsest(search: Search, choices: Choices, start_db: float) -> Choices | None:
+    best = None
+    graphs = (each.graph for each in search.pipeline.quantize(choices).values())
+    packed = choices.with_precision(packs_tables=True)
+    if any(is_packable(op) for graph in graphs for op in graph.ops) and _will_do(search, packed):
+        best = choices = packed
+        start_db = _db(search, packed)
 
-
-def _coarsest(judge: Judge, plan: Plan, sensitivity: Sensitivity, start_db: float) -> Trial | None:
-    best, options = None, plan.analysis.options
-    has_tables = any(map(is_packable, plan.quantize().graph.ops))
-    if has_tables and _will_do(packed := _attempt(judge, replace(plan, packs_tables=True))):
-        best, plan, start_db = packed, packed.plan, _db(packed)
-    floor = None if options.metric else options.min_sqnr_db
-    failing, holding, surprise = (
-        -_FINEST_DB,
-        start_db + _FINEST_DB,
-        0.0,
-    )  # the weights' own signal to noise, as foreseen
+    options = search.pipeline.options
+    floor_db = options.min_sqnr_db if options.metric is None else None
+    # These three are of the weights' own signal to noise, as it is foreseen.
+    failing_db = -_FINEST_DB
+    holding_db = start_db + _FINEST_DB
+    surprise_db = 0.0
     for _ in range(_MOST_TRIALS):
-        guess = math.nan if floor is None else _rest_db(floor + _AIM_DB, start_db) - surprise
-        guess = guess if failing + _CLOSE_DB / 2 < guess < holding - _CLOSE_DB / 2 else (failing + holding) / 2
-        trial = _attempt(judge, replace(plan, coarse=sensitivity.steps(guess)))
-        db = _db(trial)
-        surprise = _rest_db(db, start_db) - guess
-        best, failing, holding = (trial, failing, guess) if _will_do(trial) else (best, guess, holding)
-        if holding - failing < _CLOSE_DB or (best is trial and floor is not None and db < floor + _NEAR_DB):
+        guess_db = (failing_db + holding_db) / 2
+        if floor_db is not None:
+            aimed_db = _rest_db(floor_db + _AIM_DB, start_db) - surprise_db
+            if failing_db + _CLOSE_DB / 2 < aimed_db < holding_db - _CLOSE_DB / 2:
+                guess_db = aimed_db
+        coarse = choices.with_precision(weight_noise_db=guess_db)
+        reached_db = _db(search, coarse)
+        surprise_db = _rest_db(reached_db, start_db) - guess_db
+        if _will_do(search, coarse):
+            best = coarse
+            holding_db = guess_db
+            if floor_db is not None and reached_db < floor_db + _NEAR_DB:
+                break
+        else:
+            failing_db = guess_db
+        if holding_db - failing_db < _CLOSE_DB:
             break
     return best
 
@@ -81,23 +86,27 @@ def _rest_db(total_db: float, part_db: float) -> float:
     return -10 * math.log10(rest) if rest > 0 else math.nan
 
 
-def _sparsest(judge: Judge, plan: Plan, sensitivity: Sensitivity) -> Trial | None:
+def _sparsest(search: Search, choices: Choices) -> Choices | None:
     """Layers are taken in the order of the multiplications that they save for the noise that they add."""
-    assert isinstance(plan.rounding, Compensation)
-    merits = dict[Value, float]()
-    for op in filter(_gains_from_zeros, plan.analysis.graph.ops):
-        weight = op.inputs[1]
-        if plan.rounding.knows(weight) and weight in sensitivity.by_weight:
-            harm = sensitivity.by_weight[weight] @ (weight.data.reshape(weight.shape[0], -1) ** 2).sum(1)
-            merits[weight] = op.output.type.size * weight.type.size / weight.shape[0] / (harm + 1e-30)
+    fits = search.pipeline.fits(choices.placement)
+    merits: dict[Value, float] = {}
+    readers = defaultdict[Value, list[NodeName]](list)
+    for name, method in search.pipeline.analyze(choices.placement).methods.items():
+        for op in filter(gains_from_zeros, method.graph.ops):
+            weight = op.inputs[1]
+            if not fits.compensation.knows(weight) or weight not in fits.sensitivity.by_weight:
+                continue
+            energies = (weight.data.reshape(weight.shape[0], -1) ** 2).sum(1)
+            harm = fits.sensitivity.by_weight[weight] @ energies
+            multiplications = op.output.type.size * weight.type.size / weight.shape[0]
+            merits[weight] = multiplications / (harm + 1e-30)
+            readers[weight].append(NodeName(name, op.origin.node))
     ranking = sorted(merits, key=merits.__getitem__, reverse=True)
-    with_sparse = functools.cache(lambda count: _attempt(judge, replace(plan, sparse=ranking[:count])))
-    count = bisect.bisect_left(range(1, len(ranking) + 1), True, key=lambda each: not _will_do(with_sparse(each)))
-    return with_sparse(count) if count else None
 
+    def with_sparse(count: int) -> Choices:
+        nodes = dict.fromkeys(node for weight in ranking[:count] for node in readers[weight])
+        return choices.with_precision(sparse_nodes=tuple(nodes))
 
-def _gains_from_zeros(op: Op) -> bool:
-    if not traits(op).has_weights or op.attrs.get("groups", 1) > 1:
-        return False
-    inputs, pixels = op.inputs[1].shape[-1], op.output.type.size // op.output.shape[-1]
-    return inputs % SPARSE_RUN == 0 and inputs >= 16 and pixels >= _LEAST_PIXELS
+    counts = range(1, len(ranking) + 1)
+    most = bisect.bisect_left(counts, True, key=lambda count: not _will_do(search, with_sparse(count)))
+    return with_sparse(most) if most else None

@@ -1,6 +1,6 @@
 """Exporting several methods, and finding the state that they share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,8 @@ from tosac.frontend.capture.models import as_call, export_model, with_tensors
 from tosac.frontend.capture.normalization import PerChannel
 from tosac.frontend.capture.original import Original, UserModule
 from tosac.ir.structure import unique
+from tosac.ir.turns import Run
 from tosac_schemas.errors import in_method
-
-Step = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -34,27 +33,47 @@ class Originals:
         cls, given: Mapping[str, tuple[Any, Any, Any]], pixels: bool, mean: PerChannel, std: PerChannel
     ) -> "Originals":
         """`given` has each method's model, example inputs and example keywords."""
+        if len(given) == 1:
+            ((name, (source, inputs, keywords)),) = given.items()
+            with in_method(name):
+                return cls.of_one(_export(source, inputs, keywords, pixels, mean, std)[1], name)
         entries = {name: entry for name, (source, *_) in given.items() if (entry := EntryPoint.of(source))}
-        together, each, identities = _Together(entries), dict[str, Original](), dict[str, Mapping[str, object]]()
+        together = _Together(entries)
         snapshot = copy_of(together, share_parameters=True) if len(entries) == len(given) else None
+        each = {}
+        identities = {}
         with quiet_tracing(), attributes_restored(together), torch.no_grad():
             _expose_shared_attributes(together, {name: given[name][1:] for name in entries})
             for name, (source, inputs, keywords) in given.items():
-                model = entries[name].as_module() if name in entries else source
                 with in_method(name):
-                    each[name] = Original.of(model, export_model(model, inputs, keywords), pixels, mean, std)
+                    model, each[name] = _export(source, inputs, keywords, pixels, mean, std)
                 identities[name] = _identities(model, each[name].program)
         names = _state_names(identities, {name: original.program for name, original in each.items()})
         return cls(each, names, snapshot if isinstance(snapshot, _Together) else None)
 
-    def start(self) -> dict[str, Step]:
+    @classmethod
+    def of_one(cls, original: Original, name: str = "") -> "Originals":
+        return cls({name: original}, {name: {}}, None)
+
+    def start(self) -> dict[str, Run]:
         """For each method, a function from a sample to its outputs. They work on one fresh state."""
+        if len(self.each) == 1:
+            return {name: original.start() for name, original in self.each.items()}
         together = self._snapshot and copy_of(self._snapshot)
         modules = {name: each.module for name, each in self.each.items() if isinstance(each.module, UserModule)}
         if isinstance(together, _Together) and len(modules) == len(self.each):
             return {name: module.stepping(together.entry(name)) for name, module in modules.items()}
         states: dict[str, Tensor] = {}
         return {name: original.interpreting(states, self.state_names[name]) for name, original in self.each.items()}
+
+
+def _export(
+    source: Any, inputs: Any, keywords: Any, pixels: bool, mean: PerChannel, std: PerChannel
+) -> tuple[Any, Original]:
+    """The model in the form that was exported, and the result."""
+    entry = EntryPoint.of(source)
+    model = entry.as_module() if entry else source
+    return model, Original.of(model, export_model(model, inputs, keywords), pixels, mean, std)
 
 
 class _Together(nn.Module):

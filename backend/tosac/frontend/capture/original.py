@@ -1,5 +1,6 @@
 """What results are judged against: the model as the user passed it, so that a fault of the importer shows too."""
 
+import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import TreeSpec, tree_unflatten
 
 from tosac.frontend.capture.control_flow import flattened
 from tosac.frontend.capture.copies import call, copy_of
-from tosac.frontend.capture.files.source import REFERENCE
+from tosac.frontend.capture.files.source import REFERENCE, file_grids_of
 from tosac.frontend.capture.interface import user_inputs
 from tosac.frontend.capture.isolation import quiet_tracing
 from tosac.frontend.capture.normalization import PerChannel
 from tosac.frontend.capture.pixels import as_normalized_image, with_pixel_input
 from tosac.frontend.capture.program import stored_tensors, writes_are_private
+from tosac.ir.arrays import raw_bytes
 from tosac.runtime.disk import as_path
 
 _RANKS = re.compile(r"\.(topk|sort|argsort|(batched_)?nms)\.")
@@ -96,10 +98,17 @@ class Original:
     """The user's module, or else their `flattened` program. `program.module()` is slow, and writes to the buffers."""
 
     def __init__(
-        self, program: ExportedProgram, module: UserModule | OwnRuntime | None, files: Sequence[Path] = ()
+        self,
+        program: ExportedProgram,
+        module: UserModule | OwnRuntime | None,
+        files: Sequence[Path] = (),
+        file_grids: Mapping[str, Any] | None = None,
     ) -> None:
+        self.program = program
+        self.module = module
         self.files = files
-        self.program, self.module, self._stored = program, module, stored_tensors(program)
+        self.file_grids = file_grids or {}  # a quantized model file's scales, as fields of the manifest's program
+        self._stored = stored_tensors(program)
         specs = program.graph_signature.output_specs
         self._placeholders = {spec.target: spec.arg.name for spec in program.graph_signature.input_specs}
         self._outputs = [index for index, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
@@ -111,13 +120,27 @@ class Original:
 
     @classmethod
     def of(cls, model: Any, exported: ExportedProgram, pixels: bool, mean: PerChannel, std: PerChannel) -> "Original":
-        tensors, begin = (
-            [x for _, x in user_inputs(exported) if isinstance(x, Tensor)],
-            exported.graph_module.meta.get(REFERENCE),
-        )
-        module = OwnRuntime(begin, tensors, mean, std) if begin else UserModule.of(model, exported, mean, std)
+        module: UserModule | OwnRuntime | None
+        if begin := exported.graph_module.meta.get(REFERENCE):
+            module = OwnRuntime(begin, [x for _, x in user_inputs(exported) if isinstance(x, Tensor)], mean, std)
+        else:
+            module = UserModule.of(model, exported, mean, std)
         files = [as_path(model).absolute()] if isinstance(model, str | Path) else []
-        return cls(flattened(with_pixel_input(exported, mean, std) if pixels else exported), module, files)
+        program = with_pixel_input(exported, mean, std) if pixels else exported
+        return cls(flattened(program), module, files, file_grids_of(exported))
+
+    def hash(self) -> str:
+        """Of its operators, its inputs' types and its tensors. It does not depend on where its source code lies."""
+        digest = hashlib.sha256()
+        for module in self.program.graph_module.modules():
+            if isinstance(module, GraphModule):
+                digest.update(module.code.encode())
+        for _, x in user_inputs(self.program):
+            digest.update(str((x.shape, x.dtype) if isinstance(x, Tensor) else x).encode())
+        for name, tensor in sorted(self._stored.items()):
+            digest.update(f"{name} {tensor.shape} {tensor.dtype}".encode())
+            digest.update(raw_bytes(tensor))
+        return f"sha256:{digest.hexdigest()}"
 
     @property
     def has_changed(self) -> bool:

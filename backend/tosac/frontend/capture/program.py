@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
@@ -110,7 +110,7 @@ def _with_written_parameters_as_buffers(program: ExportedProgram) -> ExportedPro
         if leaving.kind == OutputKind.PARAMETER_MUTATION:
             leaving.kind = OutputKind.BUFFER_MUTATION
     state_dict = program.state_dict | {name: program.state_dict[name].detach().clone() for name in written}
-    return cast(ExportedProgram, program._update(program.graph_module, signature, state_dict=state_dict))
+    return program._update(program.graph_module, signature, state_dict=state_dict)
 
 
 def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""One sweep over an FX graph that builds the `Model`: each node in mid operators, and as a host call."""
+"""One sweep over an FX graph that builds the `Model`: each node in mid operators, and as a CPU call."""
 
 import functools
 import operator
@@ -29,7 +29,6 @@ from tosac.frontend.importing.calls import (
     type_of,
     variables_of,
 )
-from tosac.frontend.importing.cpu.host_calls import import_for_cpu
 from tosac.ir import model
 from tosac.ir.builder import Builder
 from tosac.ir.expr import Expr
@@ -60,7 +59,7 @@ def import_program(
 
 
 class _Recorder(Builder):
-    """It merges no views, because the node that made the earlier one may yet go to the host."""
+    """It merges no views, because the node that made the earlier one may yet go to the CPU."""
 
     takes_indices = True  # A call on floats alone, such as grid_sample, keeps its own indices in range.
 
@@ -126,7 +125,6 @@ class _Importer:
             weight_scales=self.weight_scales,
             is_quantized=self.is_quantized(),
             has_floats=any(dtype is not None and dtype.to_real().is_floating_point for dtype in dtypes),
-            import_for_cpu=import_for_cpu,
             shares_states=bool(varying),
             narrows_floats=any(_is_double(node) for node in self.meanings if node.name not in constant),
         )
@@ -179,14 +177,14 @@ class _Importer:
         return map_aggregate(meaning, renewed)
 
     def taken_apart(self, whole: Value, leaf: Meaning) -> list[Value]:
-        """A host call's result, as the values that stand for `leaf`."""
+        """A CPU call's result, as the values that stand for `leaf`."""
         if not isinstance(leaf, Complex):
             return [whole] * len(variables_of(leaf))
         parts = (each for each in zip(("real", "imag"), leaf.parts, strict=True) if not each[1].is_constant)
         return [self.helper(f"aten.{name}.default", [Expr(self.builder, whole)], part.type) for name, part in parts]
 
     def helper(self, name: str, args: list[Any], result: TensorType) -> Value:
-        """A host call that the program lacks, on float32 and opaque tensors."""
+        """A CPU call that the program lacks, on float32 and opaque tensors."""
         operands = [x.value for x in variables_of(args)]
 
         def argument(x: Any) -> Any:
@@ -260,7 +258,7 @@ class _Importer:
         return outputs
 
     def output(self, node: Node) -> Value:
-        """What no port can carry is returned by a host operator."""
+        """What no port can carry is returned by a CPU operator."""
         meaning, type = self.meanings[node], type_of(node.meta["val"])
         if isinstance(meaning, Complex):
             return self.paired(node, meaning)

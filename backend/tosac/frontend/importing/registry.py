@@ -14,7 +14,7 @@ RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
 # A key is one overload, "aten.add.Tensor", or all of an operator's, "aten.add".
 RULES: Registry[str, Callable[..., Any]] = Registry("rule")
-CPU_RULES: Registry[str, Callable[..., Any]] = Registry("CPU rule")  # in place of those, for a host operator
+CPU_RULES: Registry[str, Callable[..., Any]] = Registry("CPU rule")  # in place of those, for a CPU operator
 COMPLEX_RULES: Registry[str, Callable[..., Any]] = Registry("complex rule")  # if an operand or a result is
 DECOMPOSITIONS: Registry[str, Callable[..., Any]] = Registry("decomposition")  # the user's, in PyTorch operators
 

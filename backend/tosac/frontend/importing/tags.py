@@ -15,15 +15,15 @@ def delegation_tags(program: ExportedProgram, model: Model, rejected: Container[
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
     running = {node: None for node in calls if node.name not in model.constant_nodes}
 
-    def on_host(node: Node) -> bool:
-        return node.name in rejected or (node.target is operator.getitem and on_host(node.all_input_nodes[0]))
+    def on_cpu(node: Node) -> bool:
+        return node.name in rejected or (node.target is operator.getitem and on_cpu(node.all_input_nodes[0]))
 
     def follows_readers(node: Node) -> bool:
         """In a quantized program, so that partitions meet at integer tensors."""
         return "dequantize" in str(node.target) or (model.is_quantized and "quantize" not in str(node.target))
 
     sources = {node: [source for source in node.all_input_nodes if source in running] for node in running}
-    stages = number_stages(list(running), sources.__getitem__, on_host, follows_readers)
+    stages = number_stages(list(running), sources.__getitem__, on_cpu, follows_readers)
     for node in reversed(calls):
         # An assertion has no readers, and goes with the tensor that it checks.
         theirs = {stages.get(other, 0) for other in node.users or node.all_input_nodes}

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
+from tosac.cpu.arena import Scratch
 from tosac.runtime.executor import Runner
+from tosac.runtime.npu.memory import ARENA
 from tosac.runtime.streams import POOLED_COMMANDS, POOLED_WEIGHTS, driver_stream, stream_runner
-from tosac.targets.base import Built, CGlue, DriverGlue, Footprint, Found, Lowered, OneFile, Piece, Pool
+from tosac.targets.base import Built, DeviceRuntime, Effort, Footprint, Lowered, OneFile, Piece, Pool, Schedule, Scores
 from tosac.targets.ethos_u.estimates import estimate_of
-from tosac.targets.ethos_u.glue import partition_glue, split_glue
 from tosac.targets.ethos_u.limits import check_u55, check_u85
 from tosac.targets.ethos_u.one_file import check_one_order, scratch_of, vela_file
 from tosac.targets.ethos_u.relocation import over_one_block
 from tosac.targets.ethos_u.rewrites import rewrite_for_ethos_u
 from tosac.targets.ethos_u.rewrites.cost import Npu
-from tosac.targets.ethos_u.search import SMALLEST, Flags, Form, Outcome, Search, best_of
-from tosac.targets.ethos_u.vela import Vela, VelaResult
+from tosac.targets.ethos_u.schedules import SMALLEST, ScheduleTrials, in_form
+from tosac.targets.ethos_u.vela import Vela, VelaError, VelaResult
 from tosac.targets.ethos_u.vela_faults import avoid_vela_faults
 from tosac.targets.settings import Settings
 from tosac.targets.tosa import TosaTarget
@@ -25,22 +27,15 @@ from tosac.tflite.splicing import splice
 from tosac.tosa.arithmetic import ArithmeticBuilder
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Graph, TensorType, Value
-from tosac_schemas.manifest import Candidate, Partition, Port
-from tosac_serializer.ethos_u import read_payload, write_payload
+from tosac_schemas.graph import Graph, Value
+from tosac_schemas.manifest import Estimate, Partition, Port
+from tosac_serializer.ethos_u import VelaRaw, write_payload
 from tosac_serializer.tflite import with_ports
-from tosac_serializer.tosa import write_tosa
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _GraphWithScales(Graph):
-    """TOSA tensors have no scales, but the ports of a .tflite file need them."""
-
-    port_types: tuple[TensorType, ...]
 
 
 class EthosUTarget(TosaTarget):
-    backend_id, specification = "EthosUBackend", "TOSA-1.0+INT+int16+int4"
+    backend_id = "EthosUBackend"
+    specification = "TOSA-1.0+INT+int16+int4"
     compresses_weights = True
     how_to_leave_weights_in_flash = "with the memory mode Shared_Sram"
 
@@ -49,27 +44,41 @@ class EthosUTarget(TosaTarget):
         if "tflite" in settings.formats and not settings.npu_compiler:
             raise TosacError(f"Vela writes the .tflite file for {name}, so it needs npu_compiler=True.")
         self._vela = Vela(name, settings.vela, settings.board)
-        self._suspects = self._banned = frozenset[str]()
-        self._fixed_flags: Flags | None = None
+        self._vela_results: dict[tuple[bytes, tuple[str, ...], str], VelaResult | VelaError] = {}
         self.weights_in_sram = self._vela.weights_in_sram
-        self.has_one_arena = settings.npu_compiler
+        if settings.npu_compiler:
+            self.runtime = DeviceRuntime.DRIVER
+            self.estimates_cycles = True
         _, family, macs = name.split("-")
         self._npu = Npu(family, int(macs), weights_in_sram=self._vela.axi_ports == (0, 0, 0))  # as Vela times them
-        self.skips_zero_weights = self.multiplies_tables = self._npu.is_u85
-        self.limits, self.builder = (check_u85, TosaBuilder) if self._npu.is_u85 else (check_u55, ArithmeticBuilder)
+        if self._npu.is_u85:
+            self.limits = check_u85
+            self.skips_zero_weights = True
+            self.multiplies_tables = True
+        else:
+            self.limits = check_u55
+            self.builder = ArithmeticBuilder
 
-    def wary_of(self, nodes: frozenset[str], candidates: frozenset[str]) -> EthosUTarget:
-        wary = copy.copy(self)
-        wary._suspects, wary._banned = nodes, candidates
-        return wary
+    def rewrite(self, graph: Graph) -> Graph:
+        return rewrite_for_ethos_u(graph, self._npu)
 
-    def with_fixed_schedules(self) -> Sequence[EthosUTarget]:
-        def fixed(flags: Flags) -> EthosUTarget:
-            other = copy.copy(self)
-            other._fixed_flags = flags
-            return other
+    def for_its_compiler(self, lowered: Lowered, unfused_nodes: frozenset[str]) -> Lowered:
+        graph = avoid_vela_faults(lowered.graph, TosaBuilder(self.spec), self._npu.is_u85, unfused_nodes)
+        return lowered._replace(graph=graph)
 
-        return [fixed(())] if self._vela.has_memory_flags else [fixed(()), fixed(SMALLEST)]
+    def try_schedules(
+        self, plain: Graph, graph_of: Callable[[Schedule], Graph], effort: Effort
+    ) -> dict[Schedule, Scores]:
+        may_set_flags = effort.overrides_flags or not self._vela.has_memory_flags
+        return ScheduleTrials(plain, graph_of, self._npu, self._run_vela, may_set_flags).run(effort)
+
+    def in_form(self, plain: Graph, schedule: Schedule) -> Graph:
+        return in_form(plain, schedule, self._npu)
+
+    def plain_schedules(self) -> Sequence[Schedule]:
+        if self._vela.has_memory_flags:
+            return [Schedule()]
+        return [Schedule(), Schedule(flags=SMALLEST)]
 
     def with_weights_in_sram(self) -> EthosUTarget | None:
         given = self.settings.vela
@@ -77,80 +86,67 @@ class EthosUTarget(TosaTarget):
             return None
         return EthosUTarget(self.name, replace(self.settings, vela=replace(given, memory_mode="Sram_Only")))
 
-    def rewrite(self, graph: Graph) -> Graph:
-        return rewrite_for_ethos_u(graph, self._npu)
-
-    def lower_on_trial(self, graph: Graph) -> Lowered:
-        return super().lower(graph)
-
-    def lower(self, graph: Graph) -> Lowered:
-        tosa, values = super().lower(graph)
-        tosa = avoid_vela_faults(tosa, TosaBuilder(self.spec), self._npu.is_u85, self._suspects)
-        types = tuple(value.type for value in (*graph.inputs, *graph.outputs))
-        return Lowered(_GraphWithScales(tosa.inputs, tosa.ops, tosa.outputs, types), values)
+    def _run_vela(self, tosa: bytes, flags: Sequence[str], output: str = "raw") -> VelaResult:
+        """Once for each file and flags. A failure is remembered too, since it may have taken the whole timeout."""
+        key = hashlib.sha1(tosa, usedforsecurity=False).digest(), tuple(flags), output
+        if key not in self._vela_results:
+            try:
+                self._vela_results[key] = self._vela.run(tosa, flags, output)
+            except VelaError as error:
+                self._vela_results[key] = error
+        result = self._vela_results[key]
+        if isinstance(result, VelaError):
+            raise result
+        return result
 
     def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
-        built = super().build(graph)
-        return (
-            self._with_stream(built, graph, self._vela.run(built.files["tosa"], flags))
-            if self.settings.npu_compiler
-            else built
-        )
-
-    def search(self, plain: Graph, rewritten: Graph, lowered: Lowered, sram_budget: int | None) -> Found:
+        built = self.serialize(graph)
         if not self.settings.npu_compiler:
-            return super().search(plain, rewritten, lowered, sram_budget)
-        if self._fixed_flags is not None:
-            return Found(rewritten, lowered, self.build(lowered.graph, self._fixed_flags))
-
-        def lower(graph: Graph) -> Lowered:
-            other = self.lower(graph)
-            for side in ("inputs", "outputs"):
-                for port, named in zip(getattr(other.graph, side), getattr(lowered.graph, side), strict=True):
-                    port.name = named.name
-            return other
-
-        optimize, may_set_flags = self.settings.optimize, bool(sram_budget) or not self._vela.has_memory_flags
-        search = Search(plain, self._npu, lower, self._vela.run, may_set_flags)
-        usual, is_thorough = (
-            Form("rewritten", rewritten, lowered, write_tosa(lowered.graph)),
-            bool(sram_budget) or optimize in ("sram", "cycles"),
+            return built
+        result = self._run_vela(built.files["tosa"], flags)
+        raw = result.raw
+        assert raw
+        estimate = estimate_of(result, graph, self.name, self._vela)
+        return Built(
+            files={**built.files, "ethos_u": write_payload(raw)},
+            footprint=self._footprint(raw, estimate),
+            estimate=estimate,
+            flags=flags,
+            blobs={"commands": raw.command_stream, "weights": raw.weights},
+            scratch=_scratch_with_the_ports(raw, graph),
         )
-        first, *others = search.outcomes(usual, is_thorough, for_flash=optimize == "flash")
-        outcomes = [first, *(each for each in others if each.name not in self._banned)]
-        best = best_of(outcomes, sram_budget, optimize)
-        built = self._with_stream(super().build(best.form.lowered.graph), best.form.lowered.graph, best.result)
-        details = {**built.details, "candidates": [_candidate(each, each is best) for each in outcomes]}
-        return Found(best.form.graph, best.form.lowered, replace(built, details=details))
 
-    def _with_stream(self, built: Built, graph: Graph, result: VelaResult) -> Built:
-        assert result.raw
-        raw, estimate = result.raw, estimate_of(result, graph, self.name, self._vela)
-        files = {**built.files, "ethos_u": write_payload(raw)}
-        flash = stream_bytes = len(raw.command_stream) + len(raw.weights)
-        if "tflite" in self.settings.formats:  # the same schedule again, in the other container
-            files["vela_tflite"] = _with_scales(self._vela.run(files["tosa"], result.flags, "tflite"), graph)
-            flash = len(files["vela_tflite"])
+    def _footprint(self, raw: VelaRaw, estimate: Estimate) -> Footprint:
+        flash = len(raw.command_stream) + len(raw.weights)
         peak = max(estimate.layers, key=lambda layer: layer.sram_bytes, default=None)
-        peak_layer = f"{peak.module or peak.node or peak.name} ({peak.op})" if peak else ""
-        sram_is_a_cache = raw.fast_scratch_bytes or raw.scratch_bytes > result.sram_bytes
-        external = raw.scratch_bytes if sram_is_a_cache else 0
-        sram = result.sram_bytes
-        resident = 0
+        sram_is_a_cache = raw.fast_scratch_bytes or raw.scratch_bytes > estimate.sram_bytes
+        return Footprint(
+            arena_bytes=estimate.sram_bytes,
+            flash_bytes=flash,
+            peak_layer=f"{peak.module or peak.node or peak.name} ({peak.op})" if peak else "",
+            external_bytes=raw.scratch_bytes if sram_is_a_cache else 0,
+            resident_bytes=flash if self.weights_in_sram else 0,
+        )
+
+    def as_whole_model(self, built: Built, mid: Graph, lowered: Graph) -> Built:
+        """With the same schedule again, in the container that TFLite Micro loads."""
+        if "tflite" not in self.settings.formats:
+            return built
+        result = self._run_vela(built.files["tosa"], built.flags, "tflite")
+        assert result.tflite and built.footprint
+        data = _with_scales(result.tflite, mid, lowered)
+        footprint = built.footprint._replace(flash_bytes=len(data))
         if self.weights_in_sram:
-            resident = flash
-            sram += flash - stream_bytes
-        has_every_port = len(raw.outputs) == len(graph.outputs)  # or the stream's check will find the fault
-        scratch = scratch_of(raw) if has_every_port else None
-        footprint = Footprint(sram, flash, peak_layer, external, resident, scratch)
-        return Built(files, {"estimate": estimate, "vela_flags": result.flags}, footprint)
+            arena_bytes = footprint.arena_bytes - footprint.resident_bytes + len(data)
+            footprint = footprint._replace(arena_bytes=arena_bytes, resident_bytes=len(data))
+        return replace(built.with_files({"vela_tflite": data}), footprint=footprint)
 
     def one_file(
         self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
     ) -> OneFile | None:
         if "tflite" not in self.settings.formats or not builts:
             return None
-        raws = [driver_stream(built.files, built.details["estimate"]) for built in builts]
+        raws = [driver_stream(built.files, built.estimate) for built in builts]
         spliced = splice(joined, ports, None, micro=True)
         if self._npu.family == "u65":
             check_one_order(spliced)
@@ -161,7 +157,8 @@ class EthosUTarget(TosaTarget):
             return None
         apart = [driver_stream(piece.files, piece.estimate) for piece in pieces]
         together = over_one_block(apart)
-        block, streams = together[0].weights, [raw.command_stream for raw in together]
+        block = together[0].weights
+        streams = [raw.command_stream for raw in together]
         return Pool(
             block,
             [{"commands": stream, "weights": block} for stream in streams],
@@ -174,26 +171,21 @@ class EthosUTarget(TosaTarget):
     def runner(cls, partition: Partition, files: Mapping[str, bytes], runtime: str) -> Runner:
         return stream_runner(partition, files) if runtime == "npu" else super().runner(partition, files, runtime)
 
-    @classmethod
-    def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
-        if "ethos_u" not in files:
-            return super().c_glue(name, partition, files)
-        return partition_glue(name, partition, read_payload(files["ethos_u"]))
 
-    @classmethod
-    def driver_glue(cls, name: str, partitions: Mapping[str, Partition], arena_bytes: int) -> DriverGlue:
-        return split_glue(name, partitions, arena_bytes)
-
-
-def _candidate(outcome: Outcome, is_chosen: bool) -> Candidate:
-    figures = {name: getattr(outcome.result, name) for name in ("cycles", "sram_bytes")}
-    return Candidate(name=outcome.name, chosen=is_chosen, **figures)
+def _scratch_with_the_ports(raw: VelaRaw, graph: Graph) -> Scratch | None:
+    """Offsets are matched to ports by position, so a port that Vela dropped or moved must not pass unseen."""
+    for places, values in ((raw.inputs, graph.inputs), (raw.outputs, graph.outputs)):
+        placed = [(math.prod(place.shape) * place.element_size, place.region) for place in places]
+        if placed != [(value.type.nbytes, ARENA) for value in values]:
+            return None
+    return scratch_of(raw)
 
 
-def _with_scales(result: VelaResult, graph: Graph) -> bytes:
-    assert result.tflite and isinstance(graph, _GraphWithScales)
-    ports = [Value(type, v.name) for type, v in zip(graph.port_types, (*graph.inputs, *graph.outputs), strict=True)]
+def _with_scales(tflite: bytes, mid: Graph, lowered: Graph) -> bytes:
+    """TOSA tensors have no scales, but the ports of a .tflite file need them."""
+    inputs = [Value(value.type, named.name) for value, named in zip(mid.inputs, lowered.inputs, strict=True)]
+    outputs = [Value(value.type, named.name) for value, named in zip(mid.outputs, lowered.outputs, strict=True)]
     try:
-        return with_ports(result.tflite, ports[: len(graph.inputs)], ports[len(graph.inputs) :])
+        return with_ports(tflite, inputs, outputs)
     except TosacError as error:
         raise TosacError(f"Vela's .tflite file does not fit the model: {error}. Leave out that format.") from None

@@ -32,7 +32,7 @@ class _Option(NamedTuple):
     extra_cycles: float
 
 
-Plan = tuple[Stage, ...]
+Tiling = tuple[Stage, ...]
 
 
 class TilePlanner:
@@ -66,7 +66,7 @@ class TilePlanner:
                     each for cut in _CUTS for each in self._ending(stop, *cut) if each.peak < highest
                 ]
 
-    def smallest(self, most_extra: float, only_channels: bool = False) -> Plan:
+    def smallest(self, most_extra: float, only_channels: bool = False) -> Tiling:
         """The plan with the lowest peak that adds no more than that share to the cycles."""
         peaks = sorted({0, *self._peaks, *(each.peak for options in self._options.values() for each in options)})
         allowed = most_extra * self._total_cycles
@@ -74,8 +74,8 @@ class TilePlanner:
         place = bisect.bisect_left(peaks, True, hi=len(peaks) - 1, key=lambda peak: cheapest(peak)[0] <= allowed)
         return cheapest(peaks[place] * _SLACK)[1] if peaks[place] < self._sram_to_beat else ()
 
-    def _cheapest(self, peak: float, only_channels: bool) -> tuple[float, Plan]:
-        best: list[tuple[float, Plan]] = [(0, ())]
+    def _cheapest(self, peak: float, only_channels: bool) -> tuple[float, Tiling]:
+        best: list[tuple[float, Tiling]] = [(0, ())]
         for stop, own in enumerate(self._peaks, 1):
             options = (each for each in self._options[stop] if each.stage.axis == -1 or not only_channels)
             fitting = (each for each in options if each.peak <= peak)

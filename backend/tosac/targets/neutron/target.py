@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from tosac.ir.liveness import expiring
 from tosac.ir.primitives import Kind
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.disk import temporary_folder
-from tosac.targets.base import Built, CGlue, Footprint, Lowered, OneFile, Piece, Pool
+from tosac.targets.base import Built, Footprint, Lowered, OneFile, Piece, Pool
 from tosac.targets.custom_operators import other_kinds, with_stand_ins
 from tosac.targets.neutron.limits import PARTS
 from tosac.targets.settings import Settings
@@ -18,11 +18,11 @@ from tosac.targets.tflite import MicroTarget, TfliteTarget, peak_layer
 from tosac.tflite.rows import SHORT_ROW
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.graph import DType, Graph, Value
-from tosac_schemas.manifest import Partition
 from tosac_serializer.tflite import read_tflite, write_tflite
 
 _TIMEOUT = 600
 _CONVERTER = "tosac.targets.neutron.sdk:convert_with_sdk"
+_NOT_CONVERTED = "C sources for Neutron need NXP's converter. Without it, the model would run on the CPU."
 _WITHOUT_CONVERTER = "npu_compiler=False gives the .tflite file that the converter takes"
 
 
@@ -85,13 +85,20 @@ class NeutronTarget(MicroTarget):
             return measured + fetched, "TFLite Micro's arena on the host"
         return _most_held(graph) + fetched, "the tensors that are held at once"
 
+    def as_whole_model(self, built: Built, mid: Graph, lowered: Graph) -> Built:
+        if "neutron_tflite" in built.files:
+            file = OneFile(".neutron.tflite", built.files["neutron_tflite"], lowered, ["NeutronGraph"])
+        else:
+            file = OneFile(".tflite", built.files["tflite"], lowered, other_kinds(lowered), unfinished=_NOT_CONVERTED)
+        return replace(built, file=file)
+
     def _finished(self, file: OneFile) -> OneFile:
         arena, _ = self._stand_in_arena(with_stand_ins(file.graph))
         file = replace(file, stand_in_bytes=arena)
         if not self.settings.npu_compiler:
-            return file
+            return replace(file, unfinished=_NOT_CONVERTED)
         if not has_sdk():
-            return replace(file, notes=(self._next_step(),))
+            return replace(file, unfinished=_NOT_CONVERTED, notes=(self._next_step(),))
         data = _converted(file.data, self.part, _TIMEOUT, self.settings.fetch_constants_to_sram)
         return replace(file, suffix=".neutron.tflite", data=data, operators=other_kinds(read_tflite(data)))
 
@@ -101,14 +108,9 @@ class NeutronTarget(MicroTarget):
 
     def _next_step(self) -> str:
         command = f"neutron-converter --input {{tflite}} --output neutron_{{tflite}} --target {self.part}"
-        fetching = " --fetch-constants-to-sram" * self.settings.fetch_constants_to_sram
-        return f"NXP's eiq_neutron_sdk is not installed. Next, run: {command}{fetching}"
-
-    @classmethod
-    def c_glue(cls, name: str, partition: Partition, files: Mapping[str, bytes]) -> CGlue:
-        if "neutron_tflite" not in files:
-            raise TosacError("C sources for Neutron need NXP's converter. Without it, the model would run on the CPU.")
-        return CGlue({"tflite": files["neutron_tflite"]})
+        if self.settings.fetch_constants_to_sram:
+            command += " --fetch-constants-to-sram"
+        return f"NXP's eiq_neutron_sdk is not installed. Next, run: {command}"
 
 
 def _most_held(graph: Graph) -> int:

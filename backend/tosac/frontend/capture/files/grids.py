@@ -17,7 +17,7 @@ _UNSIGNED_OFFSET = 128
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class StoredGrid:
     """real = (stored - zero_point) * scale. The arrays have one entry, or one for each index along `axis`."""
 
     scale: Array
@@ -26,7 +26,7 @@ class Grid:
     axis: int = 0
     levels: tuple[int, int] | None = None  # the least and the greatest integer, if the file's type is narrower
 
-    def is_like(self, other: Grid) -> bool:
+    def is_like(self, other: StoredGrid) -> bool:
         pairs = (self.scale, other.scale), (self.zero_point, other.zero_point)
         return self.dtype is other.dtype and all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs)
 

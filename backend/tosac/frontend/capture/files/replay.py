@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from tosac.frontend.capture.files.tape import Held, Known, Tape, TapeStep, Varying
+from tosac.frontend.capture.files.tape import Known, Tape, Taped, TapeStep, Varying
 from tosac.ir.structure import unique
 
 
@@ -20,8 +20,8 @@ from tosac.ir.structure import unique
 class Recording:
     tape: Tape
     inputs: Mapping[str, Varying | int]  # An integer is one that was fixed at its example.
-    outputs: Sequence[tuple[str, Held]]
-    states: Mapping[str, tuple[Varying, Held]] = field(default_factory=dict)  # as each enters, and as it leaves
+    outputs: Sequence[tuple[str, Taped]]
+    states: Mapping[str, tuple[Varying, Taped]] = field(default_factory=dict)  # as each enters, and as it leaves
 
 
 def identifiers(names: Iterable[str]) -> list[str]:
@@ -33,7 +33,7 @@ def identifiers(names: Iterable[str]) -> list[str]:
 
 
 class _StepModule(nn.Module):
-    def forward(self, step: TapeStep, values: dict[Held, Tensor]) -> None:
+    def forward(self, step: TapeStep, values: dict[Taped, Tensor]) -> None:
         results = step.run(lambda held: held.traced() if isinstance(held, Known) else values[held])
         values.update(zip(step.results, results, strict=True))
 
@@ -55,7 +55,7 @@ class _Replay(nn.Module):
 
         def forward(*given: Tensor) -> Any:
             entering = zip(recording.inputs.values(), given, strict=True)
-            values: dict[Held, Tensor] = {held: x for held, x in entering if isinstance(held, Varying)}
+            values: dict[Taped, Tensor] = {held: x for held, x in entering if isinstance(held, Varying)}
             values |= {first: self.get_buffer(name).clone() for name, (first, _) in states.items()}
             for node, step in zip(self.nodes, steps, strict=True):
                 node(step, values)
@@ -90,6 +90,6 @@ def _needed(recording: Recording) -> list[TapeStep]:
         if not wanted.isdisjoint(step.results):
             steps.append(step)
             wanted.update(
-                each for each in (*step.arguments.args, *step.arguments.kwargs.values()) if isinstance(each, Held)
+                each for each in (*step.arguments.args, *step.arguments.kwargs.values()) if isinstance(each, Taped)
             )
     return steps[::-1]

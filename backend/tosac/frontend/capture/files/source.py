@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from tosac.frontend.capture.files.replay import Recording, exported, identifiers
-from tosac.frontend.capture.files.tape import Held, Known, NeedsSettings, Tape, Varying
+from tosac.frontend.capture.files.tape import Known, NeedsSettings, Tape, Taped, Varying
 from tosac.frontend.capture.isolation import quiet_tracing
 from tosac.ir.arrays import dtype_name, is_array, to_tensor
-from tosac.runtime.bundle import Bundle
 from tosac.runtime.file_grids import as_reals
 from tosac_schemas.errors import TosacError, Unsupported
 from tosac_schemas.manifest import FileGrid
@@ -51,7 +50,7 @@ class ModelFile(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
+    def record(self, tape: Tape, inputs: Mapping[str, Taped]) -> Recording:
         """`Recording.inputs` is left to the caller."""
 
     @abc.abstractmethod
@@ -129,17 +128,12 @@ def _grids(file: ModelFile, examples: Mapping[str, Tensor]) -> dict[str, Any]:
     return {"byte_grids": of_bytes, "input_grids": of_reals, "output_grids": dict(file.output_grids)}
 
 
-def byte_grids_of(program: ExportedProgram) -> dict[str, FileGrid]:
-    """By name, the scale and zero point of each input that keeps a quantized file's uint8."""
-    return dict(program.graph_module.meta.get(_GRIDS, {}).get("byte_grids", {}))
+def file_grids_of(program: ExportedProgram) -> dict[str, Any]:
+    """The scales and zero points of a quantized file's inputs and outputs, as fields of the manifest's program."""
+    return dict(program.graph_module.meta.get(_GRIDS, {}))
 
 
-def with_file_grids(bundle: Bundle, program: ExportedProgram) -> Bundle:
-    grids = program.graph_module.meta.get(_GRIDS, {})
-    return bundle.with_fields(program=bundle.manifest.program.model_copy(update=grids))
-
-
-def _held(name: str, example: Tensor, fixed: set[str]) -> Held:
+def _held(name: str, example: Tensor, fixed: set[str]) -> Taped:
     is_a_setting = example.numel() == 1 and example.dtype in (torch.bool, torch.int32, torch.int64)
     return Known(example) if name in fixed else Varying(example, frozenset([name]) if is_a_setting else None)
 

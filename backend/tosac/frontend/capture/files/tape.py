@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tosac.frontend.capture.files.grids import Grid
+from tosac.frontend.capture.files.grids import StoredGrid
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array
 
@@ -32,7 +32,7 @@ class Known:
     """A constant. If the file has it in integers, `stored` has them and their grid."""
 
     example: Tensor
-    stored: tuple[Tensor, Grid] | None = None
+    stored: tuple[Tensor, StoredGrid] | None = None
     narrow_type: str = ""  # the file's own, such as int4, if `example` has a wider one
 
     @classmethod
@@ -46,7 +46,7 @@ class Known:
         return cls(torch.from_numpy(array))
 
     @classmethod
-    def dequantized(cls, integers: Tensor, grid: Grid) -> Known:
+    def dequantized(cls, integers: Tensor, grid: StoredGrid) -> Known:
         is_a_weight = integers.dtype is torch.int8 and not np.any(grid.zero_point)
         return cls(grid.to_reals(integers), (integers, grid) if is_a_weight else None)
 
@@ -61,7 +61,7 @@ class Varying:
     settings: frozenset[str] | None = None  # the single integers among the inputs, if it depends on nothing else
 
 
-Held = Known | Varying
+Taped = Known | Varying
 
 
 class NeedsSettings(Exception):
@@ -75,12 +75,12 @@ class TapeStep(NamedTuple):
     name: str
     kind: str
     function: Operator
-    arguments: inspect.BoundArguments  # with a `Held` for each tensor
+    arguments: inspect.BoundArguments  # with a `Taped` for each tensor
     results: Sequence[Varying]
 
-    def run(self, tensor_of: Callable[[Held], Tensor]) -> list[Tensor]:
+    def run(self, tensor_of: Callable[[Taped], Tensor]) -> list[Tensor]:
         def filled(argument: Any) -> Any:
-            return tensor_of(argument) if isinstance(argument, Held) else argument
+            return tensor_of(argument) if isinstance(argument, Taped) else argument
 
         args, kwargs = map(filled, self.arguments.args), {k: filled(v) for k, v in self.arguments.kwargs.items()}
         return tree_leaves(self.function(*args, **kwargs))
@@ -91,7 +91,7 @@ class Tape:
     steps: list[TapeStep] = field(default_factory=list)
     node: tuple[str, str] = ("", "")  # the name and the kind of the one that is being read
 
-    def call(self, function: Operator, *operands: Any, **attributes: Any) -> Sequence[Held]:
+    def call(self, function: Operator, *operands: Any, **attributes: Any) -> Sequence[Taped]:
         signature = _signature(function)
         try:
             bound = signature.bind(*operands, **attributes)
@@ -115,11 +115,11 @@ class Tape:
         self.steps.append(step._replace(results=results))
         return results
 
-    def one(self, function: Operator, *operands: Any, **attributes: Any) -> Held:
+    def one(self, function: Operator, *operands: Any, **attributes: Any) -> Taped:
         return self.call(function, *operands, **attributes)[0]
 
 
-def known(held: Held, what: str) -> Array:
+def known(held: Taped, what: str) -> Array:
     if isinstance(held, Known):
         return held.example.numpy()
     if held.settings:
@@ -131,7 +131,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def _as_wanted(name: str, annotation: str, given: Any) -> Any:
-    if not isinstance(given, Held) or "Tensor" in annotation:
+    if not isinstance(given, Taped) or "Tensor" in annotation:
         return given
     array = known(given, f"operand {name}")
     if annotation.startswith("Ints"):

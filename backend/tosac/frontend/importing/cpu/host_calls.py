@@ -1,4 +1,4 @@
-"""Importing a host call for the CPU, by the kind of tensors that it handles."""
+"""Importing an ATen call for the CPU, by the kind of tensors that it handles."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +18,7 @@ from tosac_schemas.graph import DType
 
 
 def import_for_cpu(outer: Builder, call: HostCall, operands: Sequence[Held]) -> Sequence[Held | None]:
+    """Builds it from mid operators, or raises `Unsupported`. None stands for a result that it cannot give."""
     builder, op = CpuBuilder(), call.function
     builder.ops, builder.producers, builder.origin = outer.ops, outer.producers, outer.origin
     builder.long = DType.INT64 if call.integers.computes_wide else DType.INT32

@@ -22,7 +22,7 @@ _MOST_CELLS = 81
 
 
 def needs_indices(node: Node) -> bool:
-    """A call that stands alone, as a host operator does, has no readers to tell."""
+    """A call that stands alone, as a CPU operator does, has no readers to tell."""
     has_them = isinstance(node.meta["val"], list | tuple)
     return has_them and (not node.users or any(user.args[1:] == (1,) and user.users for user in node.users))
 

@@ -46,7 +46,7 @@ def _fake_quantize(x: Expr, scale: Any, zero_point: Any, low: int, high: int) ->
     assert isinstance(quant.scale, float)
     require(
         high - low < 256 or (quant.zero_point == 0 and max(-low, high + 1) <= 2**15),
-        f"a grid from {low} to {high} with zero point {quant.zero_point}",
+        f"levels from {low} to {high} with zero point {quant.zero_point}",
         "use 8 bits, or 16 with zero point 0",
     )
     storage = DType.INT8 if high - low < 256 else DType.INT16

@@ -15,7 +15,7 @@ from tosac.frontend.capture.files.onnx.types import dtype_of
 from tosac.frontend.capture.files.onnx.walk import OWN_DOMAINS, OnnxWalk
 from tosac.frontend.capture.files.replay import Recording
 from tosac.frontend.capture.files.source import FileInput, ModelFile, RunFile, reading
-from tosac.frontend.capture.files.tape import Held, Tape
+from tosac.frontend.capture.files.tape import Tape, Taped
 from tosac.frontend.capture.limits import check_model_bytes
 from tosac.runtime.litert import RuntimeMissing
 from tosac_schemas.errors import TosacError, require
@@ -73,7 +73,7 @@ class File(ModelFile):
     def inputs(self) -> Sequence[FileInput]:
         return self._inputs
 
-    def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
+    def record(self, tape: Tape, inputs: Mapping[str, Taped]) -> Recording:
         results = OnnxWalk(tape, self._opset).graph(self._graph, inputs)
         return Recording(tape, {}, list(zip((each.name for each in self._graph.output), results, strict=True)))
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from tosac.frontend.capture.files import resampling
 from tosac.frontend.capture.files.source import check_size
-from tosac.frontend.capture.files.tape import Held, Known, Tape, known
+from tosac.frontend.capture.files.tape import Known, Tape, Taped, known
 from tosac_schemas.errors import Unsupported, require
 from tosac_schemas.graph import Array
 
 
-def resize(tape: Tape, operands: Sequence[Held | None], attributes: Mapping[str, Any], opset: int) -> Held:
+def resize(tape: Tape, operands: Sequence[Taped | None], attributes: Mapping[str, Any], opset: int) -> Taped:
     x, *others = operands
     assert x is not None
     is_old = opset < 11

@@ -14,12 +14,12 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor
 
-from tosac.frontend.capture.files.grids import Grid
+from tosac.frontend.capture.files.grids import StoredGrid
 from tosac.frontend.capture.files.onnx import OPERATORS, arithmetic, layers, recurrent, shapes  # noqa: F401 (they register)
 from tosac.frontend.capture.files.onnx.resize import resize
 from tosac.frontend.capture.files.onnx.types import dtype_of
 from tosac.frontend.capture.files.source import check_size, reading
-from tosac.frontend.capture.files.tape import NARROW_INTEGERS, Held, Known, Tape, Varying, known
+from tosac.frontend.capture.files.tape import NARROW_INTEGERS, Known, Tape, Taped, Varying, known
 from tosac_schemas.errors import Unsupported, require
 
 OWN_DOMAINS = ("", "ai.onnx")
@@ -30,13 +30,13 @@ _IN_INTEGERS = "use the float file, or quantize it statically in the QDQ form"
 class OnGrid(NamedTuple):
     """The result of a QuantizeLinear, as the reals that it stands for. Nearly always a DequantizeLinear follows."""
 
-    reals: Held
-    grid: Grid
+    reals: Taped
+    grid: StoredGrid
 
 
-OnnxValue = Held | OnGrid
+OnnxValue = Taped | OnGrid
 Scope = ChainMap[str, OnnxValue]
-Operands = Sequence[Held | None]
+Operands = Sequence[Taped | None]
 
 
 def constant_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Known:
@@ -51,7 +51,7 @@ def constant_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Known:
     return Known.of(dense)
 
 
-def _name_of_levels(grid: Grid) -> str:
+def _name_of_levels(grid: StoredGrid) -> str:
     return next((name for name, levels in NARROW_INTEGERS.items() if levels == grid.levels), "")
 
 
@@ -89,7 +89,7 @@ class OnnxWalk:
     def __init__(self, tape: Tape, opset: int) -> None:
         self._tape, self._opset = tape, opset
 
-    def graph(self, graph: onnx.GraphProto, inputs: Mapping[str, OnnxValue], outer: Scope | None = None) -> list[Held]:
+    def graph(self, graph: onnx.GraphProto, inputs: Mapping[str, OnnxValue], outer: Scope | None = None) -> list[Taped]:
         scope: Scope = outer.new_child() if outer else ChainMap()
         for tensor in (*graph.initializer, *graph.sparse_initializer):
             name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
@@ -107,7 +107,7 @@ class OnnxWalk:
                 outputs.append(self._held(scope[output.name]))
         return outputs
 
-    def _held(self, value: OnnxValue) -> Held:
+    def _held(self, value: OnnxValue) -> Taped:
         return self._tape.one(value.grid.quantize, value.reals) if isinstance(value, OnGrid) else value
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> Sequence[OnnxValue]:
@@ -125,7 +125,7 @@ class OnnxWalk:
             require(not _narrow_type(values[1]), f"tosac has no tensors of the type {_narrow_type(values[1])}")
         operands = [None if value is None else self._held(value) for value in values]
         if kind in ("If", "Loop", "Scan"):
-            results: Sequence[Held] = getattr(self, f"_{kind.lower()}")(operands, attributes, scope)
+            results: Sequence[Taped] = getattr(self, f"_{kind.lower()}")(operands, attributes, scope)
             return results
         if special := self._special(kind, operands, attributes):
             return [special]
@@ -140,7 +140,7 @@ class OnnxWalk:
             results[0].narrow_type = _narrow_type(values[0])
         return results
 
-    def _special(self, kind: str, operands: Operands, attributes: Mapping[str, Any]) -> Held | None:
+    def _special(self, kind: str, operands: Operands, attributes: Mapping[str, Any]) -> Taped | None:
         """Those that go by an operand's type, or by whether it is a constant."""
         match kind, operands:
             case "Constant", []:
@@ -182,14 +182,14 @@ class OnnxWalk:
                 dtype = offset.example.dtype
             else:
                 dtype = dtype_of(number)
-            grid = Grid(scales, zero_points, dtype, attributes.get("axis", 1), NARROW_INTEGERS.get(narrow))
+            grid = StoredGrid(scales, zero_points, dtype, attributes.get("axis", 1), NARROW_INTEGERS.get(narrow))
             reals = self._held(x)
             if isinstance(reals, Known):
                 return Known(grid.to_integers(reals.example), narrow_type=_name_of_levels(grid))
             return OnGrid(self._tape.one(grid.snap, reals), grid)
         dtype = x.grid.dtype if isinstance(x, OnGrid) else x.example.dtype
         require(not dtype.is_floating_point, "it dequantizes floats")
-        grid = Grid(scales, zero_points, dtype, attributes.get("axis", 1))
+        grid = StoredGrid(scales, zero_points, dtype, attributes.get("axis", 1))
         if isinstance(x, Known):
             reals = Known.dequantized(x.example, grid)
         else:
@@ -201,15 +201,15 @@ class OnnxWalk:
         wanted = self._held(scale).example.dtype
         return reals if wanted is torch.float32 else self._tape.one(_cast_like, reals, wanted)
 
-    def _body(self, graph: onnx.GraphProto, inputs: Sequence[Held], scope: Scope) -> list[Held]:
+    def _body(self, graph: onnx.GraphProto, inputs: Sequence[Taped], scope: Scope) -> list[Taped]:
         return self.graph(graph, dict(zip((each.name for each in graph.input), inputs, strict=True)), scope)
 
-    def _if(self, operands: Sequence[Held], attributes: Mapping[str, Any], scope: Scope) -> list[Held]:
+    def _if(self, operands: Sequence[Taped], attributes: Mapping[str, Any], scope: Scope) -> list[Taped]:
         return self._body(attributes["then_branch" if known(operands[0], "condition") else "else_branch"], (), scope)
 
-    def _loop(self, operands: Sequence[Held], attributes: Mapping[str, Any], scope: Scope) -> list[Held]:
+    def _loop(self, operands: Sequence[Taped], attributes: Mapping[str, Any], scope: Scope) -> list[Taped]:
         count, condition, *carried = (*operands, None)[: max(len(operands), 2)]
-        condition, collected = condition or Known.of(True), list[list[Held]]()
+        condition, collected = condition or Known.of(True), list[list[Taped]]()
         for turn in range(int(known(count, "number of turns").item())) if count else itertools.count():
             if not known(condition, "condition"):
                 break
@@ -221,14 +221,14 @@ class OnnxWalk:
         stacks = (self._tape.one(_stacked, 0, *each) for each in zip(*collected, strict=True))
         return [*filter(None, carried), *stacks]
 
-    def _scan(self, operands: Sequence[Held], attributes: Mapping[str, Any], scope: Scope) -> list[Held]:
+    def _scan(self, operands: Sequence[Taped], attributes: Mapping[str, Any], scope: Scope) -> list[Taped]:
         require(self._opset > 8, "it is the Scan of opset 8")
         count = len(operands) - attributes["num_scan_inputs"]
 
         def each(name: str) -> Any:
             return itertools.chain(attributes.get(f"scan_{name}", ()), itertools.repeat(0))
 
-        carried, collected = list(operands[:count]), list[list[Held]]()
+        carried, collected = list(operands[:count]), list[list[Taped]]()
         scanned = list(zip(operands[count:], each("input_axes"), each("input_directions"), strict=False))
         for turn in range(scanned[0][0].example.shape[scanned[0][1]]):
             items = (self._tape.one(_picked, x, axis, ~turn if backward else turn) for x, axis, backward in scanned)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tosac.frontend.capture.files.replay import Recording
 from tosac.frontend.capture.files.source import FileInput, ModelFile, RunFile, reading
-from tosac.frontend.capture.files.tape import Held, Tape
+from tosac.frontend.capture.files.tape import Tape, Taped
 from tosac.frontend.capture.files.tflite.tensors import dtype_of, grid_of, shape_of
 from tosac.frontend.capture.files.tflite.walk import TfliteWalk, indices, name_of
 from tosac.ir.arrays import dtype_name
@@ -64,8 +64,8 @@ class File(ModelFile):
         """If a quantized input is given as reals, the outputs are reals too."""
         return any(each.grid and x.is_floating_point() for each, x in zip(self._inputs, examples, strict=True))
 
-    def record(self, tape: Tape, inputs: Mapping[str, Held]) -> Recording:
-        reals, outputs, walk = list[Held](), list[tuple[str, Held]](), TfliteWalk(tape, self._model, self._data)
+    def record(self, tape: Tape, inputs: Mapping[str, Taped]) -> Recording:
+        reals, outputs, walk = list[Taped](), list[tuple[str, Taped]](), TfliteWalk(tape, self._model, self._data)
         for name, tensor in self._entering.items():
             with reading(tape, name, "input"):
                 x, grid = inputs[name], grid_of(tensor)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as schema
 
-from tosac.frontend.capture.files.grids import Grid
-from tosac.frontend.capture.files.tape import Held, Known, Tape, known
+from tosac.frontend.capture.files.grids import StoredGrid
+from tosac.frontend.capture.files.tape import Known, Tape, Taped, known
 from tosac.frontend.capture.files.tflite.tensors import grid_of
 from tosac_schemas.errors import require
 
@@ -24,7 +24,7 @@ _COPIED |= dict.fromkeys(("MAXIMUM", "MINIMUM", "DYNAMIC_UPDATE_SLICE"), (0, 1))
 _COPIED |= {"PADV2": (0, 2), "SELECT": (1, 2), "SELECT_V2": (1, 2), "ONE_HOT": (2, 3)}
 _ON_STORED_INTEGERS = ("CAST", "NEG", "SIGN", "ZEROS_LIKE", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT")
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
-_COMPARED_ON = Grid(np.array([1 / 256]), np.array([0]), torch.int16)  # Finer steps of 8 bits are rounded to these.
+_COMPARED_ON = StoredGrid(np.array([1 / 256]), np.array([0]), torch.int16)  # Finer 8-bit steps are rounded to these.
 # The places of the input, the weights and the bias.
 _LAYERS = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)) | {"TRANSPOSE_CONV": (2, 1, 3)}
 
@@ -51,7 +51,7 @@ def as_the_kernel_reads(tape: Tape, kind: str, operands: Sequence[Any], tensors:
     return operands
 
 
-def held_as(tape: Tape, y: Held, grid: Grid | None) -> Held:
+def held_as(tape: Tape, y: Taped, grid: StoredGrid | None) -> Taped:
     """A result as the reals that its tensor can hold. If it is in integers, they are the stored ones."""
     if grid is None:
         return y
@@ -70,11 +70,11 @@ def check_same_scales(given: Sequence[Any], taken: Sequence[Any]) -> None:
     require(is_same, "it hands on integers to a tensor with another scale or zero point", "put a QUANTIZE between them")
 
 
-def _are_alike(a: Grid | None, b: Grid | None) -> bool:
+def _are_alike(a: StoredGrid | None, b: StoredGrid | None) -> bool:
     return a is b or (a is not None and b is not None and a.is_like(b))
 
 
-def _check_form(kind: str, grids: Sequence[Grid | None], result: Any) -> None:
+def _check_form(kind: str, grids: Sequence[StoredGrid | None], result: Any) -> None:
     if result is None:
         return
     leaving = grid_of(result)
@@ -87,13 +87,13 @@ def _check_form(kind: str, grids: Sequence[Grid | None], result: Any) -> None:
         require(grids[1] is not None and grids[1].dtype is torch.int8, "its kernel for int16 takes int8 slopes")
 
 
-def _as_compared(tape: Tape, x: Held, grid: Grid | None) -> Held:
+def _as_compared(tape: Tape, x: Taped, grid: StoredGrid | None) -> Taped:
     if grid is None or grid.scale.max() >= _COMPARED_ON.scale.item():
         return x
     return held_as(tape, x, _COMPARED_ON)
 
 
-def _stored(tape: Tape, x: Held, grid: Grid | None) -> Held:
+def _stored(tape: Tape, x: Taped, grid: StoredGrid | None) -> Taped:
     if grid is None:
         return x
     if isinstance(x, Known):
@@ -101,7 +101,7 @@ def _stored(tape: Tape, x: Held, grid: Grid | None) -> Held:
     return tape.one(grid.quantize, x)
 
 
-def _reals(tape: Tape, integers: Held, grid: Grid | None) -> Held:
+def _reals(tape: Tape, integers: Taped, grid: StoredGrid | None) -> Taped:
     if grid is None:
         return integers
     if isinstance(integers, Known):
@@ -109,7 +109,7 @@ def _reals(tape: Tape, integers: Held, grid: Grid | None) -> Held:
     return tape.one(grid.dequantize, integers)
 
 
-def _relabelled(tape: Tape, x: Held, own: Grid | None, wanted: Grid | None) -> Held:
+def _relabelled(tape: Tape, x: Taped, own: StoredGrid | None, wanted: StoredGrid | None) -> Taped:
     if _are_alike(own, wanted):
         return x
     integers = _stored(tape, x, own)
@@ -118,7 +118,7 @@ def _relabelled(tape: Tape, x: Held, own: Grid | None, wanted: Grid | None) -> H
     return _reals(tape, integers, wanted)
 
 
-def _read_layer(kind: str, operands: list[Any], grids: Sequence[Grid | None], result: Any) -> None:
+def _read_layer(kind: str, operands: list[Any], grids: Sequence[StoredGrid | None], result: Any) -> None:
     first, second, third = _LAYERS[kind]
     entering, weights = grids[first], grids[second]
     if weights is None:

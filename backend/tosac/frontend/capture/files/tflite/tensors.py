@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as schema
 
-from tosac.frontend.capture.files.grids import Grid
+from tosac.frontend.capture.files.grids import StoredGrid
 from tosac.frontend.capture.files.source import check_size
 from tosac.frontend.capture.files.tape import Known
 from tosac_schemas.errors import require
@@ -39,7 +39,7 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
     return tuple(map(int, () if tensor.shape is None else tensor.shape))
 
 
-def grid_of(tensor: Any) -> Grid | None:
+def grid_of(tensor: Any) -> StoredGrid | None:
     quantization = None if tensor.type == schema.TensorType.RESOURCE else tensor.quantization
     if (
         quantization is None
@@ -56,7 +56,7 @@ def grid_of(tensor: Any) -> Grid | None:
     )  # Some converters give a bias its weights' axis.
     if dtype not in (torch.int8, torch.uint8, torch.int16):  # Kernels take wider integers for plain ones.
         return None
-    return Grid(scale, zero_point, dtype, axis)
+    return StoredGrid(scale, zero_point, dtype, axis)
 
 
 def constant_of(tensor: Any, data: bytes) -> Known:

@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tosac.frontend.capture.files import resampling
 from tosac.frontend.capture.files.source import reading
-from tosac.frontend.capture.files.tape import Held, Known, Tape, Varying, known
+from tosac.frontend.capture.files.tape import Known, Tape, Taped, Varying, known
 from tosac.frontend.capture.files.tflite import OPERATORS, layers, shapes  # noqa: F401 (they register)
 from tosac.frontend.capture.files.tflite.scales import as_the_kernel_reads, check_same_scales, held_as
 from tosac.frontend.capture.files.tflite.tensors import constant_of, dtype_of, grid_of, names_of, shape_of
@@ -39,16 +39,16 @@ class TfliteWalk:
     def __init__(self, tape: Tape, model: Any, data: bytes) -> None:
         self._tape, self._model, self._data, self._depth = tape, model, data, 0
         self._is_initializing = False
-        self._handles: dict[Held, str] = {}
+        self._handles: dict[Taped, str] = {}
         self._variable_tensors: dict[str, Any] = {}
-        self.states: dict[str, tuple[Varying, Held]] = {}
+        self.states: dict[str, tuple[Varying, Taped]] = {}
 
-    def subgraph(self, number: int, inputs: Sequence[Held]) -> list[Held]:
+    def subgraph(self, number: int, inputs: Sequence[Taped]) -> list[Taped]:
         graph = self._model.subgraphs[number]
         require(self._depth < _DEEPEST, "its subgraphs call each other without end")
         values, self._depth = dict(zip(indices(graph.inputs), inputs, strict=True)), self._depth + 1
 
-        def value(index: int) -> Held:
+        def value(index: int) -> Taped:
             tensor = graph.tensors[index]
             if tensor.isVariable:
                 zeros = torch.zeros(shape_of(tensor), dtype=torch.float32 if grid_of(tensor) else dtype_of(tensor.type))
@@ -87,7 +87,7 @@ class TfliteWalk:
         )
         return b"" if buffer.data is None else bytes(buffer.data)
 
-    def _state(self, name: str, initial: torch.Tensor) -> Held:
+    def _state(self, name: str, initial: torch.Tensor) -> Taped:
         if name not in self.states:
             self.states[name] = (first := Varying(initial)), first
         return self.states[name][1]
@@ -110,7 +110,7 @@ class TfliteWalk:
         if kind == "WHILE":
             check_same_scales(taken, given)
 
-    def _activated(self, kind: str, op: Any, results: Sequence[Held], taken: Sequence[Any]) -> Sequence[Held]:
+    def _activated(self, kind: str, op: Any, results: Sequence[Taped], taken: Sequence[Any]) -> Sequence[Taped]:
         """Kernels skip a fused activation that is no clamp, but for that of float inputs and integer weights."""
         activation = _ACTIVATIONS[getattr(op.builtinOptions, "fusedActivationFunction", 0)]
         if activation == "NONE" or kind == _LSTM:
@@ -126,7 +126,7 @@ class TfliteWalk:
         name = _BUILTINS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "unknown")
         return str(code.customCode.decode(errors="replace")) if name == "CUSTOM" and code.customCode else name
 
-    def _operator(self, kind: str, op: Any, operands: Sequence[Any], result: Any) -> Sequence[Held]:
+    def _operator(self, kind: str, op: Any, operands: Sequence[Any], result: Any) -> Sequence[Taped]:
         options = (
             op.builtinOptions or op.builtinOptions2 or (None if op.customOptions is None else bytes(op.customOptions))
         )
@@ -140,7 +140,7 @@ class TfliteWalk:
         context = {name: given for name, given in (("o", options), ("result", result)) if name in wanted}
         return self._tape.call(OPERATORS[kind], *operands, **context)
 
-    def _special(self, kind: str, options: Any, operands: Sequence[Any], result: Any) -> Sequence[Held] | None:
+    def _special(self, kind: str, options: Any, operands: Sequence[Any], result: Any) -> Sequence[Taped] | None:
         match kind:
             case "QUANTIZE" | "DEQUANTIZE" | "DENSIFY":
                 is_half = operands[0].example.dtype is torch.float16 and result.type == schema.TensorType.FLOAT32
@@ -168,14 +168,14 @@ class TfliteWalk:
                 return self._variable(kind, options, operands, result)
         return None
 
-    def _while(self, options: Any, carried: Sequence[Held]) -> Sequence[Held]:
+    def _while(self, options: Any, carried: Sequence[Taped]) -> Sequence[Taped]:
         for _ in range(_MOST_TURNS):
             if not known(self.subgraph(options.condSubgraphIndex, carried)[0], "condition"):
                 return carried
             carried = self.subgraph(options.bodySubgraphIndex, carried)
         raise Unsupported(f"it takes over {_MOST_TURNS} turns")
 
-    def _variable(self, kind: str, options: Any, operands: Sequence[Held], result: Any) -> Sequence[Held]:
+    def _variable(self, kind: str, options: Any, operands: Sequence[Taped], result: Any) -> Sequence[Taped]:
         if kind == "VAR_HANDLE":
             handle = Known.of(np.int32(0))
             self._handles[handle] = ((options.container or b"") + (options.sharedName or b"")).decode(errors="replace")

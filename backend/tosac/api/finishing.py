@@ -1,0 +1,75 @@
+"""From the driver's outcome to what the user gets: formats, the self-check, the record and the warnings."""
+
+import contextlib
+import itertools
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+from tosac.api.compiled import Compiled
+from tosac.api.compiled_methods import CompiledMethods
+from tosac.api.intake import Intake
+from tosac.api.writers import Package, write_formats
+from tosac.compiler.driver import Outcome
+from tosac.compiler.merging import merged
+from tosac.compiler.options import Options
+from tosac.compiler.record import recorded_fields
+from tosac.runtime.bundle import Bundle
+from tosac.verify.blueprint import Blueprint
+from tosac.verify.selfcheck import self_check
+from tosac.verify.split import check_cpu_operators
+from tosac_schemas.errors import TosacWarning, in_method
+
+
+def finish(outcome: Outcome, intake: Intake, options: Options) -> Compiled | CompiledMethods:
+    build = outcome.build
+    originals = intake.originals
+    blueprints = {name: Blueprint.of(method, originals.each[name]) for name, method in build.methods.items()}
+    package = Package(build, options, {name: _described(name, outcome, intake) for name in build.methods})
+    write_formats(package)
+    if options.check:
+        _check_what_the_cpu_ships(package)
+        package.bundles = self_check(build, options, package.bundles, blueprints, originals.start)
+
+    has_named_methods = "" not in build.methods
+    bundle = merged(package.bundles, build) if has_named_methods else package.bundles[""]
+    bundle = bundle.with_files(package.common_files).with_notes(*outcome.account.notes, *outcome.notes)
+    bundle = bundle.with_warnings(*outcome.warnings)
+    hashes = {"models": intake.model_hashes, "data": build.analysis.data_hash}
+    bundle = bundle.with_fields(**recorded_fields(outcome.choices, outcome.account, options, hashes)).sealed()
+    for concern in bundle.manifest.warnings:
+        warn(concern)
+    if has_named_methods:
+        return CompiledMethods(bundle, blueprints=blueprints, originals=originals)
+    return Compiled(bundle, blueprint=blueprints[""])
+
+
+def _described(method: str, outcome: Outcome, intake: Intake) -> Bundle:
+    """A method's bundle, with the schedules that were tried, and with how its inputs are prepared."""
+    bundle = outcome.build.methods[method].bundle
+    if candidates := outcome.account.candidates.get(method):
+        pairs = zip(bundle.manifest.partitions, candidates, strict=True)
+        partitions = (partition.model_copy(update={"candidates": tuple(tried)}) for partition, tried in pairs)
+        bundle = bundle.with_fields(partitions=tuple(partitions))
+    if method in intake.readings:
+        bundle = intake.readings[method].noted_in(bundle)
+    program = bundle.manifest.program.model_copy(update=intake.originals.each[method].file_grids)
+    return bundle.with_fields(program=program)
+
+
+def _check_what_the_cpu_ships(package: Package) -> None:
+    for name, device in package.build.program.runnable.items():
+        sample = package.build.analysis.methods[name].sample
+        if device.joined and sample is not None and (package.is_for_firmware or device.file):
+            with in_method(name):
+                check_cpu_operators(package.bundles[name], device.joined, sample, with_builtins=bool(device.file))
+
+
+def warn(concern: str) -> None:
+    """At the first frame outside tosac."""
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    package = Path(__file__).parents[1]
+    wrapper = Path(contextlib.__file__)
+    ours = itertools.takewhile(lambda file: package in file.parents or file == wrapper, files)
+    warnings.warn(concern, TosacWarning, stacklevel=1 + len(list(ours)))

@@ -1,0 +1,118 @@
+"""From the models and the data that a user passes to a workload."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tosac.compiler.options import Options
+from tosac.compiler.workload import Workload
+from tosac.data.reading import Reading
+from tosac.data.replay import recorded
+from tosac.data.samples import count_samples, iter_samples
+from tosac.frontend.capture.limits import check_float_constants
+from tosac.frontend.capture.methods import Originals
+from tosac.frontend.importing.methods import import_methods
+from tosac.ir.model import Model, Sample
+from tosac.ir.signature import InputSignature
+from tosac.targets.base import Target
+from tosac_schemas.errors import TosacError, did_you_mean, in_method
+
+
+class GivenMethod(NamedTuple):
+    """One entry point, as the user passed it."""
+
+    model: Any
+    example_inputs: Any
+    example_kwargs: Mapping[str, Any] | None
+    calibration: Any
+
+
+@dataclass(frozen=True)
+class Intake:
+    workload: Workload
+    originals: Originals
+    readings: Mapping[str, Reading] = field(default_factory=dict)  # by method, what its data files have shown
+
+    @functools.cached_property
+    def model_hashes(self) -> dict[str, str]:
+        return {name: original.hash() for name, original in self.originals.each.items()}
+
+
+@contextlib.contextmanager
+def take_in(entries: Mapping[str, GivenMethod], targets: Sequence[Target], options: Options) -> Iterator[Intake]:
+    """Inside the block, the calibration data can be read more than once."""
+    _check_entries(entries, options)
+    data = {name: entry.calibration for name, entry in entries.items() if entry.calibration is not None}
+    given = {name: (entry.model, entry.example_inputs, entry.example_kwargs) for name, entry in entries.items()}
+    originals = Originals.of(given, options.pixel_input, options.mean, options.std)
+    for name, original in originals.each.items():
+        if not data:
+            with in_method(name):
+                check_float_constants(original.program)
+    models = import_methods(originals)
+
+    readings = {}
+    for name, model in models.items():
+        with in_method(name):
+            _check_calibration(model, targets, options, has_data=bool(data))
+        readings[name] = Reading.for_calibration(model, options)
+        readings[name].byte_grids = originals.each[name].file_grids.get("byte_grids", {})
+    with contextlib.ExitStack() as stack:
+        samples: dict[str, Iterable[Sample]] = {}
+        for name, own in data.items():
+            samples[name] = _Samples(own, models[name].signature, options, readings[name])
+            if isinstance(own, Iterator):
+                samples[name] = stack.enter_context(recorded(samples[name]))
+        yield Intake(Workload.of(models, samples), originals, readings)
+
+
+def _check_entries(entries: Mapping[str, GivenMethod], options: Options) -> None:
+    for entry in entries.values():
+        if not isinstance(entry.example_kwargs, Mapping | None):
+            raise TosacError(f"example_kwargs= takes a dict, not a {type(entry.example_kwargs).__name__}.")
+    having = [name for name, entry in entries.items() if entry.calibration is not None]
+    lacking = [name for name in entries if name not in having]
+    if having and lacking:
+        raise TosacError(f"{lacking[0]} has no calibration data, and {having[0]} has. Give some for each method.")
+    if options.has_a_goal and not having:
+        goal = "min_sqnr_db" if options.metric is None else "metric"
+        raise TosacError(f"{goal} chooses precisions by measuring, so it needs calibration= (--calibration).")
+    if not isinstance(options.metric, Mapping):
+        return
+    if "" in entries or not options.metric:
+        raise TosacError("metric= takes a name or a function, or for compile_methods a dict of those by method.")
+    for name in options.metric:
+        if name not in entries:
+            raise TosacError(f"metric= names {name!r}, which is no method." + did_you_mean(name, entries))
+
+
+def _check_calibration(model: Model, targets: Sequence[Target], options: Options, has_data: bool) -> None:
+    in_integers = any(setting != "float" for setting in options.overrides.values())
+    names_a_precision = (options.activations, options.weights) != ("int8", "int8") or in_integers
+    for target in targets:
+        if has_data and not target.activation_types:
+            raise TosacError(f"{target.name} computes in float. Leave out calibration=, or choose an integer target.")
+        needs_data = model.has_floats and not model.is_quantized and (names_a_precision or not target.computes_floats)
+        if needs_data and not has_data:
+            raise TosacError(
+                f"To compile a float model to integers for {target.name}, pass calibration= (--calibration) "
+                "with a few real inputs, or quantize the model with PT2E first."
+            )
+
+
+@dataclass(frozen=True)
+class _Samples:
+    data: Any
+    signature: InputSignature
+    options: Options
+    reading: Reading
+
+    def __iter__(self) -> Iterator[Sample]:
+        progress = self.options.progress
+        total = count_samples(self.data, self.signature, self.reading) if progress else None
+        for done, sample in enumerate(iter_samples(self.data, self.signature, self.reading), 1):
+            yield sample
+            if progress:
+                progress(done, total)

@@ -1,0 +1,132 @@
+"""The formats that `formats=` asks for. Each is one function in `WRITERS`, which adds its files to a package."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from tosac.compiler.build import Build
+from tosac.compiler.device import DeviceMethod, NoDeviceForm
+from tosac.compiler.options import Options
+from tosac.firmware.camera import camera_notes
+from tosac.firmware.functions import warnings_of_externs
+from tosac.firmware.names import c_name
+from tosac.firmware.rendering import as_files
+from tosac.firmware.resolver import resolver_header
+from tosac.firmware.sources import c_sources
+from tosac.runtime.bundle import Bundle
+from tosac.targets.custom_operators import custom_codes
+from tosac.targets.vgf import vgf_of
+from tosac_schemas.errors import TosacError, in_method, naming_method
+from tosac_serializer.mlir import write_mlir
+
+
+@dataclass
+class Package:
+    """A build on its way to a bundle."""
+
+    build: Build
+    options: Options
+    bundles: dict[str, Bundle]  # by method
+    common_files: dict[str, bytes] = field(default_factory=dict)  # that belong to no one method
+
+    @property
+    def is_for_firmware(self) -> bool:
+        return "c" in self.options.formats or "tflite" in self.options.formats
+
+
+def write_formats(package: Package) -> None:
+    """If nothing is delegated, only the C sources have anything to hold."""
+    formats = package.options.formats
+    if not any(bundle.manifest.partitions for bundle in package.bundles.values()):
+        if "c" not in formats:
+            return
+        formats = ("c",)
+    for name, device in package.build.program.methods.items():
+        if isinstance(device, NoDeviceForm) and not set(formats).isdisjoint(device.refused_formats):
+            raise naming_method(name, TosacError(device.message))
+        if isinstance(device, DeviceMethod) and device.joined:
+            package.bundles[name] = _as_split(package, name, device)
+    for wanted in dict.fromkeys(formats):
+        WRITERS[wanted](package)
+
+
+def _as_split(package: Package, method: str, device: DeviceMethod) -> Bundle:
+    """With its one .tflite file, which some targets make without being asked, and with warnings of its externs."""
+    bundle = package.bundles[method]
+    name = c_name(package.options.name, method)
+    if package.is_for_firmware:
+        bundle = bundle.with_warnings(*warnings_of_externs(name, device))
+    file = device.file
+    if file is None:
+        return bundle
+    path = name + file.suffix
+    resolver = f"{name}_resolver.h"
+    if customs := custom_codes(file.graph):
+        places = dict.fromkeys(f"{op.origin.node} ({op.origin.source})" for op in customs)
+        lacking = f"TFLite Micro has no builtin for {', '.join(places)}."
+        if device.is_interpreted and "c" not in package.options.formats:
+            return bundle.with_notes(
+                f"{lacking} The format c gives one file for the whole model, with kernels for those."
+            )
+        bundle = bundle.with_notes(f"{lacking} {path} needs the kernels that {resolver} registers for those.")
+    package.common_files |= as_files({resolver: resolver_header(name, device)}, bundle.manifest.target)
+    notes = [note.format(tflite=path) for note in file.notes]
+    return bundle.with_files({path: file.data}).with_notes(*notes, f"{path} holds the whole model.")
+
+
+def _write_c(package: Package) -> None:
+    for name, device in package.build.program.runnable.items():
+        if device.is_interpreted and device.file and device.file.unfinished:
+            raise naming_method(name, TosacError(device.file.unfinished))
+    sources = c_sources(package.options.name, package.build, package.bundles)
+    package.common_files |= sources.files
+    for name, bundle in package.bundles.items():
+        package.bundles[name] = bundle.with_notes(*camera_notes(bundle.manifest.program), *sources.notes[name])
+
+
+def _check_tflite(package: Package) -> None:
+    """The target has made the file, if it has this format."""
+    devices = package.build.program.runnable.values()
+    partitions = (partition for bundle in package.bundles.values() for partition in bundle.manifest.partitions)
+    kinds = {kind for partition in partitions for kind in partition.files}
+    if not any(device.file for device in devices) and not any(kind.endswith("tflite") for kind in kinds):
+        raise _no_such_format(package, "tflite")
+
+
+def _write_pte(package: Package) -> None:
+    from tosac.executorch.pte import build_pte
+
+    name = c_name(package.options.name, "")
+    package.common_files[f"{name}.pte"] = build_pte(package.bundles, package.options.pte_ports)
+
+
+def _write_mlir(package: Package) -> None:
+    for name, bundle in _tosa_bundles(package, "mlir"):
+        graphs = (partition.lowered.graph for partition in package.build.methods[name].lowered.partitions)
+        package.bundles[name] = bundle.with_partition_files("mlir", [write_mlir(graph).encode() for graph in graphs])
+
+
+def _write_vgf(package: Package) -> None:
+    for name, bundle in _tosa_bundles(package, "vgf"):
+        sources = (partition.files["tosa"] for partition in bundle.manifest.partitions)
+        with in_method(name):
+            converted = [vgf_of(bundle.files[source], source) for source in sources]
+        package.bundles[name] = bundle.with_partition_files("vgf", converted)
+
+
+def _tosa_bundles(package: Package, wanted: str) -> Iterator[tuple[str, Bundle]]:
+    if package.build.target.dialect.kind != "tosa":
+        raise _no_such_format(package, wanted)
+    return iter(package.bundles.items())
+
+
+def _no_such_format(package: Package, wanted: str) -> TosacError:
+    return TosacError(f"{package.build.target.name} has no {wanted} format. Leave it out, or change the target.")
+
+
+WRITERS: dict[str, Callable[[Package], None]] = {
+    "c": _write_c,
+    "tflite": _check_tflite,
+    "pte": _write_pte,
+    "mlir": _write_mlir,
+    "vgf": _write_vgf,
+}

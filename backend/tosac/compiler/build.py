@@ -1,0 +1,66 @@
+"""One target's result for one set of choices."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tosac.compiler.analysis import Analysis
+from tosac.compiler.choices import Choices
+from tosac.compiler.device import DeviceProgram
+from tosac.compiler.lowering import LoweredMethod
+from tosac.runtime.bundle import Bundle
+from tosac.runtime.executor import Executor, Runner, States
+from tosac.runtime.report import Report
+from tosac.targets.base import Scores, Target, runners
+from tosac_schemas.manifest import Memory
+
+
+@dataclass(frozen=True)
+class MethodBuild:
+    lowered: LoweredMethod
+    bundle: Bundle
+    target: Target
+
+    def runner(self, states: States, for_many_runs: bool = False) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """A function from each sample of a sequence to the method's own outputs."""
+        partitions = self.lowered.partitions
+        from_its_file = runners(self.bundle, "default")
+
+        def partition_runner(number: int) -> Runner:
+            return self.target.simulator(partitions[number].lowered.graph, for_many_runs) or from_its_file(number)
+
+        executor = Executor(self.bundle, partition_runner, states)
+        program = self.bundle.manifest.program
+        count = len(program.outputs) - len(program.states)
+        return lambda sample: executor.run(sample)[:count]
+
+
+@dataclass(frozen=True)
+class Build:
+    choices: Choices
+    target: Target  # in the memory mode that was chosen
+    analysis: Analysis
+    methods: Mapping[str, MethodBuild]
+    program: DeviceProgram
+    memory: Memory | None  # of all the methods, in every format that was asked for
+
+    @property
+    def cycles(self) -> int:
+        """Of one call of each method."""
+        return sum(self._cycles_by_method)
+
+    @property
+    def scores(self) -> Scores:
+        """Each method counts alike in the cycles, however long it takes."""
+        counted = [cycles for cycles in self._cycles_by_method if cycles]
+        return Scores(
+            cycles=round(statistics.geometric_mean(counted)) if counted else 0,
+            sram_bytes=self.memory.sram_bytes if self.memory else 0,
+            flash_bytes=self.memory.flash_bytes if self.memory else 0,
+        )
+
+    @property
+    def _cycles_by_method(self) -> list[int]:
+        return [Report(method.bundle.manifest).cycles or 0 for method in self.methods.values()]

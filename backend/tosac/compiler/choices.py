@@ -1,0 +1,156 @@
+"""All that the search decides, as values. A build is a function of the workload, the target and these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+from tosac.ir.model import Rejections
+from tosac.targets.base import Schedule
+from tosac_schemas.errors import Unsupported
+
+_FOR_THE_GOAL = Unsupported("the accuracy that was asked for needs it in float", "ask for less")
+
+
+@dataclass(frozen=True, order=True)
+class NodeName:
+    method: str
+    node: str
+
+
+def nodes_of(method: str, names: Iterable[NodeName]) -> frozenset[str]:
+    return frozenset(name.node for name in names if name.method == method)
+
+
+@dataclass(frozen=True)
+class CpuNode:
+    """One that the target would take. It has no reason of its own if it only follows another to the CPU."""
+
+    method: str
+    node: str
+    reason: str = ""
+    advice: str = ""
+
+
+def as_cpu_nodes(method: str, rejections: Rejections) -> tuple[CpuNode, ...]:
+    nodes = []
+    for node, why in rejections.items():
+        nodes.append(CpuNode(method, node, why.reason, why.advice) if why else CpuNode(method, node))
+    return tuple(nodes)
+
+
+@dataclass(frozen=True, order=True)
+class ChannelPort:
+    """An input or an output with a scale for each channel."""
+
+    method: str
+    side: Literal["input", "output"]
+    position: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class PlacementChoices:
+    """Those that change the float graph, so that each needs a calibration of its own."""
+
+    cpu_nodes: tuple[CpuNode, ...] = ()
+    float_nodes: tuple[NodeName, ...] = ()  # that are on the CPU for the sake of a goal
+    channel_ports: tuple[ChannelPort, ...] = ()
+    table_readers: tuple[NodeName, ...] = ()  # output layers that multiply by their embedding's table
+
+    def rejections_of(self, method: str) -> Rejections:
+        rejections: dict[str, Unsupported | None] = {}
+        for each in self.cpu_nodes:
+            if each.method == method:
+                rejections[each.node] = Unsupported(each.reason, each.advice) if each.reason else None
+        return rejections | dict.fromkeys(sorted(nodes_of(method, self.float_nodes)), _FOR_THE_GOAL)
+
+
+@dataclass(frozen=True)
+class PrecisionChoices:
+    """Beyond the precisions that the user gave."""
+
+    int16_nodes: tuple[NodeName, ...] = ()  # the most useful first
+    compensates: bool = False  # Weights are rounded so that their errors cancel.
+    weight_noise_db: float | None = None  # Weights get the coarser steps that should leave this signal to noise.
+    packs_tables: bool = False  # Embedding tables have 4 bits.
+    sparse_nodes: tuple[NodeName, ...] = ()  # Two in every four of their weights are zero.
+
+
+@dataclass(frozen=True)
+class PartitionSchedule:
+    method: str
+    partition: int
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class TargetChoices:
+    """Those that change no integer of the result."""
+
+    target: str
+    weights_in_sram: bool = False
+    padded_rows: int = 0  # Methods see a layer that they share at one size, of up to this many rows.
+    unfused_nodes: tuple[NodeName, ...] = ()  # that the target's compiler gets wrong beside their neighbours
+    schedules: tuple[PartitionSchedule, ...] = ()  # Any other partition has the usual one.
+
+    def schedule_of(self, method: str, partition: int) -> Schedule:
+        own = (each for each in self.schedules if (each.method, each.partition) == (method, partition))
+        return next((each.schedule for each in own), Schedule())
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The targets of one compile share their placement and precisions."""
+
+    placement: PlacementChoices
+    precision: PrecisionChoices
+    targets: tuple[TargetChoices, ...]
+
+    def of_target(self, name: str) -> TargetChoices:
+        return next(each for each in self.targets if each.target == name)
+
+    def for_target(self, name: str) -> Choices:
+        """Without the other targets' own, on which its build does not depend."""
+        return replace(self, targets=(self.of_target(name),))
+
+    def with_placement(self, **changes: Any) -> Choices:
+        return replace(self, placement=replace(self.placement, **changes))
+
+    def with_precision(self, **changes: Any) -> Choices:
+        return replace(self, precision=replace(self.precision, **changes))
+
+    def with_target(self, name: str, **changes: Any) -> Choices:
+        targets = (replace(each, **changes) if each.target == name else each for each in self.targets)
+        return replace(self, targets=tuple(targets))
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What failures have taught, and every later candidate must keep to. They only ever grow."""
+
+    cpu_nodes: tuple[CpuNode, ...] = ()
+    unfused_nodes: tuple[NodeName, ...] = ()
+    int8_nodes: tuple[NodeName, ...] = ()  # that may not be widened
+    banned_schedules: tuple[PartitionSchedule, ...] = ()
+    partition_sram_limits: tuple[int, ...] = ()  # The least of them holds.
+    keeps_the_layout: bool = False  # No layer is padded, and the weights do not move.
+    saves_flash: bool = False
+    spends_accuracy_on_flash: bool = False
+    forbids_float: bool = False
+
+    def __or__(self, other: Constraints) -> Constraints:
+        merged: dict[str, Any] = {}
+        for field in fields(self):
+            own = getattr(self, field.name)
+            added = getattr(other, field.name)
+            if isinstance(own, bool):
+                merged[field.name] = own or added
+            else:
+                merged[field.name] = tuple(dict.fromkeys(own + added))
+        return Constraints(**merged)
+
+    def first_choices(self, targets: Iterable[str]) -> Choices:
+        by_target = tuple(TargetChoices(name, unfused_nodes=self.unfused_nodes) for name in targets)
+        return Choices(PlacementChoices(self.cpu_nodes), PrecisionChoices(), by_target)

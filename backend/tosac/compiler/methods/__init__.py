@@ -1,1 +1,0 @@
-"""Several entry points over one set of weights and one state."""

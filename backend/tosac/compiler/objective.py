@@ -1,0 +1,153 @@
+"""What must hold and what to make least. Stages propose, and this decides. No other module reads `optimize`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tosac.compiler.choices import Constraints
+from tosac.compiler.options import Options
+from tosac.targets.base import SAME_SPEED, Effort, Schedule, Scores
+
+# Among one partition's schedules, 1% of the cycles is spent if that saves this many percent.
+_SRAM_FOR_FREE_CYCLES = 3  # within SAME_SPEED
+_SRAM_FOR_CYCLES = 4  # beyond it, with optimize="sram"
+_FLASH_FOR_CYCLES = 0.25
+_SAME_FLASH = 1.01
+_WORTH_A_MEMORY_MODE = 0.95  # of the cycles, since the firmware has to follow
+
+
+class _Prices(NamedTuple):
+    """The percents of flash that a build must save for each percent more of these."""
+
+    cycles: float
+    sram: float
+
+
+_PRICES = {
+    None: _Prices(cycles=0.5, sram=0.25),
+    "flash": _Prices(cycles=_FLASH_FOR_CYCLES, sram=0.0),
+    "sram": _Prices(cycles=0.5, sram=20.0),
+    "cycles": _Prices(cycles=20.0, sram=0.0),
+}
+
+
+@dataclass(frozen=True)
+class Objective:
+    optimize: str | None
+    sram_budget: int | None
+    flash_budget: int | None
+    has_a_goal: bool
+    is_short_of_flash: bool = False  # Its budget was missed, so flash comes before all else.
+    may_spend_accuracy: bool = True
+
+    @classmethod
+    def of(cls, options: Options) -> Objective:
+        return cls(options.optimize, options.sram_budget, options.flash_budget, options.has_a_goal)
+
+    def under(self, constraints: Constraints) -> Objective:
+        if not constraints.saves_flash:
+            return self
+        may_spend = self.optimize == "flash" or constraints.spends_accuracy_on_flash
+        return replace(self, optimize="flash", is_short_of_flash=True, may_spend_accuracy=may_spend)
+
+    # What is worth proposing.
+
+    @property
+    def wants_coarse_weights(self) -> bool:
+        return self.has_a_goal and self.may_spend_accuracy and self.optimize == "flash"
+
+    @property
+    def wants_sparse_weights(self) -> bool:
+        return self.has_a_goal and self.optimize == "cycles"
+
+    @property
+    def wants_weights_in_sram(self) -> bool:
+        return self.optimize == "cycles" and self.sram_budget is not None
+
+    def objection_to_one_table(self, is_wide: bool) -> str | None:
+        """Why an embedding and its output layer should not share one, if there is a reason."""
+        if self.has_a_goal:
+            return "the search for precisions treats them apart"
+        if self.optimize == "cycles":
+            return 'optimize="cycles" keeps a layer, which is faster than a product with a wide table'
+        if is_wide and self.optimize != "flash":
+            return 'a table of 16 bits is slower to multiply, so only optimize="flash" shares it'
+        return None
+
+    @property
+    def effort(self) -> Effort:
+        return Effort(
+            is_thorough=self.sram_budget is not None or self.optimize in ("sram", "cycles"),
+            for_flash=self.optimize == "flash",
+            overrides_flags=self.sram_budget is not None,
+            best_so_far=_small_among_the_fastest,
+        )
+
+    # Which proposal wins.
+
+    def sram_excess(self, scores: Scores) -> int:
+        return _excess(scores.sram_bytes, self.sram_budget)
+
+    def flash_excess(self, scores: Scores) -> int:
+        return _excess(scores.flash_bytes, self.flash_budget)
+
+    def excess(self, scores: Scores) -> int:
+        return self.sram_excess(scores) + self.flash_excess(scores)
+
+    def key(self, scores: Scores) -> tuple[int, float]:
+        """Of a whole build. The least is the best."""
+        prices = _PRICES[self.optimize]
+        cost = math.log(scores.flash_bytes + 1)
+        cost += prices.cycles * math.log(scores.cycles + 1)
+        cost += prices.sram * math.log(scores.sram_bytes + 1)
+        return self.excess(scores), cost
+
+    def best_schedule(self, candidates: Mapping[Schedule, Scores], most_sram: int | None) -> Schedule:
+        """Of one partition. If none fits, the smallest.
+
+        This is no key, because speeds count as equal within a window around the fastest.
+        """
+        fitting = {each: scores for each, scores in candidates.items() if not _excess(scores.sram_bytes, most_sram)}
+        if not fitting:
+            return min(candidates, key=lambda each: (candidates[each].sram_bytes, candidates[each].cycles))
+        if self.is_short_of_flash:
+            return min(fitting, key=lambda each: (fitting[each].flash_bytes, fitting[each].cycles))
+        if self.optimize == "sram":
+            return min(fitting, key=lambda each: fitting[each].sram_bytes * fitting[each].cycles ** _SRAM_FOR_CYCLES)
+        if self.optimize == "flash":
+            return _small_among_the_fastest(_with_the_least_flash(fitting))
+        if self.optimize == "cycles" or most_sram is not None:
+            return min(fitting, key=lambda each: (fitting[each].cycles, fitting[each].sram_bytes))
+        return _small_among_the_fastest(fitting)
+
+    def is_clearly_faster(self, scores: Scores, other: Scores) -> bool:
+        return scores.cycles * SAME_SPEED < other.cycles
+
+    def is_worth_a_memory_mode(self, moved: Scores, usual: Scores) -> bool:
+        return not self.excess(moved) and moved.cycles < usual.cycles * _WORTH_A_MEMORY_MODE
+
+    def note_on_what_it_could_not_do(self, has_estimates: bool) -> str | None:
+        if self.optimize and not has_estimates:
+            return "optimize= searches with Vela, which did not run, so it has chosen no form or flag."
+        if self.optimize == "flash" and not self.has_a_goal:
+            return "The weights are as they were. With min_sqnr_db= or a metric as the floor, they can shrink."
+        return None
+
+
+def _excess(size: int, budget: int | None) -> int:
+    return 0 if budget is None else max(size - budget, 0)
+
+
+def _with_the_least_flash(candidates: Mapping[Schedule, Scores]) -> dict[Schedule, Scores]:
+    costs = {each: scores.flash_bytes * scores.cycles**_FLASH_FOR_CYCLES for each, scores in candidates.items()}
+    least = min(costs.values())
+    return {each: scores for each, scores in candidates.items() if costs[each] <= least * _SAME_FLASH}
+
+
+def _small_among_the_fastest(candidates: Mapping[Schedule, Scores]) -> Schedule:
+    fewest = min(scores.cycles for scores in candidates.values())
+    as_fast = {each: scores for each, scores in candidates.items() if scores.cycles <= fewest * SAME_SPEED}
+    return min(as_fast, key=lambda each: as_fast[each].sram_bytes * as_fast[each].cycles ** _SRAM_FOR_FREE_CYCLES)

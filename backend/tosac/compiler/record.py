@@ -1,0 +1,161 @@
+"""What a manifest records of its compile, so that `choices=` can repeat it without a search."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tosac.compiler.build import Build
+from tosac.compiler.choices import Choices
+from tosac.compiler.options import Options
+from tosac.compiler.precisions import name_of_override
+from tosac.compiler.search.account import Account
+from tosac.runtime.disk import as_path
+from tosac.targets.boards import known_boards
+from tosac.targets.settings import VelaOptions
+from tosac_schemas.errors import TosacError
+from tosac_schemas.manifest import MANIFEST, Manifest
+
+_CHOICES = TypeAdapter(Choices)
+_NOT_RECORDED = ("check", "choices", "progress")  # They change no file.
+# With another value for one of these, the choices would be about another graph or another device.
+_DECIDING = (
+    "activations",
+    "weights",
+    "overrides",
+    "calibration_method",
+    "equalize",
+    "pixel_input",
+    "mean",
+    "std",
+    "tie",
+    "layout",
+    "npu_compiler",
+    "board",
+    "fetch_constants_to_sram",
+    "vela",
+)
+_A_FUNCTION = "a function"
+_SEARCH_AGAIN = "Leave out choices= (--choices) to search again."
+
+
+def recorded_fields(choices: Choices, account: Account, options: Options, hashes: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the manifest."""
+    as_json = _CHOICES.dump_python(choices, mode="json")
+    return {
+        "choices": as_json,
+        "account": tuple(account.notes),
+        "options": _as_json(options),
+        "hashes": {**hashes, "choices": _hash_of(as_json)},
+    }
+
+
+def _hash_of(choices: object) -> str:
+    return f"sha256:{hashlib.sha256(json.dumps(choices, sort_keys=True).encode()).hexdigest()}"
+
+
+def _as_json(options: Options) -> dict[str, Any]:
+    """It names no path of this computer."""
+    values = {each.name: getattr(options, each.name) for each in fields(options) if each.name not in _NOT_RECORDED}
+    values["overrides"] = {name_of_override(key): setting for key, setting in options.overrides.items()}
+    values["metric"] = _name_of_metric(options.metric)
+    if options.board and known_boards().get(options.board.name) == options.board:
+        values["board"] = options.board.name
+    elif options.board:
+        values["board"] = options.board.model_dump(mode="json", exclude={"description", "sources"})
+    vela = options.vela
+    config = vela.config and f"sha256:{hashlib.sha256(as_path(vela.config).read_bytes()).hexdigest()}"
+    values["vela"] = {
+        "system_config": vela.system_config,
+        "memory_mode": vela.memory_mode,
+        "config": config,
+        "flags": list(vela.flags),
+    }
+    as_json: dict[str, Any] = json.loads(json.dumps(values, default=dict))
+    return as_json
+
+
+def _name_of_metric(metric: object) -> object:
+    if isinstance(metric, Mapping):
+        return {method: _name_of_metric(each) for method, each in metric.items()}
+    return _A_FUNCTION if callable(metric) else metric
+
+
+@dataclass(frozen=True)
+class CompileRecord:
+    path: Path
+    manifest: Manifest
+    choices: Choices
+
+    @classmethod
+    def read(cls, given: object) -> "CompileRecord":
+        """From a manifest, or its bundle's folder. The bundle's other files need not be there."""
+        path = as_path(given)
+        if path.is_dir():
+            path /= MANIFEST
+        try:
+            manifest = Manifest.from_bytes(path.read_bytes())
+        except OSError as error:
+            raise TosacError(f"Cannot read the choices in {path}: {error.strerror}. {_SEARCH_AGAIN}") from None
+        if manifest.choices is None:
+            raise TosacError(f"{path} records no choices, as it is from before tosac 0.3. {_SEARCH_AGAIN}")
+        if manifest.hashes.get("choices") != _hash_of(manifest.choices):
+            raise TosacError(f"The choices in {path} have been changed since the compile. {_SEARCH_AGAIN}")
+        try:
+            return cls(path, manifest, _CHOICES.validate_python(manifest.choices))
+        except ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            raise TosacError(f"This tosac cannot read {place} of the choices in {path}. {_SEARCH_AGAIN}") from None
+
+    @property
+    def targets(self) -> list[str]:
+        return [each.target for each in self.choices.targets]
+
+    def completing(self, given: Mapping[str, Any]) -> Options:
+        """The recorded options stand in for those that are not given, as far as a manifest can hold them."""
+        recorded = self.manifest.options
+        known = {each.name for each in fields(Options)}.difference(_NOT_RECORDED)
+        inherited = {name: value for name, value in recorded.items() if name in known}
+        if _A_FUNCTION in json.dumps(inherited.get("metric")):
+            inherited |= {"metric": None, "min_metric": None}
+        vela = inherited.pop("vela", None) or {}
+        if not vela.get("config"):
+            inherited["vela"] = VelaOptions(
+                vela.get("system_config"), vela.get("memory_mode"), None, vela.get("flags", ())
+            )
+        options = Options.parse(inherited | dict(given))
+        now = _as_json(options)
+        for name in _DECIDING:
+            if now[name] != recorded.get(name):
+                raise TosacError(
+                    f"The choices in {self.path} were made with {name}={recorded.get(name)!r}, "
+                    f"and this compile has {now[name]!r}. Give the same. {_SEARCH_AGAIN}"
+                )
+        return options
+
+    def check_is_for(self, targets: Sequence[str], model_hashes: Mapping[str, str]) -> None:
+        if sorted(targets) != sorted(self.targets):
+            raise TosacError(
+                f"The choices in {self.path} are for {' and '.join(self.targets)}, not {' and '.join(targets)}. "
+                f"{_SEARCH_AGAIN}"
+            )
+        if self.manifest.hashes.get("models") != model_hashes:
+            raise TosacError(
+                f"The choices in {self.path} are for another model: its graph, its weights or its methods differ. "
+                f"{_SEARCH_AGAIN}"
+            )
+
+    def account_for(self, build: Build) -> Account:
+        """The earlier search's figures hold only for its own target and data."""
+        manifest = self.manifest
+        if build.target.name != manifest.target:
+            return Account(["The choices are those of an earlier search."])
+        if build.analysis.data_hash != manifest.hashes.get("data"):
+            return Account(["The choices are those of an earlier search, on other calibration data."])
+        by_method = {name: manifest.of_method(name) for name in manifest.methods} or {"": manifest}
+        candidates = {name: [each.candidates for each in own.partitions] for name, own in by_method.items()}
+        return Account(manifest.account, candidates)

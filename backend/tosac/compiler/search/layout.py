@@ -1,0 +1,139 @@
+"""The stages that change no integer: each partition's schedule, the sizes of shared layers, and the memory mode."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tosac.compiler import memory
+from tosac.compiler.build import Build
+from tosac.compiler.choices import Choices, PartitionSchedule
+from tosac.compiler.failures import Failure
+from tosac.compiler.lowering import LoweredPartition
+from tosac.compiler.padding import Sizes, common_sizes, shared_layers
+from tosac.compiler.pipeline import LoweredWorkload
+from tosac.compiler.search.state import Search
+from tosac.targets.base import CompilerFault, CompilerTimeout, Schedule, Scores
+from tosac_schemas.errors import TosacError, in_method
+from tosac_schemas.graph import Graph
+
+_PADDED_ROWS = (128, 32, 0)
+_NEARLY_ONCE = 1.06  # Each method has scales and tables of its own.
+_HOPELESS = 2  # times the SRAM budget, for the weights alone
+
+
+def choose_schedules(search: Search, choices: Choices) -> Choices:
+    for target_name in search.pipeline.targets:
+        choices = scheduled(search, choices, target_name)
+    return choices
+
+
+def choose_memory_mode(search: Search, choices: Choices) -> Choices:
+    """One delegate of a larger program cannot choose the mode, which the others share."""
+    pipeline = search.pipeline
+    budget = search.objective.sram_budget
+    may_move = search.objective.wants_weights_in_sram and not search.constraints.keeps_the_layout
+    if not may_move or pipeline.workload.is_a_delegate:
+        return choices
+    for target_name in filter(pipeline.can_move_weights, pipeline.targets):
+        usual = search.built(choices, target_name)
+        if not usual or not usual.cycles or not budget or usual.scores.flash_bytes >= _HOPELESS * budget:
+            continue
+        with contextlib.suppress(TosacError):  # Then Vela does not take them there.
+            moved = scheduled(search, choices.with_target(target_name, weights_in_sram=True), target_name)
+            build = search.built(moved, target_name)
+            if build and search.objective.is_worth_a_memory_mode(build.scores, usual.scores):
+                search.cycles_before_moving[target_name] = usual.cycles
+                choices = moved
+    return choices
+
+
+def scheduled(search: Search, choices: Choices, target_name: str) -> Choices:
+    """The same choices, with the best schedules and sizes for this target."""
+    choices = choices.with_target(target_name, padded_rows=0, schedules=())
+    if not search.pipeline.targets[target_name].estimates_cycles:
+        return choices
+    lowered = search.pipeline.lower(choices, target_name)
+    if isinstance(lowered, Failure):
+        return choices
+    candidates = {}
+    schedules = []
+    for name, method in lowered.methods.items():
+        most_sram = _sram_for_a_partition(search, lowered, name)
+        for number, partition in enumerate(method.partitions):
+            with in_method(name):
+                tried = _try_schedules(search, partition)
+            if not tried:
+                return choices  # Building them fails in the same way, and finds the layer that is to blame.
+            banned = search.constraints.banned_schedules
+            allowed = {each: tried[each] for each in tried if PartitionSchedule(name, number, each) not in banned}
+            candidates[name, number] = allowed
+            schedules.append(PartitionSchedule(name, number, search.objective.best_schedule(allowed, most_sram)))
+    choices = choices.with_target(target_name, schedules=tuple(schedules))
+    search.candidates[target_name, choices.for_target(target_name)] = candidates
+    return _with_shared_layers_alike(search, choices, target_name)
+
+
+def _try_schedules(search: Search, partition: LoweredPartition) -> dict[Schedule, Scores]:
+    def graph_of(schedule: Schedule) -> Graph:
+        return partition.in_form(schedule).lowered.graph
+
+    try:
+        return partition.lowerer.target.try_schedules(partition.plain, graph_of, search.objective.effort)
+    except (CompilerFault, CompilerTimeout):
+        return {}
+
+
+def _sram_for_a_partition(search: Search, lowered: LoweredWorkload, name: str) -> int | None:
+    """What the method's own states and tensors leave of the budget. If that is too much, a failure sets a limit."""
+    budget = search.objective.sram_budget
+    if budget is None:
+        return None
+    method = lowered.methods[name]
+    held = None
+    if memory.INTERPRETED_FORMATS.isdisjoint(search.pipeline.options.formats):
+        held = lowered.planners[name].held_beside_a_partition()
+    if held is None:
+        held = sum(memory.state_bytes(method).values()) + memory.float_tensor_bytes(method)
+    return max(min([budget - held, *search.constraints.partition_sram_limits]), 1)
+
+
+def _with_shared_layers_alike(search: Search, choices: Choices, target_name: str) -> Choices:
+    """Each method's own best schedule may store a layer in a way of its own, so schedules that agree are tried too."""
+    formats = search.pipeline.options.formats
+    files_share_nothing = not memory.INTERPRETED_FORMATS.isdisjoint(formats)
+    if not search.pipeline.workload.has_several_methods or files_share_nothing or search.constraints.keeps_the_layout:
+        return choices
+    best = search.built(choices, target_name)
+    if best is None:
+        return choices
+    best_choices = choices
+    for rows in _distinct_paddings(best):
+        if _is_stored_once(best):
+            break
+        for schedule in best.target.plain_schedules():
+            own = choices.of_target(target_name).schedules
+            alike = tuple(replace(each, schedule=schedule) for each in own)
+            padded = choices.with_target(target_name, padded_rows=rows, schedules=alike)
+            with contextlib.suppress(TosacError):  # Then the target rejects that form.
+                build = search.built(padded, target_name)
+                if build and search.objective.key(build.scores) < search.objective.key(best.scores):
+                    best = build
+                    best_choices = padded
+    return best_choices
+
+
+def _distinct_paddings(build: Build) -> Iterator[int]:
+    graphs = {name: method.lowered.quantized.graph for name, method in build.methods.items()}
+    if not shared_layers(graphs):
+        return
+    seen: list[Sizes] = []
+    for rows in _PADDED_ROWS:
+        sizes = common_sizes(graphs, rows)
+        if sizes not in seen:
+            seen.append(sizes)
+            yield rows if sizes else 0
+
+
+def _is_stored_once(build: Build) -> bool:
+    shared = build.program.shared
+    return shared is None or len(shared.block) <= _NEARLY_ONCE * shared.most_bytes_of_a_method
