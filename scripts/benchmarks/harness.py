@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Built:
+class CompiledPartition:
     """`files` go to Vela. `run` takes and gives float tensors in PyTorch's layout, and uses a reference runtime."""
 
     seconds: float
@@ -31,7 +31,7 @@ class Built:
     run: Callable[[Tensor], Any]
 
 
-Build = Callable[[Case, str, Path], Built]
+Build = Callable[[Case, str, Path], CompiledPartition]
 
 
 def cpu_seconds() -> float:

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from benchmarks.harness import Built, serve, timed
+from benchmarks.harness import CompiledPartition, serve, timed
 from benchmarks.models import Case
 
 
@@ -65,7 +65,7 @@ def is_host_op(node: fx.Node) -> bool:
     return node.op == "call_function" and not is_wiring
 
 
-def build(case: Case, target: str, folder: Path) -> Built:
+def build(case: Case, target: str, folder: Path) -> CompiledPartition:
     samples = [channels_last(sample) for sample in case.calibration]
     program = torch.export.export(case.model, (samples[0],))
 
@@ -83,7 +83,7 @@ def build(case: Case, target: str, folder: Path) -> Built:
     def run(sample: Tensor) -> Any:
         return OnReferenceModel(lowered.graph_module).run(*constants, channels_last(sample))
 
-    return Built(seconds, sorted(folder.glob("*.tosa")), sum(map(is_host_op, lowered.graph.nodes)), run)
+    return CompiledPartition(seconds, sorted(folder.glob("*.tosa")), sum(map(is_host_op, lowered.graph.nodes)), run)
 
 
 if __name__ == "__main__":

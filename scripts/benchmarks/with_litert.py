@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ai_edge_quantizer import quantizer, recipe
 from torch import Tensor
 
-from benchmarks.harness import Built, as_list, serve, timed
+from benchmarks.harness import CompiledPartition, as_list, serve, timed
 from benchmarks.models import Case
 
 
@@ -37,7 +37,7 @@ def run_file(file: Path, sample: Tensor) -> list[Tensor]:
     return outputs
 
 
-def build(case: Case, _target: str, folder: Path) -> Built:
+def build(case: Case, _target: str, folder: Path) -> CompiledPartition:
     first, samples = case.calibration[0], [to_nhwc(sample) for sample in case.calibration]
     model = litert_torch.to_channel_last_io(case.model, images_among([first]), images_among(as_list(case.model(first))))
     model.eval()
@@ -52,7 +52,7 @@ def build(case: Case, _target: str, folder: Path) -> Built:
     # The converter takes only a module, so the export that the other tools are spared is subtracted.
     _, exporting = timed(lambda: torch.export.export(model, (samples[0],)))
     _, seconds = timed(convert_and_save)
-    return Built(seconds - exporting, [in_int8], 0, lambda sample: run_file(in_int8, sample))
+    return CompiledPartition(seconds - exporting, [in_int8], 0, lambda sample: run_file(in_int8, sample))
 
 
 if __name__ == "__main__":

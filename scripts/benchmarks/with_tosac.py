@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 import tosac
-from benchmarks.harness import Built, serve, timed
+from benchmarks.harness import CompiledPartition, serve, timed
 from benchmarks.models import Case
 
 
@@ -21,13 +21,13 @@ def compile_and_save(
     return compiled
 
 
-def build(case: Case, target: str, folder: Path) -> Built:
+def build(case: Case, target: str, folder: Path) -> CompiledPartition:
     program, bundle = torch.export.export(case.model, (case.calibration[0],)), folder / "bundle"
     _, seconds = timed(lambda: compile_and_save(program, case.calibration, target, bundle))
     compiled = tosac.compile(program, target=target, calibration=case.calibration)
     compiled.save(bundle)
     files = [bundle / partition.files["tosa"] for partition in compiled.report.partitions]
-    return Built(seconds, files, len(compiled.report.host_ops), compiled.on("reference"))
+    return CompiledPartition(seconds, files, len(compiled.report.host_ops), compiled.on("reference"))
 
 
 if __name__ == "__main__":

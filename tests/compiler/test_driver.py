@@ -53,3 +53,8 @@ def test_velas_settings_may_be_in_any_case_and_its_flags_a_list():
         return build(model, samples, U85, vela=vela, npu_compiler=True).report.partitions
 
     assert files("sram_only", ["--optimise=Size"]) == files("Sram_Only", ("--optimise=Size",))
+
+
+def test_formats_that_have_nothing_to_hold_are_named():
+    compiled = build(settled(lambda x: x.sort().values), draw((8,)), U55, npu_compiler=True, formats=["c", "mlir"])
+    assert "With nothing delegated, these formats were not written: mlir." in compiled.report.warnings

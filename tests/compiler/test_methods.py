@@ -228,3 +228,11 @@ def test_a_counter_in_a_plain_object_starts_from_its_value_in_each_method():
     compiled = tosac.compile_methods({"many": (model, many), "one": (model, one)}, target=FLOAT)
     assert (compiled["many"](many)[0], compiled["one"](one), model.count) == (3, 4, 0)
     assert tosac.compile(model, one, target=FLOAT)(one) == 1
+
+
+def test_a_tied_input_has_one_shape_in_all_methods():
+    model = settled(lambda x, h: (x + h).tanh())
+    data = {"one": draw((1, 16), (1, 16)), "four": draw((4, 16), (4, 16))}
+    methods = {name: (model, samples[0], samples) for name, samples in data.items()}
+    with pytest.raises(tosac.TosacError, match=r"inputs_1 is one state, but it is .*1, 16.* in one and .*4, 16"):
+        tosac.compile_methods(methods, target=U55, tie={"inputs_1": "output"})

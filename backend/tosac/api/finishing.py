@@ -10,7 +10,7 @@ from pathlib import Path
 from tosac.api.compiled import Compiled
 from tosac.api.compiled_methods import CompiledMethods
 from tosac.api.intake import Intake
-from tosac.api.writers import Package, write_formats
+from tosac.api.writers import Delivery, write_formats
 from tosac.compiler.driver import Outcome
 from tosac.compiler.merging import merged
 from tosac.compiler.options import Options
@@ -26,15 +26,15 @@ def finish(outcome: Outcome, intake: Intake, options: Options) -> Compiled | Com
     build = outcome.build
     originals = intake.originals
     blueprints = {name: Blueprint.of(method, originals.each[name]) for name, method in build.methods.items()}
-    package = Package(build, options, {name: _described(name, outcome, intake) for name in build.methods})
-    write_formats(package)
+    delivery = Delivery(build, options, {name: _described(name, outcome, intake) for name in build.methods})
+    write_formats(delivery)
     if options.check:
-        _check_what_the_cpu_ships(package)
-        package.bundles = self_check(build, options, package.bundles, blueprints, originals.start)
+        _check_what_the_cpu_ships(delivery)
+        delivery.bundles = self_check(build, options, delivery.bundles, blueprints, originals.start)
 
     has_named_methods = "" not in build.methods
-    bundle = merged(package.bundles, build) if has_named_methods else package.bundles[""]
-    bundle = bundle.with_files(package.common_files).with_notes(*outcome.account.notes, *outcome.notes)
+    bundle = merged(delivery.bundles, build) if has_named_methods else delivery.bundles[""]
+    bundle = bundle.with_files(delivery.common_files).with_notes(*outcome.account.notes, *outcome.notes)
     bundle = bundle.with_warnings(*outcome.warnings)
     hashes = {"models": intake.model_hashes, "data": build.analysis.data_hash}
     bundle = bundle.with_fields(**recorded_fields(outcome.choices, outcome.account, options, hashes)).sealed()
@@ -58,12 +58,12 @@ def _described(method: str, outcome: Outcome, intake: Intake) -> Bundle:
     return bundle.with_fields(program=program)
 
 
-def _check_what_the_cpu_ships(package: Package) -> None:
-    for name, device in package.build.program.runnable.items():
-        sample = package.build.analysis.methods[name].sample
-        if device.joined and sample is not None and (package.is_for_firmware or device.file):
+def _check_what_the_cpu_ships(delivery: Delivery) -> None:
+    for name, device in delivery.build.program.runnable.items():
+        sample = delivery.build.analysis.methods[name].sample
+        if device.joined and sample is not None and (delivery.is_for_firmware or device.file):
             with in_method(name):
-                check_cpu_operators(package.bundles[name], device.joined, sample, with_builtins=bool(device.file))
+                check_cpu_operators(delivery.bundles[name], device.joined, sample, with_builtins=bool(device.file))
 
 
 def warn(concern: str) -> None:

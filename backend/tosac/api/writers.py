@@ -1,4 +1,4 @@
-"""The formats that `formats=` asks for. Each is one function in `WRITERS`, which adds its files to a package."""
+"""The formats that `formats=` asks for. Each is one function in `WRITERS`, which adds its files to a delivery."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from tosac_serializer.mlir import write_mlir
 
 
 @dataclass
-class Package:
+class Delivery:
     """A build on its way to a bundle."""
 
     build: Build
@@ -33,27 +33,30 @@ class Package:
         return "c" in self.options.formats or "tflite" in self.options.formats
 
 
-def write_formats(package: Package) -> None:
+def write_formats(delivery: Delivery) -> None:
     """If nothing is delegated, only the C sources have anything to hold."""
-    formats = package.options.formats
-    if not any(bundle.manifest.partitions for bundle in package.bundles.values()):
+    formats = delivery.options.formats
+    if not any(bundle.manifest.partitions for bundle in delivery.bundles.values()):
+        if left_out := [each for each in formats if each != "c"]:
+            warning = f"With nothing delegated, these formats were not written: {', '.join(left_out)}."
+            delivery.bundles = {name: bundle.with_warnings(warning) for name, bundle in delivery.bundles.items()}
         if "c" not in formats:
             return
         formats = ("c",)
-    for name, device in package.build.program.methods.items():
+    for name, device in delivery.build.program.methods.items():
         if isinstance(device, NoDeviceForm) and not set(formats).isdisjoint(device.refused_formats):
             raise naming_method(name, TosacError(device.message))
         if isinstance(device, DeviceMethod) and device.joined:
-            package.bundles[name] = _as_split(package, name, device)
+            delivery.bundles[name] = _as_split(delivery, name, device)
     for wanted in dict.fromkeys(formats):
-        WRITERS[wanted](package)
+        WRITERS[wanted](delivery)
 
 
-def _as_split(package: Package, method: str, device: DeviceMethod) -> Bundle:
+def _as_split(delivery: Delivery, method: str, device: DeviceMethod) -> Bundle:
     """With its one .tflite file, which some targets make without being asked, and with warnings of its externs."""
-    bundle = package.bundles[method]
-    name = c_name(package.options.name, method)
-    if package.is_for_firmware:
+    bundle = delivery.bundles[method]
+    name = c_name(delivery.options.name, method)
+    if delivery.is_for_firmware:
         bundle = bundle.with_warnings(*warnings_of_externs(name, device))
     file = device.file
     if file is None:
@@ -63,67 +66,67 @@ def _as_split(package: Package, method: str, device: DeviceMethod) -> Bundle:
     if customs := custom_codes(file.graph):
         places = dict.fromkeys(f"{op.origin.node} ({op.origin.source})" for op in customs)
         lacking = f"TFLite Micro has no builtin for {', '.join(places)}."
-        if device.is_interpreted and "c" not in package.options.formats:
+        if device.is_interpreted and "c" not in delivery.options.formats:
             return bundle.with_notes(
                 f"{lacking} The format c gives one file for the whole model, with kernels for those."
             )
         bundle = bundle.with_notes(f"{lacking} {path} needs the kernels that {resolver} registers for those.")
-    package.common_files |= as_files({resolver: resolver_header(name, device)}, bundle.manifest.target)
+    delivery.common_files |= as_files({resolver: resolver_header(name, device)}, bundle.manifest.target)
     notes = [note.format(tflite=path) for note in file.notes]
     return bundle.with_files({path: file.data}).with_notes(*notes, f"{path} holds the whole model.")
 
 
-def _write_c(package: Package) -> None:
-    for name, device in package.build.program.runnable.items():
+def _write_c(delivery: Delivery) -> None:
+    for name, device in delivery.build.program.runnable.items():
         if device.is_interpreted and device.file and device.file.unfinished:
             raise naming_method(name, TosacError(device.file.unfinished))
-    sources = c_sources(package.options.name, package.build, package.bundles)
-    package.common_files |= sources.files
-    for name, bundle in package.bundles.items():
-        package.bundles[name] = bundle.with_notes(*camera_notes(bundle.manifest.program), *sources.notes[name])
+    sources = c_sources(delivery.options.name, delivery.build, delivery.bundles)
+    delivery.common_files |= sources.files
+    for name, bundle in delivery.bundles.items():
+        delivery.bundles[name] = bundle.with_notes(*camera_notes(bundle.manifest.program), *sources.notes[name])
 
 
-def _check_tflite(package: Package) -> None:
+def _check_tflite(delivery: Delivery) -> None:
     """The target has made the file, if it has this format."""
-    devices = package.build.program.runnable.values()
-    partitions = (partition for bundle in package.bundles.values() for partition in bundle.manifest.partitions)
+    devices = delivery.build.program.runnable.values()
+    partitions = (partition for bundle in delivery.bundles.values() for partition in bundle.manifest.partitions)
     kinds = {kind for partition in partitions for kind in partition.files}
     if not any(device.file for device in devices) and not any(kind.endswith("tflite") for kind in kinds):
-        raise _no_such_format(package, "tflite")
+        raise _no_such_format(delivery, "tflite")
 
 
-def _write_pte(package: Package) -> None:
+def _write_pte(delivery: Delivery) -> None:
     from tosac.executorch.pte import build_pte
 
-    name = c_name(package.options.name, "")
-    package.common_files[f"{name}.pte"] = build_pte(package.bundles, package.options.pte_ports)
+    name = c_name(delivery.options.name, "")
+    delivery.common_files[f"{name}.pte"] = build_pte(delivery.bundles, delivery.options.pte_ports)
 
 
-def _write_mlir(package: Package) -> None:
-    for name, bundle in _tosa_bundles(package, "mlir"):
-        graphs = (partition.lowered.graph for partition in package.build.methods[name].lowered.partitions)
-        package.bundles[name] = bundle.with_partition_files("mlir", [write_mlir(graph).encode() for graph in graphs])
+def _write_mlir(delivery: Delivery) -> None:
+    for name, bundle in _tosa_bundles(delivery, "mlir"):
+        graphs = (partition.lowered.graph for partition in delivery.build.methods[name].lowered.partitions)
+        delivery.bundles[name] = bundle.with_partition_files("mlir", [write_mlir(graph).encode() for graph in graphs])
 
 
-def _write_vgf(package: Package) -> None:
-    for name, bundle in _tosa_bundles(package, "vgf"):
+def _write_vgf(delivery: Delivery) -> None:
+    for name, bundle in _tosa_bundles(delivery, "vgf"):
         sources = (partition.files["tosa"] for partition in bundle.manifest.partitions)
         with in_method(name):
             converted = [vgf_of(bundle.files[source], source) for source in sources]
-        package.bundles[name] = bundle.with_partition_files("vgf", converted)
+        delivery.bundles[name] = bundle.with_partition_files("vgf", converted)
 
 
-def _tosa_bundles(package: Package, wanted: str) -> Iterator[tuple[str, Bundle]]:
-    if package.build.target.dialect.kind != "tosa":
-        raise _no_such_format(package, wanted)
-    return iter(package.bundles.items())
+def _tosa_bundles(delivery: Delivery, wanted: str) -> Iterator[tuple[str, Bundle]]:
+    if delivery.build.target.dialect.kind != "tosa":
+        raise _no_such_format(delivery, wanted)
+    return iter(delivery.bundles.items())
 
 
-def _no_such_format(package: Package, wanted: str) -> TosacError:
-    return TosacError(f"{package.build.target.name} has no {wanted} format. Leave it out, or change the target.")
+def _no_such_format(delivery: Delivery, wanted: str) -> TosacError:
+    return TosacError(f"{delivery.build.target.name} has no {wanted} format. Leave it out, or change the target.")
 
 
-WRITERS: dict[str, Callable[[Package], None]] = {
+WRITERS: dict[str, Callable[[Delivery], None]] = {
     "c": _write_c,
     "tflite": _check_tflite,
     "pte": _write_pte,

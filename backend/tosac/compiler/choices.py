@@ -135,7 +135,7 @@ class Constraints:
     int8_nodes: tuple[NodeName, ...] = ()  # that may not be widened
     banned_schedules: tuple[PartitionSchedule, ...] = ()
     partition_sram_limits: tuple[int, ...] = ()  # The least of them holds.
-    keeps_the_layout: bool = False  # No layer is padded, and the weights do not move.
+    keeps_sizes_and_memory_mode: bool = False  # No layer is padded, and the weights do not move.
     saves_flash: bool = False
     spends_accuracy_on_flash: bool = False
     forbids_float: bool = False

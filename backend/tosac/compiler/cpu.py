@@ -1,4 +1,4 @@
-"""The CPU as a target. It gets the calls that the NPU does not take, and leaves the rest to the user's firmware."""
+"""Turning the calls that the NPU rejects into mid operators that have C, or else into externs."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -27,7 +27,7 @@ def type_on_the_cpu(type: TensorType) -> TensorType:
     return TensorType(type.shape, DType.FP32 if is_real else type.dtype)
 
 
-def place_call(builder: Builder, op: Op, operands: Sequence[Held], needed: Collection[Value]) -> dict[Value, Held]:
+def import_call(builder: Builder, op: Op, operands: Sequence[Held], needed: Collection[Value]) -> dict[Value, Held]:
     """Adds an ATen call to the builder as mid operators that have C, or else as an extern, and gives its results.
 
     Raises `Unsupported` if it can be neither.

@@ -1,6 +1,6 @@
 """What runs on the device: for each method its ports and steps, and once the states and the shared constants.
 
-A model that is wholly on the NPU is a program of one step. Every writer of firmware reads this and nothing else.
+A model that is wholly on the NPU is a program of one step. The C that runs a method is written from this.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from tosac.compiler.cpu import Extern
 from tosac.compiler.joining import Joined
-from tosac.cpu.schedule import Function
+from tosac.cpu.fusion import Function
 from tosac.targets.base import OneFile
 from tosac_schemas.graph import Array, Op, Value
 from tosac_schemas.manifest import Estimate, Port

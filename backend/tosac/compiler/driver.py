@@ -16,8 +16,8 @@ from tosac.compiler.search.account import Account, account_of
 from tosac.compiler.search.accuracy import Judge, Margin
 from tosac.compiler.search.channel_ports import choose_channel_ports
 from tosac.compiler.search.fitting import check_budgets
-from tosac.compiler.search.layout import choose_memory_mode, choose_schedules
 from tosac.compiler.search.precision import GoalOutOfReach, choose_precisions
+from tosac.compiler.search.schedules import choose_memory_mode, choose_schedules
 from tosac.compiler.search.spending import spend_accuracy
 from tosac.compiler.search.state import Search, SearchStage
 from tosac.compiler.search.tied_tables import share_tied_tables
@@ -26,7 +26,7 @@ from tosac.compiler.workload import Workload
 from tosac.targets.base import Target
 from tosac_schemas.errors import TosacError
 
-# Their product is too large to try, so accuracy is settled first, without Vela, and cost only for what holds.
+# All combinations of the choices are too many to try, so accuracy is settled first, and cost only for what holds.
 STAGES: tuple[SearchStage, ...] = (
     choose_channel_ports,
     share_tied_tables,

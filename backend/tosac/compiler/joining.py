@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tosac.compiler.cpu import place_call, type_on_the_cpu
+from tosac.compiler.cpu import import_call, type_on_the_cpu
 from tosac.compiler.lowering import LoweredMethod, LoweredPartition
 from tosac.compiler.streaming import first_values
 from tosac.ir.arrays import as_pairs
@@ -117,7 +117,7 @@ class _Joiner:
         numbers = {partition: number for number, partition in enumerate(self._method.partitions)}
         for step in self._method.steps:
             if isinstance(step, Op):
-                self._held |= place_call(self._builder, step, [self._held[value] for value in step.inputs], needed)
+                self._held |= import_call(self._builder, step, [self._held[value] for value in step.inputs], needed)
             else:
                 self._add_partition(step, numbers[step])
 

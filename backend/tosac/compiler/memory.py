@@ -7,7 +7,7 @@ from tosac.compiler.device import DeviceMethod, NoDeviceForm, SharedConstants
 from tosac.compiler.lowering import LoweredMethod
 from tosac.ir.liveness import expiring
 from tosac.ir.primitives import Kind
-from tosac.targets.base import Built, Footprint
+from tosac.targets.base import CompiledPartition, Footprint
 from tosac_schemas.graph import DType, Op, Value
 from tosac_schemas.manifest import Memory
 
@@ -64,7 +64,7 @@ def total(needs: Mapping[str, Needs], shared: SharedConstants | None = None) -> 
 
 def needs_of(
     method: LoweredMethod,
-    builts: Sequence[Built],
+    builts: Sequence[CompiledPartition],
     device: DeviceMethod | NoDeviceForm,
     float_constant_bytes: int,
     formats: Sequence[str],

@@ -13,7 +13,7 @@ from tosac.ir.arrays import dtype_name
 from tosac.ir.model import Branch, Model
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.runtime.streams import POOLED_COMMANDS, POOLED_WEIGHTS
-from tosac.targets.base import Built
+from tosac.targets.base import CompiledPartition
 from tosac_schemas.graph import Op, Origin, Value
 from tosac_schemas.manifest import FORMAT_VERSION, Manifest, Partition, Program, State, Step
 
@@ -32,7 +32,7 @@ class Wiring(NamedTuple):
         return sum(x.numel() * x.element_size() for key, x in self.tensors.items() if key not in initial)
 
 
-def package(method: LoweredMethod, wiring: Wiring, builts: Sequence[Built], target_name: str) -> Bundle:
+def package(method: LoweredMethod, wiring: Wiring, builts: Sequence[CompiledPartition], target_name: str) -> Bundle:
     files = {_CONSTANTS_FILE: pack_tensors(wiring.tensors)} if wiring.tensors else {}
     partitions = []
     notes: list[str] = []

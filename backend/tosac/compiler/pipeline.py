@@ -24,10 +24,10 @@ from tosac.compiler.precisions import overrides_of_each
 from tosac.compiler.quantizing import WeightFits, quantize
 from tosac.compiler.sampling import CallSampler, SearchCalls, samples_for_a_search
 from tosac.compiler.stream_checks import find_crash
-from tosac.compiler.streaming import ties_of_each
+from tosac.compiler.streaming import check_shared_states, ties_of_each
 from tosac.compiler.workload import Workload
 from tosac.quantize.scales import Quantized
-from tosac.targets.base import Built, CompilerFault, CompilerTimeout, Schedule, Target
+from tosac.targets.base import CompiledPartition, CompilerFault, CompilerTimeout, Schedule, Target
 from tosac_schemas.errors import in_method, naming_method
 
 _KEPT = 3  # Each holds a copy of the weights.
@@ -50,6 +50,7 @@ class Pipeline:
         self.options = options
         overrides = overrides_of_each(options.overrides, workload.models)
         ties = ties_of_each(options.tie, workload.models)
+        check_shared_states(workload.models, ties)
         self._options_by_method = {name: replace(options, overrides=overrides[name], tie=ties[name]) for name in ties}
         self.placers = {}
         for name, model in workload.models.items():
@@ -59,6 +60,7 @@ class Pipeline:
         self._wants_search_calls = measures and workload.calibration is not None
         self.search_calls = SearchCalls((), range(0))  # They are drawn in the first calibration.
 
+        # The public ones are `analyze`, `fits` and `build`.
         self.analyze = functools.cache(self._analyze)
         self.fits = functools.cache(self._fits)
         self._quantized = functools.lru_cache(_KEPT)(self._quantize)
@@ -176,7 +178,7 @@ class Pipeline:
         choices: Choices,
         target: Target,
         methods: Mapping[str, LoweredMethod],
-        builts: Mapping[str, Sequence[Built]],
+        builts: Mapping[str, Sequence[CompiledPartition]],
         program: DeviceProgram,
     ) -> Build:
         formats = self.options.formats
@@ -202,7 +204,7 @@ class Pipeline:
 
 def _compile_partitions(
     name: str, method: LoweredMethod, schedules: Sequence[Schedule], target: Target
-) -> list[Built] | Failure:
+) -> list[CompiledPartition] | Failure:
     builts = []
     for partition, schedule in zip(method.partitions, schedules, strict=True):
         try:

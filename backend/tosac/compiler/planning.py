@@ -23,10 +23,10 @@ from tosac.compiler.joining import Joined, join
 from tosac.compiler.lowering import LoweredMethod
 from tosac.compiler.streaming import first_values
 from tosac.cpu.arena import COPY, Arena, held_across, plan_arena, size_of
+from tosac.cpu.fusion import RESHAPE, fuse, starts_from_its_operand
 from tosac.cpu.packing import in_lines
-from tosac.cpu.schedule import RESHAPE, schedule, starts_from_its_operand
 from tosac.runtime.ports import encode
-from tosac.targets.base import Built, DeviceRuntime, OneFile, Piece, Target
+from tosac.targets.base import CompiledPartition, DeviceRuntime, OneFile, Piece, Target
 from tosac_schemas.errors import Unsupported
 from tosac_schemas.graph import Graph, Op, Value
 from tosac_schemas.manifest import Port
@@ -39,7 +39,7 @@ _PORTS_MOVED = NoDeviceForm(
 
 
 class MethodPlanner:
-    """It does once what no schedule changes."""
+    """It joins and fuses a method once, since neither depends on the partitions' schedules."""
 
     def __init__(self, method: LoweredMethod, target: Target, shares_states: bool) -> None:
         self._method = method
@@ -56,22 +56,22 @@ class MethodPlanner:
             return reason
 
     @functools.cached_property
-    def _scheduled(self) -> Graph | None:
-        """Firmware may write every input that the model's caller passes, so each tied one gets a spare to spoil."""
+    def _fused(self) -> Graph | None:
+        """A state that the caller passes gets a second, unused input, in case firmware writes to every input."""
         joined = self._joined
         if not isinstance(joined, Joined) or self._target.runtime is not DeviceRuntime.DRIVER:
             return None
-        graph = schedule(joined.graph)
+        graph = fuse(joined.graph)
         spares = (Value(graph.inputs[state.input].type) for state in joined.states if state.is_returned)
         return Graph((*graph.inputs, *spares), graph.ops, graph.outputs)
 
     def held_beside_a_partition(self) -> int | None:
         """The most bytes of the arena that are in use elsewhere while one runs. None if tosac plans no such arena."""
-        if self._scheduled is None or not isinstance(self._joined, Joined):
+        if self._fused is None or not isinstance(self._joined, Joined):
             return None
-        return held_across(self._scheduled, _npu_ops(self._scheduled), self._joined.state_places)
+        return held_across(self._fused, _npu_ops(self._fused), self._joined.state_places)
 
-    def plan(self, builts: Sequence[Built], sram_budget: int | None) -> DeviceMethod | NoDeviceForm:
+    def plan(self, builts: Sequence[CompiledPartition], sram_budget: int | None) -> DeviceMethod | NoDeviceForm:
         if self._target.runtime is None:
             return _NO_RUNTIME
         if isinstance(self._joined, Unsupported):
@@ -88,7 +88,7 @@ class MethodPlanner:
             sram_budget -= sum(built.footprint.resident_bytes for built in builts if built.footprint)
         return self._split(self._joined, builts, sram_budget)
 
-    def _whole(self, built: Built) -> DeviceMethod:
+    def _whole(self, built: CompiledPartition) -> DeviceMethod:
         (partition,) = self._method.partitions
         slots = [self._method.graph.inputs.index(value) for value in partition.graph.inputs]
         inputs = self._inputs(partition.ports.inputs, slots)
@@ -101,25 +101,27 @@ class MethodPlanner:
         outputs = _at(outputs, built.scratch.outputs)
         return DeviceMethod(inputs, outputs, [call], built.blobs, call.scratch_bytes)
 
-    def _split(self, joined: Joined, builts: Sequence[Built], budget: int | None) -> DeviceMethod | NoDeviceForm:
+    def _split(
+        self, joined: Joined, builts: Sequence[CompiledPartition], budget: int | None
+    ) -> DeviceMethod | NoDeviceForm:
         inputs = self._inputs(joined.inputs, range(len(joined.inputs)))
         outputs = list(map(DevicePort, joined.outputs))
         file = self._target.one_file(joined.graph, (*joined.inputs, *joined.outputs), builts, budget)
-        if self._scheduled is None and file is None:
+        if self._fused is None and file is None:
             return NoDeviceForm(
                 f"{self._target.name} cannot run this model's CPU operators, so it has no C sources. "
                 "Choose tflite-micro, which has kernels for them, or leave out the format c."
             )
-        if self._scheduled is None and file:
+        if self._fused is None and file:
             return replace(_interpreted(inputs, outputs, file), joined=joined)
 
-        assert self._scheduled
+        assert self._fused
         scratches = {}
-        for op in _npu_ops(self._scheduled):
+        for op in _npu_ops(self._fused):
             scratch = builts[op.attrs["partition"]].scratch
             assert scratch
             scratches[op] = scratch
-        arena = plan_arena(self._scheduled, scratches, joined.state_places, budget)
+        arena = plan_arena(self._fused, scratches, joined.state_places, budget)
         offsets = [arena.offsets[value] for value in arena.graph.inputs]
         spares = iter(offsets[len(inputs) :])
         inputs = _at(inputs, offsets[: len(inputs)])
@@ -160,13 +162,13 @@ def _labelled(partition: int, blobs: Mapping[str, bytes]) -> dict[str, bytes]:
     return {f"partition{partition}_{label}": data for label, data in blobs.items()}
 
 
-def _npu_call(prefix: str, built: Built, scratch_offset: int) -> NpuCall:
+def _npu_call(prefix: str, built: CompiledPartition, scratch_offset: int) -> NpuCall:
     assert built.scratch and built.estimate
     scratch_bytes = in_lines(built.scratch.nbytes)
     return NpuCall(f"{prefix}commands", f"{prefix}weights", scratch_offset, scratch_bytes, built.estimate)
 
 
-def _steps_of(op: Op, arena: Arena, builts: Sequence[Built]) -> Iterator[DeviceStep]:
+def _steps_of(op: Op, arena: Arena, builts: Sequence[CompiledPartition]) -> Iterator[DeviceStep]:
     operands: list[Address] = [value if value.is_constant else arena.offsets[value] for value in op.inputs]
     results = [arena.offsets[value] for value in op.outputs]
     only_copies = op.kind in (COPY, RESHAPE)
@@ -184,7 +186,7 @@ def _steps_of(op: Op, arena: Arena, builts: Sequence[Built]) -> Iterator[DeviceS
 def device_program(
     planned: Mapping[str, DeviceMethod | NoDeviceForm],
     lowered: Mapping[str, LoweredMethod],
-    builts: Mapping[str, Sequence[Built]],
+    builts: Mapping[str, Sequence[CompiledPartition]],
     target: Target,
 ) -> DeviceProgram:
     """All three are by method."""

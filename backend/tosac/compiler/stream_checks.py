@@ -65,7 +65,7 @@ def _check_velas_stream(method: MethodBuild, chosen: PartitionSchedule, real: Pr
         return None
     symptom, inputs = found
     layer = _first_wrong_layer(partition, chosen.schedule.flags, inputs)
-    remedies = [Constraints(keeps_the_layout=True)]
+    remedies = [Constraints(keeps_sizes_and_memory_mode=True)]
     if chosen.schedule != Schedule():
         remedies.insert(0, Constraints(banned_schedules=(chosen,)))
     return compiler_fault(chosen.method, layer, f"Vela miscompiles it, and the command stream {symptom}", *remedies)

@@ -12,8 +12,8 @@ from tosac.ir.model import Model
 from tosac.ir.shuffle import inverse_of
 from tosac.ir.structure import output_names
 from tosac.passes.layout import LaidOut
-from tosac_schemas.errors import TosacError
-from tosac_schemas.graph import Graph
+from tosac_schemas.errors import TosacError, in_method
+from tosac_schemas.graph import Graph, TensorType
 
 
 class Tie(NamedTuple):
@@ -58,6 +58,22 @@ def find_ties(model: Model, wanted: Mapping[str, str]) -> list[Tie]:
     for number, state in enumerate(model.states):
         ties.append(Tie(state.name, len(inputs) + number, len(outputs) + number))
     return ties
+
+
+def check_shared_states(methods: Mapping[str, Model], wanted: Mapping[str, Mapping[str, str]]) -> None:
+    """States of one name are one state. `wanted` has the user's ties, by method."""
+    first: dict[str, tuple[str, TensorType]] = {}
+    for method, model in methods.items():
+        with in_method(method):
+            ties = find_ties(model, wanted[method])
+        for tie in ties:
+            own = model.inputs[tie.input].type
+            other_method, other = first.setdefault(tie.name, (method, own))
+            if own != other:
+                raise TosacError(
+                    f"{tie.name} is one state, but it is {other} in {other_method} and {own} in {method}. "
+                    "Give it one shape and type, or rename it in one of them."
+                )
 
 
 def first_values(model: Model, ties: Sequence[Tie]) -> dict[int, Tensor]:

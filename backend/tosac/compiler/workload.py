@@ -46,7 +46,7 @@ def _has_a_position(models: Mapping[str, Model]) -> bool:
 
 
 def is_a_position(dtype_name: str) -> bool:
-    """Whether a state of this type may be one."""
+    """Whether a state of this type may be a position in a cache."""
     return dtype_name.startswith(("int", "uint"))
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tosac.cpu.fusion import RESHAPE, scratch
 from tosac.cpu.packing import Block, in_lines, pack
-from tosac.cpu.schedule import RESHAPE, scratch
 from tosac_schemas.graph import Graph, Op, Value
 
 COPY = "copy"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from tosac.compiler.cpu import Extern
 from tosac.compiler.device import DeviceMethod
-from tosac.cpu.schedule import Function
+from tosac.cpu.fusion import Function
 from tosac.firmware import spelling
 from tosac.ir.structure import unique
 from tosac_schemas.graph import Op

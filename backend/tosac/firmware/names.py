@@ -1,4 +1,4 @@
-"""Refusing the names of methods that C could not tell apart."""
+"""The prefix of each method's identifiers, and refusing the names that C could not tell apart."""
 
 import re
 from collections.abc import Iterable, Mapping

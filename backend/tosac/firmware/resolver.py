@@ -7,7 +7,7 @@ from tosac.compiler.cpu import Extern
 from tosac.compiler.device import DeviceMethod
 from tosac.cpu.arena import size_of
 from tosac.cpu.formulas import stored_type
-from tosac.cpu.schedule import Function, starts_from_its_operand
+from tosac.cpu.fusion import Function, starts_from_its_operand
 from tosac.firmware.functions import CFunctions
 from tosac.firmware.rendering import render
 from tosac.targets.custom_operators import custom_codes

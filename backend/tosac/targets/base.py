@@ -113,7 +113,7 @@ class OneFile:
 
 
 @dataclass(frozen=True)
-class Built:
+class CompiledPartition:
     """One partition, as the target's compiler has left it."""
 
     files: Mapping[str, bytes]  # by kind, such as "tosa"
@@ -128,7 +128,7 @@ class Built:
     arena_bytes: int | None = None
     file: OneFile | None = None  # if the partition is the whole method
 
-    def with_files(self, files: Mapping[str, bytes]) -> Built:
+    def with_files(self, files: Mapping[str, bytes]) -> CompiledPartition:
         return replace(self, files={**self.files, **files})
 
 
@@ -208,19 +208,19 @@ class Target(abc.ABC):
         """Without the forms that it is known to get wrong, and with those source nodes apart from their neighbours."""
         return lowered
 
-    def serialize(self, graph: Graph) -> Built:
-        return Built({self.dialect.kind: self.dialect.write(graph)})
+    def serialize(self, graph: Graph) -> CompiledPartition:
+        return CompiledPartition({self.dialect.kind: self.dialect.write(graph)})
 
-    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> CompiledPartition:
         """A target with a compiler of its own runs it here, if the settings say so."""
         return self.serialize(graph)
 
-    def as_whole_model(self, built: Built, mid: Graph, lowered: Graph) -> Built:
+    def as_whole_model(self, built: CompiledPartition, mid: Graph, lowered: Graph) -> CompiledPartition:
         """With what a partition needs if it is all of its method."""
         return built
 
     def one_file(
-        self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
+        self, joined: Graph, ports: Sequence[Port], builts: Sequence[CompiledPartition], budget: int | None
     ) -> OneFile | None:
         """For a split method, if the target has such a form and it is wanted. `budget` is for its arena."""
         return None

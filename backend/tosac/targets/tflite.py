@@ -7,7 +7,17 @@ from tosac.ir.primitives import Kind
 from tosac.quantize.rules import QuantRules
 from tosac.runtime import litert
 from tosac.runtime.executor import Runner
-from tosac.targets.base import Built, DeviceRuntime, Dialect, Footprint, Lowered, OneFile, Piece, Pool, Target
+from tosac.targets.base import (
+    CompiledPartition,
+    DeviceRuntime,
+    Dialect,
+    Footprint,
+    Lowered,
+    OneFile,
+    Piece,
+    Pool,
+    Target,
+)
 from tosac.targets.custom_operators import custom_codes, other_kinds, with_custom_codes, with_stand_ins
 from tosac.tflite.builder import TfliteBuilder
 from tosac.tflite.infinities import with_infinities
@@ -36,12 +46,12 @@ class TfliteTarget(Target):
     def rewrite(self, graph: Graph) -> Graph:
         return with_infinities(graph)
 
-    def as_whole_model(self, built: Built, mid: Graph, lowered: Graph) -> Built:
+    def as_whole_model(self, built: CompiledPartition, mid: Graph, lowered: Graph) -> CompiledPartition:
         file = OneFile(".tflite", built.files["tflite"], lowered, other_kinds(lowered), built.arena_bytes)
         return replace(built, file=file)
 
     def one_file(
-        self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
+        self, joined: Graph, ports: Sequence[Port], builts: Sequence[CompiledPartition], budget: int | None
     ) -> OneFile | None:
         spliced = splice(joined, ports, [read_tflite(built.files["tflite"]) for built in builts], self.micro)
         if not self.micro and custom_codes(spliced):
@@ -70,11 +80,11 @@ class MicroTarget(TfliteTarget):
     computes_floats = False
     micro = True
 
-    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> CompiledPartition:
         data = write_tflite(graph)
         arena = self._arena_bytes(data, graph)
         footprint = None if arena is None else Footprint(arena, len(data), peak_layer(graph))
-        return Built({"tflite": data}, footprint, arena_bytes=arena)
+        return CompiledPartition({"tflite": data}, footprint, arena_bytes=arena)
 
     def _finished(self, file: OneFile) -> OneFile:
         graph = with_stand_ins(file.graph)

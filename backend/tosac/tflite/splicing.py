@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tosac.cpu.fusion import RESHAPE, fuse
 from tosac.cpu.legal import for_the_cpu
-from tosac.cpu.schedule import RESHAPE, schedule
 from tosac.ir.primitives import Kind
 from tosac.passes.legalize import legalize
 from tosac.passes.peepholes import share_duplicates
@@ -115,5 +115,5 @@ class _Splicer:
             try:
                 body = self._in_builtins(op)
             except Unsupported:
-                body = schedule(for_the_cpu(alone)) if in_c else alone
+                body = fuse(for_the_cpu(alone)) if in_c else alone
         return self.inline(body, replace(op, inputs=alone.inputs), values)

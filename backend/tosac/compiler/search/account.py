@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from tosac.compiler.build import Build
 from tosac.compiler.choices import Choices, NodeName
 from tosac.compiler.layers import layers_of
-from tosac.compiler.search.layout import scheduled
+from tosac.compiler.search.schedules import scheduled
 from tosac.compiler.search.state import Search
 from tosac.compiler.search.tied_tables import notes_on_tied_tables
 from tosac.runtime.report import kib

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from tosac.cpu.arena import COPY, Arena, Scratch, plan_arena
+from tosac.cpu.fusion import RESHAPE, scratch
 from tosac.cpu.packing import in_lines
-from tosac.cpu.schedule import RESHAPE, scratch
 from tosac.runtime.npu.memory import ARENA
 from tosac.targets.base import OneFile
 from tosac.targets.custom_operators import other_kinds, with_custom_codes

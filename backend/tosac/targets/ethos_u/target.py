@@ -11,7 +11,18 @@ from tosac.cpu.arena import Scratch
 from tosac.runtime.executor import Runner
 from tosac.runtime.npu.memory import ARENA
 from tosac.runtime.streams import POOLED_COMMANDS, POOLED_WEIGHTS, driver_stream, stream_runner
-from tosac.targets.base import Built, DeviceRuntime, Effort, Footprint, Lowered, OneFile, Piece, Pool, Schedule, Scores
+from tosac.targets.base import (
+    CompiledPartition,
+    DeviceRuntime,
+    Effort,
+    Footprint,
+    Lowered,
+    OneFile,
+    Piece,
+    Pool,
+    Schedule,
+    Scores,
+)
 from tosac.targets.ethos_u.estimates import estimate_of
 from tosac.targets.ethos_u.limits import check_u55, check_u85
 from tosac.targets.ethos_u.one_file import check_one_order, scratch_of, vela_file
@@ -99,7 +110,7 @@ class EthosUTarget(TosaTarget):
             raise result
         return result
 
-    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> CompiledPartition:
         built = self.serialize(graph)
         if not self.settings.npu_compiler:
             return built
@@ -107,7 +118,7 @@ class EthosUTarget(TosaTarget):
         raw = result.raw
         assert raw
         estimate = estimate_of(result, graph, self.name, self._vela)
-        return Built(
+        return CompiledPartition(
             files={**built.files, "ethos_u": write_payload(raw)},
             footprint=self._footprint(raw, estimate),
             estimate=estimate,
@@ -128,7 +139,7 @@ class EthosUTarget(TosaTarget):
             resident_bytes=flash if self.weights_in_sram else 0,
         )
 
-    def as_whole_model(self, built: Built, mid: Graph, lowered: Graph) -> Built:
+    def as_whole_model(self, built: CompiledPartition, mid: Graph, lowered: Graph) -> CompiledPartition:
         """With the same schedule again, in the container that TFLite Micro loads."""
         if "tflite" not in self.settings.formats:
             return built
@@ -142,7 +153,7 @@ class EthosUTarget(TosaTarget):
         return replace(built.with_files({"vela_tflite": data}), footprint=footprint)
 
     def one_file(
-        self, joined: Graph, ports: Sequence[Port], builts: Sequence[Built], budget: int | None
+        self, joined: Graph, ports: Sequence[Port], builts: Sequence[CompiledPartition], budget: int | None
     ) -> OneFile | None:
         if "tflite" not in self.settings.formats or not builts:
             return None

@@ -10,7 +10,7 @@ from tosac.ir.liveness import expiring
 from tosac.ir.primitives import Kind
 from tosac.runtime.child import ChildFailed, borrowed
 from tosac.runtime.disk import temporary_folder
-from tosac.targets.base import Built, Footprint, Lowered, OneFile, Piece, Pool
+from tosac.targets.base import CompiledPartition, Footprint, Lowered, OneFile, Piece, Pool
 from tosac.targets.custom_operators import other_kinds, with_stand_ins
 from tosac.targets.neutron.limits import PARTS
 from tosac.targets.settings import Settings
@@ -60,15 +60,17 @@ class NeutronTarget(MicroTarget):
                 raise _NeedsWiderTypes(f"Neutron's int8 is too coarse for attention over {count} positions")
         return super().lower(graph)
 
-    def build(self, graph: Graph, flags: Sequence[str] = ()) -> Built:
+    def build(self, graph: Graph, flags: Sequence[str] = ()) -> CompiledPartition:
         model = write_tflite(graph)
         if not self.settings.npu_compiler:
-            return Built({"tflite": model}, footprint=self._footprint(graph, model, None))
+            return CompiledPartition({"tflite": model}, footprint=self._footprint(graph, model, None))
         if has_sdk():
             converted = convert(model, self.part, fetches_constants=self.settings.fetch_constants_to_sram)
             files = {"tflite": model, "neutron_tflite": converted.tflite}
-            return Built(files, footprint=self._footprint(graph, model, converted.tflite))
-        return Built({"tflite": model}, footprint=self._footprint(graph, model, None), notes=(self._next_step(),))
+            return CompiledPartition(files, footprint=self._footprint(graph, model, converted.tflite))
+        return CompiledPartition(
+            {"tflite": model}, footprint=self._footprint(graph, model, None), notes=(self._next_step(),)
+        )
 
     def _footprint(self, graph: Graph, model: bytes, converted: bytes | None) -> Footprint:
         arena, source = self._stand_in_arena(graph)
@@ -85,7 +87,7 @@ class NeutronTarget(MicroTarget):
             return measured + fetched, "TFLite Micro's arena on the host"
         return _most_held(graph) + fetched, "the tensors that are held at once"
 
-    def as_whole_model(self, built: Built, mid: Graph, lowered: Graph) -> Built:
+    def as_whole_model(self, built: CompiledPartition, mid: Graph, lowered: Graph) -> CompiledPartition:
         if "neutron_tflite" in built.files:
             file = OneFile(".neutron.tflite", built.files["neutron_tflite"], lowered, ["NeutronGraph"])
         else:

@@ -32,7 +32,7 @@ class Function:
         return "\n".join([head, "{", "    int status = 0;", *self.body, "    return status;", "}"])
 
 
-def schedule(graph: Graph) -> Graph:
+def fuse(graph: Graph) -> Graph:
     """Of kernels, reshapes and the CPU calls that the graph had."""
     graph = _sort_once(graph)
     inlined = _choose_inlined(graph)

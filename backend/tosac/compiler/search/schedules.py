@@ -31,7 +31,7 @@ def choose_memory_mode(search: Search, choices: Choices) -> Choices:
     """One delegate of a larger program cannot choose the mode, which the others share."""
     pipeline = search.pipeline
     budget = search.objective.sram_budget
-    may_move = search.objective.wants_weights_in_sram and not search.constraints.keeps_the_layout
+    may_move = search.objective.wants_weights_in_sram and not search.constraints.keeps_sizes_and_memory_mode
     if not may_move or pipeline.workload.is_a_delegate:
         return choices
     for target_name in filter(pipeline.can_move_weights, pipeline.targets):
@@ -101,7 +101,11 @@ def _with_shared_layers_alike(search: Search, choices: Choices, target_name: str
     """Each method's own best schedule may store a layer in a way of its own, so schedules that agree are tried too."""
     formats = search.pipeline.options.formats
     files_share_nothing = not memory.INTERPRETED_FORMATS.isdisjoint(formats)
-    if not search.pipeline.workload.has_several_methods or files_share_nothing or search.constraints.keeps_the_layout:
+    if (
+        not search.pipeline.workload.has_several_methods
+        or files_share_nothing
+        or search.constraints.keeps_sizes_and_memory_mode
+    ):
         return choices
     best = search.built(choices, target_name)
     if best is None:
@@ -113,10 +117,14 @@ def _with_shared_layers_alike(search: Search, choices: Choices, target_name: str
         for schedule in best.target.plain_schedules():
             own = choices.of_target(target_name).schedules
             alike = tuple(replace(each, schedule=schedule) for each in own)
+            if not set(alike).isdisjoint(search.constraints.banned_schedules):
+                continue
             padded = choices.with_target(target_name, padded_rows=rows, schedules=alike)
             with contextlib.suppress(TosacError):  # Then the target rejects that form.
                 build = search.built(padded, target_name)
-                if build and search.objective.key(build.scores) < search.objective.key(best.scores):
+                if not build or search.objective.sram_excess(build.scores):
+                    continue  # If none fits, the remedies start from each partition's own candidates.
+                if search.objective.key(build.scores) < search.objective.key(best.scores):
                     best = build
                     best_choices = padded
     return best_choices
