@@ -101,11 +101,9 @@ def _with_shared_layers_alike(search: Search, choices: Choices, target_name: str
     """Each method's own best schedule may store a layer in a way of its own, so schedules that agree are tried too."""
     formats = search.pipeline.options.formats
     files_share_nothing = not memory.INTERPRETED_FORMATS.isdisjoint(formats)
-    if (
-        not search.pipeline.workload.has_several_methods
-        or files_share_nothing
-        or search.constraints.keeps_sizes_and_memory_mode
-    ):
+    if not search.pipeline.workload.has_several_methods or files_share_nothing:
+        return choices
+    if search.constraints.keeps_sizes_and_memory_mode:
         return choices
     best = search.built(choices, target_name)
     if best is None:
