@@ -23,6 +23,8 @@ _INT32 = DType.INT32
 _FEW_TERMS = 16
 _LONGEST_SHIFT = 31  # of a product: beyond it an Ethos-U may round twice, where TOSA rounds once
 _GREATEST_EXPONENTIAL = 32767
+_GREATEST_QUOTIENT = 0.99 * 2**29  # in steps: what a RESCALE by 1 takes, less the error of a table
+_HARMLESS_HALVES = 5  # half steps. A divisor below this is mostly its own rounding.
 _PIECE = 256
 _LONG_PIECE = 1 << 14
 _OUT_OF_PROPORTION = "the scale of its result is out of all proportion to its operand's"
@@ -83,7 +85,13 @@ def _div(b: TosaBuilder, op: Op, x: Value, y: Value) -> Value:
         sign = b.binary("MAXIMUM", b.binary("MINIMUM", b.binary("ADD", halves, 1), 1), -1)
         x, halves = b.binary("MUL", x, sign), b.emit("ABS", halves)
     # A divisor that rounds to zero counts as half a step, or as what keeps the quotient within 32 bits.
-    least = min(math.ceil(2 ** op.inputs[0].dtype.bits * factor / scale_of(op.output.type) / 2**27), 1 << 16)
+    least = math.ceil(most_steps(dividend) * factor / scale_of(op.output.type) / _GREATEST_QUOTIENT)
+    if least > _HARMLESS_HALVES:
+        require(factor / scale_of(op.output.type) < _GREATEST_QUOTIENT, _OUT_OF_PROPORTION)
+        # The result is then so fine that a dividend as great as `halves` saturates it, so none need be greater.
+        halves = b.binary("MAXIMUM", halves, 1)
+        x = b.emit("MAXIMUM", b.emit("MINIMUM", x, halves), b.binary("MUL", halves, -1))
+        least = 1
     totals = b.binary("MUL", b.binary("MAXIMUM", halves, least), 1 << 14)
     return _divide(b, x, totals, 1, factor * 2**14, op.output.type, max(2 << y.dtype.bits, least) << 14)
 
