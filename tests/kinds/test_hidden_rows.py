@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
+import tosac
 from judging import LITERT, MICRO
 from toolkit import FLOAT, U55, U85, Net, assert_whole, build, draw
 
 HEADS, NEUTRON, LEAST = (1, 2, 8, 16), "neutron-imxrt700", torch.finfo(torch.float32).min
 FUTURE, NOTHING = torch.ones(8, 8).triu(1).bool(), torch.zeros(8, 8).bool()
 PADDING = NOTHING.index_fill(1, torch.tensor(0), True)
+LAST = PADDING.flip(1)
 HIDDEN = FUTURE | PADDING  # One token of padding on the left hides all of the first row.
 
 
@@ -27,6 +29,11 @@ def given(x):
 CASES = {
     "shallow": (given, mask(FUTURE, -1e4), mask(HIDDEN, -1e4)),
     "shallow_from_flags": (lambda x: x * -1e4, NOTHING.float(), HIDDEN.float()),
+    "two_shallow": (lambda x: x + mask(FUTURE, -1e4), mask(LAST, -1e4), mask(PADDING, -1e4)),
+    "two_depths": (lambda x: x + mask(FUTURE, -1e5), mask(LAST, -1e4), mask(PADDING, -1e4)),
+    "shallow_and_infinite": (lambda x: x + mask(FUTURE), mask(LAST, -1e4), mask(PADDING, -1e4)),
+    "infinite_and_shallow": (lambda x: x + mask(FUTURE, -1e4), mask(LAST), mask(PADDING)),
+    "two_from_flags": (lambda x: x[:1] * -1e4 + mask(FUTURE, -1e4), NOTHING.float(), PADDING.float()),
     "unseen": (given, mask(FUTURE), mask(HIDDEN)),
     "seen": (given, mask(HIDDEN), mask(HIDDEN)),
     "only_a_bias_seen": (given, FUTURE * -5.0, mask(HIDDEN)),
@@ -69,6 +76,48 @@ def test_a_hidden_row_in_int16(name, target):
 @pytest.mark.parametrize("target", [U85, NEUTRON])
 def test_a_hidden_row_in_a_decomposed_program(target):
     check("summed", target, decomposed=True)
+
+
+BY_HAND = {
+    "constant": lambda scores, _: scores + mask(HIDDEN, -1e4),
+    "slight_constant": lambda scores, _: scores + mask(HIDDEN, -100),
+    "in_turn": lambda scores, x: scores + mask(FUTURE, -1e4) + x,
+    "infinite_last": lambda scores, x: scores + x + mask(FUTURE),
+    "both_at_run_time": lambda scores, x: scores + x + x.mT,
+    "filled": lambda scores, x: scores.masked_fill(FUTURE, LEAST) + x,
+    "filled_last": lambda scores, x: (scores + x).masked_fill(FUTURE, -math.inf),
+    "filled_at_run_time": lambda scores, x: scores.where(x > -1, LEAST) + mask(FUTURE, -1e4),
+}
+
+
+@pytest.mark.parametrize(("target", "width"), [(U55, "int8"), (U85, "int16"), (MICRO, "int8")])
+@pytest.mark.parametrize("name", BY_HAND)
+def test_shallow_masks_in_attention_that_is_written_by_hand(name, target, width):
+    if target in (MICRO, NEUTRON):
+        pytest.importorskip("tflite_micro")
+    model = Net(lambda q, k, v, x: BY_HAND[name](q @ k.mT / 4, x).softmax(-1) @ v).eval()
+    samples = draw(HEADS, HEADS, lambda: torch.randn(HEADS) + 1, lambda: mask(LAST, -1e4)[:1])
+    compiled = build(model, samples, target, activations=width)
+    query, key, value, _ = samples[0]
+    sample = (query, key, value.clamp(0, 2), mask(PADDING | PADDING.roll(1, 1), -1e4)[:1])
+    torch.testing.assert_close(compiled.on("reference")(*sample), model(*sample), atol=0.2, rtol=0)
+
+
+def test_a_target_without_comparisons_takes_one_shallow_mask_and_refuses_two():
+    test_shallow_masks_in_attention_that_is_written_by_hand("constant", NEUTRON, "int8")
+    with pytest.raises(tosac.TosacError, match="hidden twice"):
+        test_shallow_masks_in_attention_that_is_written_by_hand("in_turn", NEUTRON, "int8")
+
+
+@pytest.mark.parametrize("target", [U85, MICRO, NEUTRON])
+@pytest.mark.parametrize("name", ["two_shallow", "shallow_and_infinite"])
+def test_two_masks_on_other_targets(name, target):
+    check(name, target)
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_two_masks_on_the_command_stream(target):
+    assert_whole(check("two_shallow", target, npu_compiler=True, check=True))
 
 
 def test_a_mask_keeps_its_infinities_for_an_attention_on_the_cpu():

@@ -82,9 +82,13 @@ def holding_masks(
     """Those that do hold one, also if every calibration sample happened to leave it switched off."""
     found = {value for value in maskable if value.dtype.is_float and (_is_a_mask(value) or seen_masked(value))}
     found |= _tested_sources(graph) & maskable
-    for op in graph.ops:
-        if op.kind != Kind.HOST and scalar_function(op) and _makes_a_mask(op):  # from flags, which are no mask yet
-            found -= {value for value in op.inputs if not value.is_constant}
+    flags: set[Value] = set()  # which are no mask yet
+    for op in reversed(graph.ops):
+        if op.kind == Kind.HOST:
+            continue
+        if (scalar_function(op) and _makes_a_mask(op)) or (traits(op).moves_data and op.output in flags):
+            flags.update(value for value in op.inputs if not value.is_constant)
+    found -= flags
     for op in graph.ops:
         if op.outputs[0] not in maskable or not op.outputs[0].dtype.is_float or _ignores_depth(op):
             continue
