@@ -67,6 +67,7 @@ HEADS = {
     "logsumexp": lambda z: ((y := against_background(z)) - y.logsumexp(1, True)).exp()[:, 1:],
     "by_hand": lambda z: by_hand(against_background(z))[:, 1:],
     "any_class": lambda z: against_background(z).softmax(1)[:, 1:].sum(1),
+    "cumsum": lambda z: against_background(z).softmax(1).flip(1).cumsum(1)[:, :-1],
     "product": lambda z: z.sigmoid() * z.amax(1, True).sigmoid(),
     "best": lambda z: z.sigmoid().flatten(2).amax(2),
     "top_k": lambda z: z.sigmoid().flatten(1).topk(3).values,
@@ -100,6 +101,27 @@ def test_on_every_target_and_in_both_widths(name, target, width):
 def test_a_log_probability_can_reach_zero(target):
     model = Net(lambda layer, x: against_background(layer(x)).log_softmax(1), classifier())
     assert_reaches_one(model, NOTHING, target, lambda y: y[:, 1:].exp())
+
+
+@pytest.mark.parametrize("target", [U55, U85, MICRO, NEUTRON])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_log_sigmoid_reaches_both_ends(sign, target):
+    model = Net(lambda layer, x: F.logsigmoid(layer(x)), classifier(14 * sign, -8 * sign))
+    assert_reaches_one(model, NOTHING, target, torch.exp)
+
+
+@pytest.mark.parametrize("target", [U55, MICRO, NEUTRON])
+def test_the_running_sum_of_a_softmax_reaches_one(target):
+    model = Net(lambda layer, x: against_background(layer(x)).roll(-1, 1).softmax(1).cumsum(1), classifier())
+    assert_reaches_one(model, NOTHING, target, lambda y: y[:, :-1])
+
+
+def test_attention_pooling_without_int16_is_refused_until_it_can_reach_one():
+    model = nn.Sequential(classifier(), OnTheHost(HEADS["attention_pooling"])).eval()
+    with pytest.raises(tosac.TosacError, match="weighted mean of probabilities"):
+        build(model, NOTHING, NEUTRON)
+    assert_reaches_one(model, NOTHING, NEUTRON, overrides=KEEP_ON_THE_HOST)
+    assert_reaches_one(model, ALL_BUT_THE_LAST, NEUTRON)
 
 
 def test_a_probability_that_calibration_saw_only_high_can_reach_zero():
@@ -251,7 +273,7 @@ def test_a_probability_that_is_rounded_to_a_byte_reaches_255(target):
     assert_reaches_one(model, NOTHING, target, lambda y: y / 255)
 
 
-@pytest.mark.parametrize("target", [U55, MICRO, NEUTRON])
+@pytest.mark.parametrize("target", [U55, MICRO])
 def test_attention_pooling_over_many_frames_keeps_its_small_terms(target):
     model = Net(lambda scores, attention: (scores.sigmoid() * attention.softmax(-1)).sum(-1)).eval()
     samples = draw(lambda: torch.randn(4, 100) - 2, (4, 100))

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import tosac
 from pt2e.helpers import U55, Wired, quantize
+from tosac.pt2e import Quantizer
 
 ABSENT = [(torch.tensor([[0.01 * step, 0.1, 1.0]]),) for step in range(6)]
 PRESENT = torch.tensor([[1.0, 0.1, 1.0]])
@@ -26,6 +27,7 @@ HEADS = {
     "sigmoid": torch.sigmoid,
     "hardsigmoid": F.hardsigmoid,
     "softmax": lambda z: z.softmax(1)[:, :1],
+    "cumsum": lambda z: z.softmax(1).cumsum(1)[:, :1],
     "product": lambda z: z[:, :1].sigmoid() * (z[:, :1] + 1).sigmoid(),
 }
 
@@ -34,6 +36,19 @@ HEADS = {
 def test_a_class_is_found_though_calibration_held_none(name):
     model = with_logits(HEADS[name])
     compiled = tosac.compile(quantize(model, ABSENT), target=U55, npu_compiler=False, check=False)
+    assert compiled.on("reference")(PRESENT)[0, 0] > 0.98
+
+
+def test_attention_pooling_reaches_one_in_int16_and_is_refused_in_int8():
+    def pooled(z):
+        frames = torch.cat([z[:, :1], z[:, :1] - 1], 1)
+        return (frames.sigmoid() * frames.softmax(1)).sum(1, True)
+
+    model = with_logits(pooled)
+    with pytest.raises(tosac.TosacError, match="weighted mean of probabilities"):
+        quantize(model, ABSENT)
+    program = quantize(model, ABSENT, Quantizer(U55, activations="int16"))
+    compiled = tosac.compile(program, target=U55, npu_compiler=False, check=False)
     assert compiled.on("reference")(PRESENT)[0, 0] > 0.98
 
 

@@ -16,6 +16,9 @@ from tosac.quantize.probabilities import LEAST_STEPS, find_probabilities
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, TensorType, Value
 
+_POOLING_ADVICE = (
+    "Use int16 activations, or tosac.compile with calibration=, or calibrate with a sample in which a class is certain."
+)
 _FLAT_PEAK = 1 / 16  # A softmax that never passed this is a heat map, which steps of 1/255 would round away.
 
 
@@ -46,7 +49,11 @@ class _Widener:
         covered = self._for_logits(values, seen, width)
         if width is DType.INT8 and seen.high < _FLAT_PEAK and any(map(self._is_a_softmax, values)):
             return covered
-        widened = self.probabilities.ranges.keys() - self.probabilities.pooling  # Those would need 16 bits.
+        widened = set(self.probabilities.ranges)
+        if width is DType.INT8:
+            widened.difference_update(self.probabilities.pooling)  # Those would need 16 bits.
+            for value in values:
+                self.probabilities.check_pooled(value, seen.high, _POOLING_ADVICE)
         bounds = {value: self.probabilities.ranges[value] for value in values if value in widened}
         for each in bounds.values():
             covered |= each

@@ -11,7 +11,7 @@ from tosac.ir.primitives import Kind, traits
 from tosac.passes.affine import MASK_BELOW, linear_terms
 from tosac.passes.softmaxes import parts_of_a_log_softmax
 from tosac.quantize.observe import Statistics
-from tosac.quantize.probabilities import is_host_sigmoid, is_plain_arithmetic, is_softmax, only_selects
+from tosac.quantize.probabilities import is_host_sigmoid, is_log_sigmoid, is_plain_arithmetic, is_softmax, only_selects
 from tosac.quantize.saturation import saturation_of
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
 
@@ -63,7 +63,7 @@ def _variables(op: Op) -> list[Value]:
 
 
 def _for_a_source(op: Op, seen: Statistics | None, width: DType) -> Range:
-    if is_host_sigmoid(op):
+    if is_host_sigmoid(op) or is_log_sigmoid(op):
         return _for_a_softmax(None, width)
     if is_softmax(op):
         return _for_a_softmax(seen, width)

@@ -6,6 +6,7 @@ another tensor has no bounds.
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,9 +23,12 @@ from tosac.passes.softmaxes import parts_of_a_log_softmax
 from tosac.quantize.intervals import only_averages
 from tosac.quantize.saturation import is_monotonic, is_real_function, saturation_of
 from tosac.quantize.weighted_means import weighted_mean
+from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, Op, Value
 
 LEAST_STEPS = 32  # from 0 to 1. With fewer, a score is lost.
+_NEARLY_CERTAIN = 0.9
+_LEAST_LOG_PROBABILITY = -math.log(512)  # half a step of an int8 probability
 _CERTAINTIES = (1.0, 100.0, 255.0)  # as a fraction, a percentage or a byte
 _ARITHMETIC = (Kind.ADD, Kind.SUB, Kind.MUL, Kind.AFFINE, Kind.SUM, Kind.MEAN, Kind.PROD)
 _HOST_SOFTMAXES = frozenset({"softmax", "_softmax", "_safe_softmax", "special_softmax"})
@@ -50,6 +54,16 @@ class Probabilities:
         Value
     ] = ()  # the results of the sigmoids, softmaxes and log-softmaxes themselves, and of thresholds
     pooling: Collection[Value] = ()  # the results of the steps of weighted means, whose terms are too small for int8
+    pooled: Collection[Value] = ()  # of those, the means themselves and their copies
+
+    def check_pooled(self, value: Value, greatest: float, advice: str) -> None:
+        """For a tensor that has only int8, and so keeps a calibrated range that ends at `greatest`."""
+        if value in self.pooled and greatest < _NEARLY_CERTAIN * self.ranges[value].high:
+            raise TosacError(
+                "The model returns a weighted mean of probabilities, as attention pooling does, and calibration never "
+                f"saw it above {greatest:.2g}. In int8 its terms cannot both reach 1 and keep their small values, so "
+                f"a class could go undetected. {advice}"
+            )
 
 
 class _ElementBounds(NamedTuple):
@@ -101,10 +115,48 @@ def find_probabilities(graph: Graph, tied: Sequence[tuple[Value, Value]] = ()) -
     sources.update(op.output for op in ops if op.outputs[0] not in inner and parts_of_a_log_softmax(op, makers))
     sources.update(op.output for op in _returned_thresholds(graph, returned))
     pooling = {op.output for end, steps in trace.means.items() if end in masks for op in steps}
+    pooled = {end for end, steps in trace.means.items() if end in masks and steps[0].kind == Kind.MUL}
     for op in ops:  # Its copies share its scale, and on some targets that of its terms.
         if only_copies(op) and pooling.issuperset(op.inputs):
             pooling.add(op.output)
-    return Probabilities(ranges, masks, mixed, sources, pooling)
+        if only_copies(op) and pooled.issuperset(op.inputs) and op.output in masks:
+            pooled.add(op.output)
+    for logarithm, *copies in _returned_log_sigmoids(makers, returned):
+        sources.add(logarithm)
+        ranges |= dict.fromkeys((logarithm, *copies), Range(_LEAST_LOG_PROBABILITY, 0.0))
+    return Probabilities(ranges, masks, mixed, sources, pooling, pooled)
+
+
+def _returned_log_sigmoids(makers: Mapping[Value, Op], returned: Collection[Value]) -> Iterator[list[Value]]:
+    """The result of each, and the tensors from there to an output."""
+    for output in returned:
+        path = [output]
+        while (op := makers.get(path[0])) and op.kind != Kind.HOST and only_selects(op) and len(op.inputs) == 1:
+            path.insert(0, op.inputs[0])
+        if op and is_log_sigmoid(op):
+            yield path
+
+
+def is_log_sigmoid(op: Op) -> bool:
+    if op.kind == Kind.HOST:
+        return _host_name(op).startswith("log_sigmoid")
+    function = scalar_function(op)
+    if function is None or not is_real_function(op):
+        return False
+    logits = np.linspace(-8.0, 8.0, 17)
+    expected = -np.logaddexp(0, -logits)
+    # The layer before it may have taken over a negation.
+    return any(np.allclose(function(sign * logits), expected, atol=1e-3) for sign in (1, -1))
+
+
+def _adds_up_classes(layer: Op) -> bool:
+    """Whether each result is the sum of some of a row's values, as in a `cumsum`."""
+    if not traits(layer).has_weights or not all(value.is_constant for value in layer.inputs[1:]):
+        return False
+    x, weight, bias = layer.inputs
+    if weight.type.size != weight.shape[0] * x.shape[-1] or bias.data.any():
+        return False
+    return bool(weight.data.max() == 1 and np.isin(weight.data, (0, 1)).all())
 
 
 def _returned_thresholds(graph: Graph, returned: Collection[Value]) -> Iterator[Op]:
@@ -171,7 +223,7 @@ def _leading_to(graph: Graph, ends: Sequence[Value]) -> list[Op]:
     for op in reversed(graph.ops):
         if wanted.isdisjoint(op.outputs) or not op.outputs[0].dtype.is_float:
             continue
-        if _keeps_order(op) or is_real_function(op) or op.kind == Kind.DIV:
+        if _keeps_order(op) or is_real_function(op) or op.kind == Kind.DIV or _adds_up_classes(op):
             wanted.update(op.inputs)
         found.append(op)
     return found[::-1]
@@ -216,11 +268,14 @@ class _ProbabilityTrace:
             self.bounds[result] = _ElementBounds.of(result, 0.0, 1.0)
         elif (mean := weighted_mean(op, self._makers, self._exclusive)) and all(map(self.is_a_fraction, mean.factors)):
             self._pass_a_mean(mean.ops)
+        elif not self._exclusive.isdisjoint(op.inputs) and _adds_up_classes(op):
+            self.bounds[result] = _ElementBounds.of(result, 0.0, 1.0)
+            self._derived.add(result)
         elif self._has_bounds(op):
             self.bounds |= self._results(op)
             if not self._derived.isdisjoint(op.inputs):
                 self._derived.update(self.bounds.keys() & op.outputs)
-        if is_softmax(op) or (op.kind in (Kind.VIEW, Kind.SLICE) and op.inputs[0] in self._exclusive):
+        if is_softmax(op) or (op.kind in (Kind.VIEW, Kind.SLICE, Kind.REVERSE) and op.inputs[0] in self._exclusive):
             self._exclusive.add(result)
 
     def _pass_a_mean(self, steps: Sequence[Op]) -> None:

@@ -93,6 +93,8 @@ class Quantizer:
         self.ranges: dict[tuple[Statistics | Value, DType], Range] = {}
 
     def run(self) -> Quantized:
+        if not self.pooling:
+            self._check_pooled_in_int8()
         for op in self.ops:
             self._group(op)
         for entering, leaving in self.evidence.tied:
@@ -111,6 +113,16 @@ class Quantizer:
         outputs = [self._on_grid(value, tied.get(value) or self._grid(value)) for value in self.graph.outputs]
         graph = self.builder.graph(inputs, outputs)
         return Quantized(graph, self.values, self.crowded, self.input_means, self.keeping_zeros)
+
+    def _check_pooled_in_int8(self) -> None:
+        advice = (
+            'Keep the pooling on the CPU, with overrides={its module: "float"}, or calibrate with a sample in which a '
+            "class is certain."
+        )
+        probabilities = self.evidence.probabilities
+        for value in probabilities.pooled:
+            if seen := self.evidence.statistics.get(value):
+                probabilities.check_pooled(value, float(seen.peaks[1].max()), advice)
 
     # Which tensors share a grid.
 
