@@ -54,14 +54,14 @@ def test_a_full_disk_keeps_earlier_outputs_and_reports(pair, tmp_path, monkeypat
     np.save(tmp_path / "x.npy", X)
     earlier = [tmp_path / "y.npz", tmp_path / "report.html"]
     for file in earlier:
-        file.write_bytes(b"earlier")
+        file.write_bytes(b"<title>tosac: earlier")
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(SystemExit, match="1"):
         main(["run", str(tmp_path / "b"), "--data", str(tmp_path / "x.npy"), "-o", str(earlier[0])])
     with pytest.raises(tosac.TosacError, match="No space"):
         pair[0].save_report(earlier[1])
     assert "No space" in capsys.readouterr().err and len(list(tmp_path.iterdir())) == 4
-    assert {file.read_bytes() for file in earlier} == {b"earlier"}
+    assert {file.read_bytes() for file in earlier} == {b"<title>tosac: earlier"}
 
 
 @pytest.mark.parametrize("target, data", [(U55, SAMPLES), (INTEGER, iter(SAMPLES))])

@@ -68,6 +68,7 @@ def test_the_choices_of_methods_give_the_same_bytes(tmp_path):
         ({"samples": draw((1, 3, 24, 32))}, "for another model"),
         ({"target": U85}, f"are for {U55}, not {U85}"),
         ({"weights": "int4"}, "were made with weights='int8'"),
+        ({"optimize": "cycles"}, "were made with optimize=None"),
         ({"min_sqnr_db": 70}, "reach only .* which misses min_sqnr_db"),
         ({"sram_budget": "4K"}, "does not fit .* with the choices given"),
     ],
@@ -92,6 +93,36 @@ def test_edited_choices_are_refused(first, damage, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(tosac.TosacError, match="Leave out choices="):
         compiled(choices=tmp_path)
+
+
+def test_choices_for_integers_need_calibration(tmp_path):
+    compiled(target="tflite", check=False).save(tmp_path)
+    with pytest.raises(tosac.TosacError, match="were made with calibration="):
+        tosac.compile(MODEL, SAMPLES[0], choices=tmp_path)
+
+
+def test_what_a_manifest_cannot_hold_is_asked_for(tmp_path):
+    def metric(expected, actual):
+        return 1.0
+
+    vela = tosac.VelaOptions(memory_mode="Sram_Only", flags=[f"--output-dir={tmp_path}"])
+    compiled(target=U55, metric=metric, min_metric=0.5, vela=vela, npu_compiler=False).save(tmp_path / "first")
+    assert tmp_path.name not in (tmp_path / "first/manifest.json").read_text()
+    with pytest.raises(tosac.TosacError, match="a function as metric="):
+        compiled(choices=tmp_path / "first")
+    with pytest.raises(tosac.TosacError, match="were made with vela="):
+        compiled(choices=tmp_path / "first", metric=metric)
+    compiled(choices=tmp_path / "first", metric=metric, vela=tosac.VelaOptions(flags=vela.flags)).save(
+        tmp_path / "again"
+    )
+    assert contents(tmp_path / "again") == contents(tmp_path / "first")
+
+
+def test_one_of_several_targets_is_repeated_by_itself(tmp_path):
+    results = tosac.compile_all(MODEL, SAMPLES[0], targets=["tflite-micro", U55], calibration=SAMPLES, check=False)
+    results[U55].save(tmp_path / "first")
+    compiled(choices=tmp_path / "first", check=False).save(tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(tmp_path / "first")
 
 
 def test_other_data_is_named_and_the_earlier_figures_are_dropped(first):
@@ -142,8 +173,11 @@ def test_each_method_may_have_a_metric_of_its_own():
         tosac.compile_methods(methods, target=U55, metric={"speek": closeness}, min_metric=0.5)
 
 
-def test_methods_move_their_weights_to_spare_sram():
+def test_methods_move_their_weights_to_spare_sram_and_a_repeat_says_so_too(tmp_path):
     layer, data = settled(nn.Linear(128, 128)), draw((1, 128))
     methods = dict.fromkeys(("one", "other"), (layer, data[0], data))
-    report = tosac.compile_methods(methods, target=U55, optimize="cycles", sram_budget="24K").report
-    assert "now Sram_Only" in str(report) and 16_000 < report.sram_bytes <= 24 * 1024
+    moved = tosac.compile_methods(methods, target=U55, optimize="cycles", sram_budget="24K")
+    assert "now Sram_Only" in str(moved.report) and 16_000 < moved.report.sram_bytes <= 24 * 1024
+    moved.save(tmp_path)
+    on_other_data = dict.fromkeys(methods, (layer, data[0], data[1:]))
+    assert "now Sram_Only" in str(tosac.compile_methods(on_other_data, choices=tmp_path).report)

@@ -236,3 +236,21 @@ def test_a_tied_input_has_one_shape_in_all_methods():
     methods = {name: (model, samples[0], samples) for name, samples in data.items()}
     with pytest.raises(tosac.TosacError, match=r"inputs_1 is one state, but it is .*1, 16.* in one and .*4, 16"):
         tosac.compile_methods(methods, target=U55, tie={"inputs_1": "output"})
+
+
+def test_a_tied_input_is_not_another_methods_buffer():
+    _, methods = talking(Talker())
+    data = draw((1, 16), (1, 16))
+
+    class Adder(nn.Module):
+        def forward(self, x, total):
+            return x + total
+
+    with pytest.raises(tosac.TosacError, match="Cannot tie total, because a buffer"):
+        tosac.compile_methods(methods | {"add": (Adder().eval(), data[0], data)}, target=U55, tie={"total": "output"})
+
+
+def test_the_c_sources_share_weights_beside_files_that_cannot(tmp_path):
+    shapes = {"prefill": (1, 8, 512), "decode": (1, 1, 512)}
+    over_one_layer(nn.Linear(512, 512), shapes, U85, formats=["c", "tflite"], check=False)[2].save(tmp_path)
+    assert (tmp_path / "weights.bin").stat().st_size < 1.1 * 512 * 512

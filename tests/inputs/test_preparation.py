@@ -143,7 +143,7 @@ def test_a_mean_is_not_silently_left_off_a_table(tmp_path):
         ({"std": 0.5}, "together"),
         ({"mean": 127.5, "std": 127.5}, "divide both by 255"),
         ({"mean": 0, "std": 0}, "above 0"),
-        ({"mean": "imagenet", "std": 1}, "a number or one for each"),
+        ({"mean": "imagenet", "std": 1}, "a finite number, or one for each"),
         ({"sample_rate": 44.1}, "whole number of hertz"),
         ({"sample_rate": "16k"}, "whole number of hertz"),
     ],

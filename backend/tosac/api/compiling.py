@@ -116,14 +116,15 @@ def _without_full_collections() -> Iterator[None]:
 def _compile(
     entries: Mapping[str, GivenMethod], target_names: Sequence[str | None], given: Mapping[str, Any]
 ) -> list[Compiled | CompiledMethods]:
-    options, targets, record = Request.parse(given, target_names)
+    request = Request.parse(given, target_names)
+    options = request.options
     check_method_names(options.name, entries, has_c="c" in options.formats)
-    distinct = list({target.name: target for target in targets}.values())
-    with take_in(entries, distinct, options) as intake:
-        if record is None:
-            outcomes = compile_workload(intake.workload, distinct, options)
+    targets = request.targets_to_build()
+    with take_in(entries, targets, options) as intake:
+        if request.record is None:
+            outcomes = compile_workload(intake.workload, targets, options)
         else:
-            record.check_is_for([target.name for target in distinct], intake.model_hashes)
-            outcomes = repeat_choices(intake.workload, distinct, options, record)
+            request.record.check_is_for(intake.model_hashes, has_data=intake.workload.calibration is not None)
+            outcomes = repeat_choices(intake.workload, targets, options, request.record)
     by_target = {outcome.build.target.name: outcome for outcome in outcomes}
-    return [finish(by_target[target.name], intake, options) for target in targets]
+    return [finish(by_target[target.name], intake, options) for target in request.targets]

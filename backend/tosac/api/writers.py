@@ -71,7 +71,7 @@ def _as_split(delivery: Delivery, method: str, device: DeviceMethod) -> Bundle:
                 f"{lacking} The format c gives one file for the whole model, with kernels for those."
             )
         bundle = bundle.with_notes(f"{lacking} {path} needs the kernels that {resolver} registers for those.")
-    delivery.common_files |= as_files({resolver: resolver_header(name, device)}, bundle.manifest.target)
+    bundle = bundle.with_files(as_files({resolver: resolver_header(name, device)}, bundle.manifest.target))
     notes = [note.format(tflite=path) for note in file.notes]
     return bundle.with_files({path: file.data}).with_notes(*notes, f"{path} holds the whole model.")
 

@@ -12,7 +12,7 @@ from tosac.compiler.objective import Objective
 from tosac.compiler.options import Options
 from tosac.compiler.pipeline import Pipeline
 from tosac.compiler.record import CompileRecord
-from tosac.compiler.search.account import Account, account_of
+from tosac.compiler.search.account import Account, account_of, notes_on_the_build
 from tosac.compiler.search.accuracy import Judge, Margin
 from tosac.compiler.search.channel_ports import choose_channel_ports
 from tosac.compiler.search.fitting import check_budgets
@@ -73,7 +73,7 @@ def _search(pipeline: Pipeline, constraints: Constraints) -> list[Outcome]:
             raise
         result = _checked_builds(search, choices)
         if not isinstance(result, Failure):
-            return [_outcome(judge, choices, build, account_of(search, choices, build)) for build in result]
+            return [_outcome(search, choices, build, account_of(search, choices, build)) for build in result]
         failure = result
         tightened = (constraints | remedy for remedy in failure.remedies)
         new = next((each for each in tightened if each != constraints), None)
@@ -116,12 +116,13 @@ def repeat_choices(
                 f"The choices reach only {judge.show(accuracy.figures)} on this data, which misses "
                 f"{' and '.join(judge.goals)}. Leave out choices= to search again."
             )
-        return [_outcome(judge, choices, build, record.account_for(build)) for build in builds]
+        return [_outcome(search, choices, build, record.account_for(build, options)) for build in builds]
 
 
-def _outcome(judge: Judge, choices: Choices, build: Build, account: Account) -> Outcome:
+def _outcome(search: Search, choices: Choices, build: Build, account: Account) -> Outcome:
+    judge = search.judge
     options = judge.options
-    notes = []
+    notes = notes_on_the_build(search, build)
     warnings = []
     if build.memory is None:
         has_partitions = any(method.lowered.partitions for method in build.methods.values())

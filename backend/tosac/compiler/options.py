@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
+import numpy as np
 from pydantic import AllowInfNan, BeforeValidator, Field, InstanceOf, Strict, TypeAdapter, ValidationError
 
 from tosac.compiler.metrics import METRICS, Metric
@@ -54,16 +55,18 @@ _GREATEST_STD = 10
 
 
 def _as_list(given: Any) -> Any:
-    """One value stands for a list of it, and an array or a tensor of any shape for its elements."""
-    if hasattr(given, "reshape"):
-        return given.reshape(-1).tolist()
-    return [given] if isinstance(given, str | int | float) else given
+    return [given] if isinstance(given, str) else given
+
+
+def _as_numbers(given: Any) -> Any:
+    """One, or an array, a tensor or nested lists of any shape."""
+    return np.ravel(given.tolist() if hasattr(given, "tolist") else given).tolist()
 
 
 _Number = Annotated[float, Strict(), AllowInfNan(False)]
 _Finite = Annotated[float, AllowInfNan(False)]
-_Means = Annotated[tuple[_Finite, ...], Field(min_length=1), BeforeValidator(_as_list)]
-_Deviations = Annotated[tuple[Annotated[_Finite, Field(gt=0)], ...], Field(min_length=1), BeforeValidator(_as_list)]
+_Means = Annotated[tuple[_Finite, ...], Field(min_length=1), BeforeValidator(_as_numbers)]
+_Deviations = Annotated[tuple[Annotated[_Finite, Field(gt=0)], ...], Field(min_length=1), BeforeValidator(_as_numbers)]
 _Size = Annotated[int, BeforeValidator(parse_size)]
 
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from tosac_schemas.errors import TosacError
 from tosac_schemas.manifest import MANIFEST, Manifest
 
 _CHOICES = TypeAdapter(Choices)
-_NOT_RECORDED = ("check", "choices", "progress")  # They change no file.
+_NOT_RECORDED = ("check", "choices", "progress")  # They change nothing that the device gets.
 # With another value for one of these, the choices would be about another graph or another device.
 _DECIDING = (
     "activations",
@@ -34,11 +35,13 @@ _DECIDING = (
     "std",
     "tie",
     "layout",
+    "optimize",
     "npu_compiler",
     "board",
     "fetch_constants_to_sram",
     "vela",
 )
+_HASHED = "sha256:"
 _A_FUNCTION = "a function"
 _SEARCH_AGAIN = "Leave out choices= (--choices) to search again."
 
@@ -46,16 +49,17 @@ _SEARCH_AGAIN = "Leave out choices= (--choices) to search again."
 def recorded_fields(choices: Choices, account: Account, options: Options, hashes: Mapping[str, Any]) -> dict[str, Any]:
     """Of the manifest."""
     as_json = _CHOICES.dump_python(choices, mode="json")
+    options_as_json = _as_json(options)
     return {
         "choices": as_json,
         "account": tuple(account.notes),
-        "options": _as_json(options),
-        "hashes": {**hashes, "choices": _hash_of(as_json)},
+        "options": options_as_json,
+        "hashes": {**hashes, "choices": _hash_of([as_json, options_as_json])},
     }
 
 
-def _hash_of(choices: object) -> str:
-    return f"sha256:{hashlib.sha256(json.dumps(choices, sort_keys=True).encode()).hexdigest()}"
+def _hash_of(value: object) -> str:
+    return _HASHED + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _as_json(options: Options) -> dict[str, Any]:
@@ -68,12 +72,11 @@ def _as_json(options: Options) -> dict[str, Any]:
     elif options.board:
         values["board"] = options.board.model_dump(mode="json", exclude={"description", "sources"})
     vela = options.vela
-    config = vela.config and f"sha256:{hashlib.sha256(as_path(vela.config).read_bytes()).hexdigest()}"
     values["vela"] = {
         "system_config": vela.system_config,
         "memory_mode": vela.memory_mode,
-        "config": config,
-        "flags": list(vela.flags),
+        "config": vela.config and _hash_of(as_path(vela.config).read_bytes().hex()),
+        "flags": [_hash_of(flag) if os.sep in flag or "/" in flag else flag for flag in vela.flags],
     }
     as_json: dict[str, Any] = json.loads(json.dumps(values, default=dict))
     return as_json
@@ -103,8 +106,8 @@ class CompileRecord:
             raise TosacError(f"Cannot read the choices in {path}: {error.strerror}. {_SEARCH_AGAIN}") from None
         if manifest.choices is None:
             raise TosacError(f"{path} records no choices, as it is from before tosac 0.3. {_SEARCH_AGAIN}")
-        if manifest.hashes.get("choices") != _hash_of(manifest.choices):
-            raise TosacError(f"The choices in {path} have been changed since the compile. {_SEARCH_AGAIN}")
+        if manifest.hashes.get("choices") != _hash_of([manifest.choices, manifest.options]):
+            raise TosacError(f"The choices or options in {path} have been edited since the compile. {_SEARCH_AGAIN}")
         try:
             return cls(path, manifest, _CHOICES.validate_python(manifest.choices))
         except ValidationError as error:
@@ -120,14 +123,13 @@ class CompileRecord:
         recorded = self.manifest.options
         known = {each.name for each in fields(Options)}.difference(_NOT_RECORDED)
         inherited = {name: value for name, value in recorded.items() if name in known}
-        if _A_FUNCTION in json.dumps(inherited.get("metric")):
-            inherited |= {"metric": None, "min_metric": None}
-        vela = inherited.pop("vela", None) or {}
-        if not vela.get("config"):
-            inherited["vela"] = VelaOptions(
-                vela.get("system_config"), vela.get("memory_mode"), None, vela.get("flags", ())
+        if _A_FUNCTION in json.dumps(inherited.get("metric")) and "metric" not in given:
+            raise TosacError(
+                f"The choices in {self.path} were made with a function as metric= (--metric). Give it again."
             )
+        recorded_vela = inherited.pop("vela")
         options = Options.parse(inherited | dict(given))
+        options = replace(options, vela=_completed_vela(options.vela, recorded_vela))
         now = _as_json(options)
         for name in _DECIDING:
             if now[name] != recorded.get(name):
@@ -137,25 +139,41 @@ class CompileRecord:
                 )
         return options
 
-    def check_is_for(self, targets: Sequence[str], model_hashes: Mapping[str, str]) -> None:
-        if sorted(targets) != sorted(self.targets):
-            raise TosacError(
-                f"The choices in {self.path} are for {' and '.join(self.targets)}, not {' and '.join(targets)}. "
-                f"{_SEARCH_AGAIN}"
-            )
+    def check_has(self, target_name: str) -> None:
+        if target_name not in self.targets:
+            own = " and ".join(self.targets)
+            raise TosacError(f"The choices in {self.path} are for {own}, not {target_name}. {_SEARCH_AGAIN}")
+
+    def check_is_for(self, model_hashes: Mapping[str, str], has_data: bool) -> None:
+        if has_data != bool(self.manifest.hashes.get("data")):
+            how = "without" if has_data else "with"
+            raise TosacError(f"The choices in {self.path} were made {how} calibration=. Do the same. {_SEARCH_AGAIN}")
         if self.manifest.hashes.get("models") != model_hashes:
             raise TosacError(
                 f"The choices in {self.path} are for another model: its graph, its weights or its methods differ. "
                 f"{_SEARCH_AGAIN}"
             )
 
-    def account_for(self, build: Build) -> Account:
-        """The earlier search's figures hold only for its own target and data."""
+    def account_for(self, build: Build, options: Options) -> Account:
+        """The earlier search's figures hold only for its own target, data and options."""
         manifest = self.manifest
         if build.target.name != manifest.target:
             return Account(["The choices are those of an earlier search."])
         if build.analysis.data_hash != manifest.hashes.get("data"):
             return Account(["The choices are those of an earlier search, on other calibration data."])
+        if _as_json(options) != manifest.options:
+            return Account(["The choices are those of an earlier search, with other options."])
         by_method = {name: manifest.of_method(name) for name in manifest.methods} or {"": manifest}
         candidates = {name: [each.candidates for each in own.partitions] for name, own in by_method.items()}
         return Account(manifest.account, candidates)
+
+
+def _completed_vela(given: VelaOptions, recorded: Mapping[str, Any]) -> VelaOptions:
+    """What is recorded only as a hash must be given again."""
+    flags = [flag for flag in recorded["flags"] if not flag.startswith(_HASHED)]
+    return replace(
+        given,
+        system_config=given.system_config or recorded["system_config"],
+        memory_mode=given.memory_mode or recorded["memory_mode"],
+        flags=given.flags or tuple(flags),
+    )

@@ -33,3 +33,12 @@ class Request(NamedTuple):
             options = record.completing(given)
             target_names = [name or record.manifest.target for name in target_names]
         return cls(options, [get_target(name, options.settings) for name in target_names], record)
+
+    def targets_to_build(self) -> list[Target]:
+        """Each once. Targets that were compiled together share their scales, so a record needs all of its own."""
+        by_name = {target.name: target for target in self.targets}
+        if self.record is None:
+            return list(by_name.values())
+        for name in by_name:
+            self.record.check_has(name)
+        return [by_name.get(name) or get_target(name, self.options.settings) for name in self.record.targets]

@@ -45,8 +45,6 @@ def find_ties(model: Model, wanted: Mapping[str, str]) -> list[Tie]:
                 f"Cannot tie {entering} to {leaving}. "
                 f"Name one of the inputs ({', '.join(inputs)}), then one of the outputs ({', '.join(outputs)})."
             )
-        if any(state.name == entering for state in model.states):
-            raise TosacError(f"Cannot tie {entering}, because a buffer of that name is a state too. Rename one.")
         tie = Tie(entering, inputs.index(entering), outputs.index(leaving))
         before = model.inputs[tie.input].type
         after = model.outputs[tie.output].type
@@ -62,6 +60,9 @@ def find_ties(model: Model, wanted: Mapping[str, str]) -> list[Tie]:
 
 def check_shared_states(methods: Mapping[str, Model], wanted: Mapping[str, Mapping[str, str]]) -> None:
     """States of one name are one state. `wanted` has the user's ties, by method."""
+    buffers = {state.name for model in methods.values() for state in model.states}
+    for name in buffers.intersection(entering for own in wanted.values() for entering in own):
+        raise TosacError(f"Cannot tie {name}, because a buffer of that name is a state too. Rename one.")
     first: dict[str, tuple[str, TensorType]] = {}
     for method, model in methods.items():
         with in_method(method):

@@ -17,20 +17,29 @@ _NAMED_LAYERS = 8
 
 @dataclass(frozen=True)
 class Account:
+    """The figures that only a search has."""
+
     notes: Sequence[str] = ()
     candidates: Mapping[str, Sequence[Sequence[Candidate]]] = field(default_factory=dict)  # by method and partition
 
 
-def account_of(search: Search, choices: Choices, build: Build) -> Account:
+def notes_on_the_build(search: Search, build: Build) -> list[str]:
+    """What holds of it, however its choices were found."""
     notes = list(dict.fromkeys(notes_on_tied_tables(search, build)))
     if limit := search.objective.note_on_what_it_could_not_do(has_estimates=bool(build.cycles)):
         notes.append(limit)
-    if before := search.cycles_before_moving.get(build.target.name):
+    if build.choices.of_target(build.target.name).weights_in_sram:
         notes.append(
-            f"The weights are in spare SRAM, which takes the cycles from {before:,} to {build.cycles:,}. "
-            "The memory mode is now Sram_Only, so the firmware must put the model in RAM and set the driver to "
-            "match. Naming a memory mode prevents this."
+            "The weights are in spare SRAM. The memory mode is now Sram_Only, so the firmware must put the model in "
+            "RAM and set the driver to match. Naming a memory mode prevents this."
         )
+    return notes
+
+
+def account_of(search: Search, choices: Choices, build: Build) -> Account:
+    notes = []
+    if before := search.cycles_before_moving.get(build.target.name):
+        notes.append(f"Moving the weights to SRAM takes the cycles from {before:,} to {build.cycles:,}.")
     if search.objective.has_a_goal:
         notes.append(_note_on_the_goals(search, choices, build))
     return Account(notes, _candidates(search, build))

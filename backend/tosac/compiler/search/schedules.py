@@ -100,8 +100,8 @@ def _sram_for_a_partition(search: Search, lowered: LoweredWorkload, name: str) -
 def _with_shared_layers_alike(search: Search, choices: Choices, target_name: str) -> Choices:
     """Each method's own best schedule may store a layer in a way of its own, so schedules that agree are tried too."""
     formats = search.pipeline.options.formats
-    files_share_nothing = not memory.INTERPRETED_FORMATS.isdisjoint(formats)
-    if not search.pipeline.workload.has_several_methods or files_share_nothing:
+    has_files_apart = not memory.INTERPRETED_FORMATS.isdisjoint(formats)
+    if not search.pipeline.workload.has_several_methods or (has_files_apart and "c" not in formats):
         return choices
     if search.constraints.keeps_sizes_and_memory_mode:
         return choices
@@ -109,6 +109,14 @@ def _with_shared_layers_alike(search: Search, choices: Choices, target_name: str
     if best is None:
         return choices
     best_choices = choices
+
+    def key(build: Build) -> tuple[int, float]:
+        """The budgets are for every format, and the flash to save is that of the C sources."""
+        in_c = build.scores
+        if has_files_apart and build.program.shared:
+            in_c = replace(in_c, flash_bytes=in_c.flash_bytes - build.program.shared.saved_blob_bytes)
+        return search.objective.excess(build.scores), search.objective.key(in_c)[1]
+
     for rows in _distinct_paddings(best):
         if _is_stored_once(best):
             break
@@ -122,7 +130,7 @@ def _with_shared_layers_alike(search: Search, choices: Choices, target_name: str
                 build = search.built(padded, target_name)
                 if not build or search.objective.sram_excess(build.scores):
                     continue  # If none fits, the remedies start from each partition's own candidates.
-                if search.objective.key(build.scores) < search.objective.key(best.scores):
+                if key(build) < key(best):
                     best = build
                     best_choices = padded
     return best_choices
