@@ -73,6 +73,8 @@ class Compiled:
         data: Any,
         *,
         min_sqnr_db: float | None = None,
+        metric: Any = None,
+        min_metric: float | None = None,
         model: Any = None,
         mean: PerChannel = None,
         std: PerChannel = None,
@@ -83,7 +85,8 @@ class Compiled:
         `data` takes the same forms as `calibration`. A loaded bundle needs `model`, and is compared by output only.
         `mean`, `std` and `sample_rate` say how image and audio files are prepared, in place of the bundle's own.
         """
-        Options.parse({"min_sqnr_db": min_sqnr_db})
+        goals = Options.parse({"min_sqnr_db": min_sqnr_db, "metric": metric, "min_metric": min_metric})
+        goals.check_metric_names([""])
         reading = with_preparation(self._bundle, mean, std, sample_rate).manifest
         program = self._bundle.manifest.program
         blueprint = self._blueprint
@@ -94,7 +97,7 @@ class Compiled:
                 raise TosacError("The model's weights have changed since the compile. Compile again, or pass model=.")
             blueprint = None
         original = blueprint.original if blueprint and model is None else _original(model, program, self._signature)
-        return verify(self._bundle, original, samples_for(reading, data), min_sqnr_db, blueprint)
+        return verify(self._bundle, original, samples_for(reading, data), goals, blueprint)
 
     @guarded()
     def save_report(self, path: str | Path, data: Any = None) -> None:

@@ -101,6 +101,8 @@ class CompiledMethods(Mapping[str, Compiled]):
         data: Any,
         *,
         min_sqnr_db: float | None = None,
+        metric: Any = None,
+        min_metric: float | None = None,
         model: Any = None,
         mean: PerChannel = None,
         std: PerChannel = None,
@@ -110,7 +112,8 @@ class CompiledMethods(Mapping[str, Compiled]):
 
         `data` and `model` are dicts by method. `model` may also be what `compile_methods` was given.
         """
-        Options.parse({"min_sqnr_db": min_sqnr_db})
+        goals = Options.parse({"min_sqnr_db": min_sqnr_db, "metric": metric, "min_metric": min_metric})
+        goals.check_metric_names(list(self))
         originals = self._originals if model is None else self._exported(model)
         if originals is None:
             raise TosacError("A loaded bundle does not hold the float model. Pass model=, a dict with each method's.")
@@ -118,7 +121,7 @@ class CompiledMethods(Mapping[str, Compiled]):
             raise TosacError("The model's weights have changed since the compile. Compile again, or pass model=.")
         ranked = {name: original.ranked_outputs for name, original in originals.each.items()}
         with calls_for(with_preparation(self._bundle, mean, std, sample_rate), data) as calls:
-            return verify_methods(self._bundle, originals.start, ranked, calls, min_sqnr_db)
+            return verify_methods(self._bundle, originals.start, ranked, calls, goals)
 
     @guarded()
     def save_report(self, path: str | Path, data: Any = None) -> None:

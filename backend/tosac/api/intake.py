@@ -17,7 +17,7 @@ from tosac.frontend.importing.methods import import_methods
 from tosac.ir.model import Model, Sample
 from tosac.ir.signature import InputSignature
 from tosac.targets.base import Target
-from tosac_schemas.errors import TosacError, did_you_mean, in_method
+from tosac_schemas.errors import TosacError, in_method
 
 
 class GivenMethod(NamedTuple):
@@ -79,13 +79,7 @@ def _check_entries(entries: Mapping[str, GivenMethod], options: Options) -> None
     if options.has_a_goal and not having:
         goal = "min_sqnr_db" if options.metric is None else "metric"
         raise TosacError(f"{goal} chooses precisions by measuring, so it needs calibration= (--calibration).")
-    if not isinstance(options.metric, Mapping):
-        return
-    if "" in entries or not options.metric:
-        raise TosacError("metric= takes a name or a function, or for compile_methods a dict of those by method.")
-    for name in options.metric:
-        if name not in entries:
-            raise TosacError(f"metric= names {name!r}, which is no method." + did_you_mean(name, entries))
+    options.check_metric_names(list(entries))
 
 
 def _check_calibration(model: Model, targets: Sequence[Target], options: Options, has_data: bool) -> None:

@@ -11,6 +11,7 @@ import tosac
 from tosac.cli.building import MODEL_HELP, build
 from tosac.cli.flags import Flags, numbers, with_flags
 from tosac.cli.terminal import AsJson, UsageError, as_usage, print_json, stdout_reserved
+from tosac.compiler.options import Options
 from tosac.runtime.bundle import Bundle, pack_tensors
 from tosac.runtime.disk import as_path, refuse_to_overwrite, write_file
 from tosac_schemas.errors import TosacError
@@ -142,8 +143,13 @@ def verify(
     chosen: Any = data or flags.calibration
     compiled: tosac.Compiled | CompiledMethods
     with stdout_reserved():
+        options = flags.every_option()
+        goal = {"metric": options["metric"], "min_metric": options["min_metric"]}
+        with as_usage():
+            Options.parse(goal)
         if path.is_dir() or path.name == MANIFEST:
-            if not model or target or replace(flags, mean=None, std=None, sample_rate=None) != Flags():
+            others = replace(flags, mean=None, std=None, sample_rate=None, metric=None, min_metric=None)
+            if not model or target or others != Flags():
                 raise UsageError("A bundle needs --model, and takes no --target or other flags of `tosac compile`.")
             from tosac.frontend.capture.models import load_model
 
@@ -161,7 +167,7 @@ def verify(
             (compiled,) = by_target.values()
         if (chosen := chosen or loaded.calibration) is None:
             raise UsageError("There is nothing to verify on. Give --data.")
-        verification = compiled.verify(chosen, min_sqnr_db=threshold, model=original)
+        verification = compiled.verify(chosen, min_sqnr_db=threshold, model=original, **goal)
         if report:
             compiled.save_report(report, verification)
     if as_json:

@@ -1,6 +1,6 @@
 """The keyword options of `tosac.compile`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -122,6 +122,15 @@ class Options:
         if isinstance(self.metric, Mapping):
             return self.metric.get(method)
         return self.metric
+
+    def check_metric_names(self, methods: Sequence[str]) -> None:
+        if not isinstance(self.metric, Mapping):
+            return
+        if "" in methods or not self.metric:
+            raise TosacError("metric= takes a name or a function, or for several methods a dict of those by method.")
+        for name in self.metric:
+            if name not in methods:
+                raise TosacError(f"metric= names {name!r}, which is no method." + did_you_mean(name, methods))
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":

@@ -55,6 +55,7 @@ class Fidelity:
         self.plain, self._centred = Noise(), Noise()
         self._channels: dict[tuple[int, int], Array] = {}  # by axis and size: signal, noise, nonzero values, values
         self._is_unit = True
+        self.is_a_state = False  # Then its largest value is no class.
         self._same_class, self._same_mask = np.zeros(2, int), np.zeros(2, int)  # how many agree, of how many
 
     def add(self, expected: Tensor, actual: Tensor) -> None:
@@ -113,6 +114,8 @@ class Fidelity:
     @property
     def decisions(self) -> tuple[int, int]:
         """How many agree, of how many: the top classes of scores, or else the probabilities above a half."""
+        if self.is_a_state:
+            return 0, 0
         same, count = self._same_mask if self._is_unit and not self._same_class[1] else self._same_class
         return int(same), int(count)
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
+from tosac.compiler.options import Options
+from tosac.compiler.search.goals import metric_goal, scored_outputs
 from tosac.ir.arrays import as_pairs
 from tosac.ir.model import Sample
 from tosac.ir.primitives import traits
@@ -16,10 +18,11 @@ from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import Executor, Runner, States
 from tosac.targets.base import runners
 from tosac.verify.blueprint import Blueprint, Reference
+from tosac.verify.clipping import ClippingWatch
 from tosac.verify.faults import Audit
 from tosac.verify.ranked import aligned
 from tosac.verify.streams import StreamAudit
-from tosac.verify.verification import Fault, LayerResult, OutputResult, Verification
+from tosac.verify.verification import Fault, LayerResult, MetricResult, OutputResult, Verification
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, DType
 from tosac_schemas.manifest import Manifest
@@ -40,26 +43,41 @@ def verify(
     bundle: Bundle,
     original: Reference,
     samples: Iterable[Sample],
-    min_sqnr_db: float | None,
+    goals: Options,
     blueprint: Blueprint | None,
 ) -> Verification:
     """Layer by layer too, if there is a `blueprint`."""
-    comparison = Comparison(bundle, original.ranked_outputs, blueprint)
+    comparison = Comparison(bundle, original.ranked_outputs, goals, blueprint)
     step = original.start()
     for sample in samples:
         comparison.add(sample, step, is_blueprints=bool(blueprint and original is blueprint.original))
-    return comparison.result(min_sqnr_db)
+    return comparison.result()
 
 
 class Comparison:
     """One program against the user's model, call by call."""
 
     def __init__(
-        self, bundle: Bundle, ranked: set[int], blueprint: Blueprint | None, states: States | None = None
+        self,
+        bundle: Bundle,
+        ranked: set[int],
+        goals: Options,
+        blueprint: Blueprint | None,
+        states: States | None = None,
+        method: str = "",
     ) -> None:
-        self._bundle, self._ranked, self._count = bundle, ranked, 0
+        self._bundle = bundle
+        self._ranked = ranked
+        self._goals = goals
+        self._metric = goals.metric_of(method)
+        self._count = 0
         self._names = list(output_names(bundle.manifest.program.output_structure))
-        self._judged, self._streams = [Fidelity() for _ in self._names], StreamAudit(bundle)
+        self._judged = [Fidelity() for _ in self._names]
+        self._streams = StreamAudit(bundle)
+        self._clipping = ClippingWatch(bundle.manifest)
+        # Only a metric needs all the results at once.
+        self._expected: list[list[Tensor]] = []
+        self._actual: list[list[Tensor]] = []
         self._inspection = blueprint and _Inspection(bundle, blueprint, self._names)
         self._executor = Executor(bundle, self._runner, states)
 
@@ -79,25 +97,45 @@ class Comparison:
             raise TosacError(f"The model has {len(expected)} outputs and the bundle {count}. Is it the right one?")
         for fidelity, wanted, got in zip(self._judged, expected, aligned(expected, actual, self._ranked), strict=True):
             fidelity.add(wanted, got)
+        self._clipping.add(sample, expected)
+        if self._metric is not None and expected:
+            self._expected.append([y.clone() for y in expected])  # The model may return its own buffer.
+            self._actual.append(actual)
         if self._inspection:
             self._inspection.add(sample, expected if is_blueprints else None, actual)
         self._count += 1
 
-    def result(self, min_sqnr_db: float | None) -> Verification:
-        manifest, inspection = self._bundle.manifest, self._inspection
+    def result(self) -> Verification:
+        manifest = self._bundle.manifest
+        inspection = self._inspection
+        min_sqnr_db = self._goals.min_sqnr_db
         is_strict = min_sqnr_db is None and poor_db(manifest) == POOR_IN_INTEGERS_DB
-        outputs = (
-            OutputResult(name, round(each.plain.db, 1), each.top1_agreement, *_hidden(each) if is_strict else ())
-            for name, each in zip(self._names, self._judged, strict=True)
-        )
+        scored = set()
+        if min_sqnr_db is None:
+            min_sqnr_db = poor_db(manifest)
+            scored = scored_outputs(self._metric, manifest.program.output_structure, self._expected)
+        outputs = []
+        for index, (name, each) in enumerate(zip(self._names, self._judged, strict=True)):
+            hidden = _hidden(each) if is_strict else (None, "")
+            outputs.append(OutputResult(name, round(each.plain.db, 1), each.top1_agreement, *hidden, index in scored))
         return Verification(
-            manifest.target,
-            self._count,
-            poor_db(manifest) if min_sqnr_db is None else float(min_sqnr_db),
-            tuple(outputs),
-            layer_results(inspection.blueprint, inspection.loss) if inspection else (),
-            self._streams.faults() or (tuple(inspection.faults()) if inspection else ()),
+            target=manifest.target,
+            samples=self._count,
+            min_sqnr_db=float(min_sqnr_db),
+            outputs=tuple(outputs),
+            layers=layer_results(inspection.blueprint, inspection.loss) if inspection else (),
+            faults=self._streams.faults() or (tuple(inspection.faults()) if inspection else ()),
+            metrics=tuple(self._metric_results()),
+            clipped=tuple(self._clipping.findings()),
         )
+
+    def _metric_results(self) -> Iterator[MetricResult]:
+        least = self._goals.min_metric
+        if self._metric is None or least is None or not self._expected:
+            return
+        goal = metric_goal(self._metric, least, self._bundle.manifest.program.output_structure)
+        name = self._metric if isinstance(self._metric, str) else getattr(self._metric, "__name__", "metric")
+        yield MetricResult(name, goal.score(self._expected, self._actual), least)
 
 
 def layer_results(blueprint: Blueprint, loss: Loss) -> tuple[LayerResult, ...]:

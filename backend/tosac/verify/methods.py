@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from tosac.compiler.options import Options
 from tosac.ir.turns import Call
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.executor import States
@@ -17,18 +18,20 @@ class _OfMethods(Verification):
 
 
 def verify_methods(
-    bundle: Bundle, start: Start, ranked: Mapping[str, set[int]], calls: Iterable[Call], min_sqnr_db: float | None
+    bundle: Bundle, start: Start, ranked: Mapping[str, set[int]], calls: Iterable[Call], goals: Options
 ) -> Verification:
-    states, steps, comparisons = States(), start(), dict[str, Comparison]()
+    states = States()
+    steps = start()
+    comparisons: dict[str, Comparison] = {}
     for name, sample, starts_anew in calls:
         if starts_anew and states:
             steps = start()
             states.clear()
         if name not in comparisons:
-            comparisons[name] = Comparison(bundle.of_method(name), ranked[name], None, states)
+            comparisons[name] = Comparison(bundle.of_method(name), ranked[name], goals, None, states, name)
         with in_method(name):
             comparisons[name].add(sample, steps[name])
-    results = {name: comparison.result(min_sqnr_db) for name, comparison in comparisons.items()}
+    results = {name: comparison.result() for name, comparison in comparisons.items()}
     return _OfMethods(
         bundle.manifest.target,
         sum(result.samples for result in results.values()),
@@ -36,4 +39,6 @@ def verify_methods(
         tuple(replace(each, name=f"{name}.{each.name}") for name in results for each in results[name].outputs),
         (),
         tuple(replace(each, message=f"{name}: {each.message}") for name in results for each in results[name].faults),
+        tuple(replace(each, name=f"{name}.{each.name}") for name in results for each in results[name].metrics),
+        tuple(replace(each, name=f"{name}.{each.name}") for name in results for each in results[name].clipped),
     )

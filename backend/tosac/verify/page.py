@@ -109,9 +109,13 @@ def _figures(manifest: Manifest, verification: Verification | None) -> Iterator[
         "Flash": report.flash_bytes and kib(report.flash_bytes),
         "Verification": None if verification is None else "passed" if verification.passed else "FAILED",
     }
+    for metric in () if verification is None else verification.metrics:
+        figures[metric.name] = f"{metric.score:.6g}"
     yield _tag("dl", *(_tag("div", _tag("dt", k), _tag("dd", v)) for k, v in figures.items() if v is not None))
     for fault in () if verification is None else verification.faults:
         yield _tag("p", f"Compiler fault: {fault.message}", class_="fault")
+    for clipping in () if verification is None else verification.clipped:
+        yield _tag("p", str(clipping), class_="warning")
     yield from (_tag("p", warning, class_="warning") for warning in manifest.warnings)
 
 

@@ -134,6 +134,8 @@ class _Judgement:
         self._actual = [aligned(wanted, got, ranked) for wanted, got in zip(expected, actual, strict=True)]
         self._names = list(output_names(manifest.program.output_structure))
         self._judged = fidelities(expected, self._actual, build.lowered.analysis.probability_masks)
+        for index, output in enumerate(self._judged):
+            output.is_a_state = any(tie.output == index for tie in build.lowered.analysis.ties)
         self._poor_db = poor_db(manifest)
         self._is_quantized = self._poor_db <= POOR_IN_INTEGERS_DB
         if options.min_sqnr_db is not None:

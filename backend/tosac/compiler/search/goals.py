@@ -114,6 +114,11 @@ def _amplified(expected: Results, actual: Results, gain: float) -> Results:
     return [list(map(one, *pair)) for pair in zip(expected, actual, strict=True)]
 
 
+def metric_goal(metric: Metric | str, least: float, structure: Structure) -> Goal:
+    function = METRICS[metric] if isinstance(metric, str) else metric
+    return _ByMetric("min_metric", least, function, structure)
+
+
 def goals_of(options: Options, method: str, structure: Structure, expected: Results) -> list[Goal]:
     """A method that returns nothing is judged through the state that it leaves for the others."""
     goals: list[Goal] = []
@@ -122,8 +127,7 @@ def goals_of(options: Options, method: str, structure: Structure, expected: Resu
     metric = options.metric_of(method)
     if metric is None or options.min_metric is None or not any(expected):
         return goals
-    function = METRICS[metric] if isinstance(metric, str) else metric
-    goal = _ByMetric("min_metric", options.min_metric, function, structure)
+    goal = metric_goal(metric, options.min_metric, structure)
     perfect = math.inf
     with contextlib.suppress(TosacError):  # A ratio may well divide by an error of zero.
         perfect = goal.score(expected, expected)
@@ -139,9 +143,9 @@ def scored_outputs(metric: Metric | str | None, structure: Structure, expected: 
     """Those that the metric looks at. A function does not say, so each output is spoilt in turn."""
     if metric is None or not expected:
         return set()
-    if isinstance(metric, str):
+    if isinstance(metric, str) and metric != "detections":
         return {0}
-    goal = _ByMetric("min_metric", -math.inf, metric, structure)
+    goal = metric_goal(metric, -math.inf, structure)
 
     def score(actual: Results) -> float | None:
         with contextlib.suppress(TosacError):  # It may divide by an error of zero, or refuse a spoilt output.
