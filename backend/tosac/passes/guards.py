@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tosac.ir.evaluate import is_scalar, scalar_function
 from tosac.ir.host import CallOperand
 from tosac.ir.primitives import Kind, only_copies, traits
+from tosac.passes.class_offsets import class_offsets
 from tosac_schemas.graph import Graph, Op, Value
 
 _HAS_A_POLE = re.compile(r"aten\.(div|true_divide|floor_divide|remainder|fmod|reciprocal|rsqrt|log|xlogy|pow|addcdiv)")
@@ -15,11 +16,12 @@ _LARGEST_EPSILON = 0.05
 
 
 def exact_for_the_host(graph: Graph) -> set[str]:
-    """The source nodes of an epsilon before a division, of a maximum that is compared with its own operand, and of
-    a float mask, whose infinities no integer holds.
+    """The source nodes of an epsilon before a division, of a maximum that is compared with its own operand, of
+    a float mask, whose infinities no integer holds, and of the class offsets before a suppression.
     """
     calls = [op for op in graph.ops if op.kind == Kind.HOST]
     makers, paths = graph.producers() if calls else {}, list[list[Op]]()
+    paths.append(class_offsets(graph))
     for call in calls:
         name = call.attrs["call"].name
         paths.append(_elementwise_makers(_masks_read_by(call), makers))
