@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tosac
-from toolkit import U55, U85, Net, assert_whole, build, decibels, draw, settled
+from toolkit import KEEP_ON_THE_HOST, U55, U85, Net, OnTheHost, assert_whole, build, decibels, draw, settled
 from tosac.quantize.fidelity import worst_db
 
 
@@ -37,6 +37,35 @@ def test_a_magnitude_keeps_a_quiet_signal(magnitude, target):
     compiled = build(model, draw((1, 256), count=16), target, activations="int16", npu_compiler=True, check=True)
     assert_whole(compiled)
     assert decibels(model, compiled, draw(lambda: torch.randn(1, 256) / 100, seed=1)) > 35
+
+
+MAGNITUDES = {
+    "parts": lambda z: (z[:, :128] ** 2 + z[:, 128:] ** 2).sqrt(),
+    "epsilon": lambda z: (z[:, :128] * z[:, :128] + z[:, 128:].square() + 1e-9).sqrt(),
+    "floor": lambda z: z.view(128, 2).square().sum(-1).clamp(min=1e-9).sqrt(),
+    "power": lambda z: (z.view(32, 8).pow(2).mean(-1) / 2) ** 0.5,
+    "sliced squares": lambda z: torch.add(*z.square().chunk(2, 1)).sqrt(),
+}
+
+
+@pytest.mark.parametrize("name", MAGNITUDES)
+def test_a_magnitude_keeps_a_quiet_signal_on_neutron(name):
+    model = settled(Net(lambda fc, x: MAGNITUDES[name](fc(x)), nn.Linear(16, 256, bias=False)))
+    compiled = build(model, draw((1, 16), count=16), "neutron-imxrt700", activations="int8")
+    assert "FULLY_CONNECTED" in compiled.report.partitions[0].operators
+    assert decibels(model, compiled, draw(lambda: torch.randn(1, 16) / 10, seed=1)) > 18
+
+
+def test_a_root_that_is_kept_in_float_takes_its_squares_along():
+    model = settled(Net(lambda root, z: root(z[:, :128] ** 2 + z[:, 128:] ** 2), OnTheHost(torch.sqrt)))
+    compiled = build(model, draw((1, 256)), U55, activations="int8", overrides=KEEP_ON_THE_HOST)
+    assert decibels(model, compiled, draw(lambda: torch.randn(1, 256) / 10, seed=1)) > 18
+
+
+def test_a_root_of_other_terms_leaves_them_on_neutron():
+    model = settled(lambda x, y: (x * x + y.abs()).sqrt())
+    compiled = build(model, draw((1, 16), (1, 16)), "neutron-imxrt700", activations="int8")
+    assert {"MUL", "ADD"} <= set(compiled.report.partitions[0].operators)
 
 
 def test_a_clamp_has_its_own_range_beside_another_reader():
