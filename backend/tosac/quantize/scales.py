@@ -32,6 +32,7 @@ from tosac_schemas.graph import Array, DType, Graph, Op, Quant, TensorType, Valu
 Grid = tuple[DType, Quant]
 _LONG_TAIL = 0.03  # losing more than this of the probability is worth a second matrix product
 _NARROWING = 16
+_LARGE_TABLE = 2**15  # values. A smaller one saves too little flash to be worth a conversion.
 _UNLIKE = 3  # a tensor with readers of its own is not coarsened further than this to share a grid
 _FLAT_DB = 25.0  # A softmax that int8 would leave less of is spread too thinly for it.
 
@@ -323,10 +324,13 @@ class Quantizer:
         if op.kind == Kind.REQUANTIZE or (op.kind == Kind.CAST and self.rules.shares_grid(op)):
             self.values[op.output] = self._on_grid(op.inputs[0], grid)
             return
+        made: Grid | None
         if grid and self.rules.shares_grid(op):
-            inputs = [self._on_grid(v, grid if v.dtype.is_float else None) for v in op.inputs]
+            made = grid
+            if grid[0] is DType.INT16 and self._keeps_its_table_in_int8(op):
+                made = DType.INT8, grid_for(self._range(op.inputs[0], DType.INT8), DType.INT8)
+            inputs = [self._on_grid(v, made if v.dtype.is_float else None) for v in op.inputs]
             self.tables |= {op.inputs[0]: inputs[0]} if op.kind == Kind.GATHER and op.inputs[0].is_constant else {}
-            made: Grid | None = grid
         else:
             inputs, width = self._operands(op)
             made = grid and (_in_width(grid, width) if self.rules.one_width and op.kind != Kind.DEQUANTIZE else grid)
@@ -342,6 +346,17 @@ class Quantizer:
             self.input_means[result] = seen.mean
             if op.output in self.passing_zeros_out:
                 self.keeping_zeros.add(result)
+
+    def _keeps_its_table_in_int8(self, op: Op) -> bool:
+        """Whether a lookup's rows are widened for its 16-bit readers, in place of its whole table."""
+        table = op.inputs[0]
+        if op.kind != Kind.GATHER or not table.is_constant or table.type.size < _LARGE_TABLE:
+            return False
+        if table in self.masked or np.array_equal(table.data, table.data.round()):  # These must stay exact.
+            return False
+        # Any other reader may need the table in 16 bits, and it would then be stored twice.
+        readers = self.readers[table]
+        return all(each and each.kind == Kind.GATHER and self._width_of(each) is DType.INT8 for each in readers)
 
     def _operands(self, op: Op) -> tuple[list[Value], DType]:
         """An operator works in 16 bits if it was asked to, or if an operand has them and the target agrees."""
