@@ -51,6 +51,14 @@ class ChannelPort:
 
 
 @dataclass(frozen=True)
+class StateLimit:
+    """A buffer is clamped between `-limit` and `limit`, by every method that writes it."""
+
+    state: str
+    limit: float
+
+
+@dataclass(frozen=True)
 class PlacementChoices:
     """Those that change the float graph, so that each needs a calibration of its own."""
 
@@ -58,6 +66,7 @@ class PlacementChoices:
     float_nodes: tuple[NodeName, ...] = ()  # that are on the CPU for the sake of a goal
     channel_ports: tuple[ChannelPort, ...] = ()
     table_readers: tuple[NodeName, ...] = ()  # output layers that multiply by their embedding's table
+    state_limits: tuple[StateLimit, ...] = ()
 
     def rejections_of(self, method: str) -> Rejections:
         rejections: dict[str, Unsupported | None] = {}

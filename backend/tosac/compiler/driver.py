@@ -15,6 +15,7 @@ from tosac.compiler.record import CompileRecord
 from tosac.compiler.search.account import Account, account_of, notes_on_the_build
 from tosac.compiler.search.accuracy import Judge, Margin
 from tosac.compiler.search.channel_ports import choose_channel_ports
+from tosac.compiler.search.counting_cells import clamp_counting_cells
 from tosac.compiler.search.fitting import check_budgets
 from tosac.compiler.search.precision import GoalOutOfReach, choose_precisions
 from tosac.compiler.search.schedules import choose_memory_mode, choose_schedules
@@ -28,6 +29,7 @@ from tosac_schemas.errors import TosacError
 
 # All combinations of the choices are too many to try, so accuracy is settled first, and cost only for what holds.
 STAGES: tuple[SearchStage, ...] = (
+    clamp_counting_cells,
     choose_channel_ports,
     share_tied_tables,
     choose_precisions,

@@ -24,7 +24,7 @@ from tosac.compiler.precisions import overrides_of_each
 from tosac.compiler.quantizing import WeightFits, quantize
 from tosac.compiler.sampling import CallSampler, SearchCalls, samples_for_a_search
 from tosac.compiler.stream_checks import find_crash
-from tosac.compiler.streaming import check_shared_states, ties_of_each
+from tosac.compiler.streaming import check_shared_states, limits_by_output, ties_of_each
 from tosac.compiler.workload import Workload
 from tosac.quantize.scales import Quantized
 from tosac.targets.base import CompiledPartition, CompilerFault, CompilerTimeout, Schedule, Target
@@ -84,6 +84,8 @@ class Pipeline:
             placer = self.placers[name]
             if readers := nodes_of(name, placement.table_readers):
                 placer = replace(placer, as_products=readers)
+            if placement.state_limits:
+                placer = replace(placer, output_limits=limits_by_output(model, placement.state_limits))
             with in_method(name):
                 on_cpu = placement.rejections_of(name)
                 placed[name] = place(model, placer, self._options_by_method[name], on_cpu, ports)

@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from tosac.passes.legalize import legalize
 from tosac.passes.partition import idle_nodes
 from tosac.passes.running import after_pass, run_passes
 from tosac.passes.simplify import simplify
+from tosac.passes.state_limits import with_clamped_outputs
 from tosac.passes.tied_tables import layers_as_products
 from tosac.quantize.intervals import unquantized_nodes
 from tosac.quantize.rules import Precision, Precisions
@@ -60,6 +61,7 @@ class Placer:
     precisions: Precisions
     ports: Ports = Ports.FREE_LATER
     as_products: frozenset[str] = frozenset()  # the layers that read an embedding's table
+    output_limits: Mapping[int, float] = field(default_factory=dict)  # of the states that are clamped, by position
     _trials: dict[Hashable, Unsupported | None] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -111,6 +113,8 @@ class Placer:
             graph = after_pass("in_float32", in_float32(graph, shared | {DType.FP32}))
         if self.numbers is Numbers.CALIBRATED and (needed := exact_for_the_host(graph)):
             return dict.fromkeys(needed)
+        if self.output_limits:
+            graph = after_pass("with_clamped_outputs", with_clamped_outputs(graph, self.output_limits))
         if units:
             graph = after_pass("with_unit_ports", with_unit_ports(graph, units))
         laid_out = after_pass("choose_layouts", choose_layouts(graph, self.ports).graph)

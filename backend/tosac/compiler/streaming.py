@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tosac.compiler.choices import StateLimit
 from tosac.ir.builder import Rebuilder
 from tosac.ir.expr import Expr
 from tosac.ir.model import Model
@@ -87,6 +88,12 @@ def first_values(model: Model, ties: Sequence[Tie]) -> dict[int, Tensor]:
     passed = model.example or [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in model.signature.tensors]
     start = (*passed, *(state.initial for state in model.states))
     return {tie.input: start[tie.input] for tie in ties}
+
+
+def limits_by_output(model: Model, limits: Sequence[StateLimit]) -> dict[int, float]:
+    """Of the model's own buffers, by their positions among its outputs."""
+    positions = {tie.name: tie.output for tie in find_ties(model, {})}
+    return {positions[each.state]: each.limit for each in limits if each.state in positions}
 
 
 def ties_within(partition: Graph, whole: Graph, ties: Sequence[Tie]) -> list[Tie]:

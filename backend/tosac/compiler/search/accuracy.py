@@ -5,7 +5,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -73,7 +73,7 @@ class Judge:
         return self._verdicts[key]
 
     def _prepare(self, placement: PlacementChoices) -> None:
-        analysis = self._pipeline.analyze(placement)
+        analysis = self._pipeline.analyze(replace(placement, state_limits=()))  # as the user wrote it
         calls = self._pipeline.search_calls.calls
         with random_state_kept():
             by_method = analysis.float_outputs(calls)
