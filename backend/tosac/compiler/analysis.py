@@ -15,7 +15,14 @@ from tosac.ir.arrays import as_result
 from tosac.ir.evaluate import Evaluator
 from tosac.ir.model import Buffer, Model, Rejections, Sample
 from tosac.ir.turns import Call, Run, by_method, in_turns
-from tosac.passes.channel_ports import ChannelPorts, Channels, parts_of, with_conversions, without_conversions
+from tosac.passes.channel_ports import (
+    ChannelPorts,
+    Channels,
+    is_joined,
+    parts_of,
+    with_conversions,
+    without_conversions,
+)
 from tosac.quantize.channels import PortRanges
 from tosac.quantize.comparisons import mask_fills, with_mask_comparisons
 from tosac.quantize.intervals import bounds
@@ -40,6 +47,7 @@ class MethodAnalysis:
     ties: Sequence[Tie]
     evidence: Evidence
     port_ranges: Mapping[Value, PortRanges]
+    state_ranges: Mapping[Value, PortRanges]  # Both ends of a state that is joined from parts share theirs.
     calibration_method: str
     samples: Sequence[Sample] = ()  # a few of those that calibrated it
 
@@ -62,17 +70,29 @@ class MethodAnalysis:
     def watch_ports(self, value: Value, tensor: Tensor) -> None:
         if value in self.port_ranges:
             self.port_ranges[value].add(tensor)
+        if value in self.state_ranges:
+            self.state_ranges[value].add(tensor)
 
     def channels_of(self, ports: Sequence[ChannelPort]) -> ChannelPorts:
         """What calibration has shown of these ports' channels."""
         inputs: dict[int, Channels] = {}
         outputs: dict[int, Channels] = {}
+        entering = {tie.input: tie for tie in self.ties}
+        leaving = {tie.output: tie for tie in self.ties}
         for port in ports:
-            if port.side == "input":
+            if port.side == "input" and port.position in entering:
+                inputs[port.position] = self._channels_of_state(entering[port.position], port.axis)
+            elif port.side == "output" and port.position in leaving:
+                outputs[port.position] = self._channels_of_state(leaving[port.position], port.axis)
+            elif port.side == "input":
                 inputs[port.position] = self.port_ranges[self.graph.inputs[port.position]].channels(port.axis)
             else:
                 outputs[port.position] = self._channels_of_output(self.graph.outputs[port.position], port.axis)
         return ChannelPorts(inputs, outputs)
+
+    def _channels_of_state(self, tie: Tie, axis: int) -> Channels:
+        leaving = self.graph.outputs[tie.output]
+        return self.state_ranges[leaving].by_part(axis, parts_of(self.graph, leaving, axis)).channels(axis)
 
     def _channels_of_output(self, value: Value, axis: int) -> Channels:
         ranges = self.port_ranges[value]
@@ -137,11 +157,20 @@ def place(
         graph = with_conversions(graph, ports)
     ties = find_ties(model, options.tie)
     tied = [(graph.inputs[tie.input], graph.outputs[tie.output]) for tie in ties]
-    evidence = Evidence(tied=tied, units=without_conversions(graph)[1].keys())
+    stored, units = without_conversions(graph)
+    stored_ends = [(stored.inputs[tie.input], stored.outputs[tie.output]) for tie in ties]
+    evidence = Evidence(tied=stored_ends, units=units.keys())
     if placer.numbers is Numbers.PREQUANTIZED:
         evidence = replace(evidence, bounds=bounds(graph))
     if placer.numbers is Numbers.CALIBRATED:
         evidence = replace(evidence, probabilities=find_probabilities(graph, tied))
     stateless_ports = {*graph.inputs, *graph.outputs}.difference(*tied)
     port_ranges = {value: PortRanges() for value in stateless_ports if value.dtype.is_float}
-    return MethodAnalysis(model, placer, graph, host_ops, ties, evidence, port_ranges, options.calibration_method)
+    makers = graph.producers()
+    state_ranges: dict[Value, PortRanges] = {}
+    for entering, leaving in tied:
+        if leaving.dtype.is_float and is_joined(makers, leaving):
+            state_ranges[entering] = state_ranges.setdefault(leaving, PortRanges())
+    return MethodAnalysis(
+        model, placer, graph, host_ops, ties, evidence, port_ranges, state_ranges, options.calibration_method
+    )

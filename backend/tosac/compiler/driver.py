@@ -17,6 +17,7 @@ from tosac.compiler.search.accuracy import Judge, Margin
 from tosac.compiler.search.channel_ports import choose_channel_ports
 from tosac.compiler.search.counting_cells import clamp_counting_cells
 from tosac.compiler.search.fitting import check_budgets
+from tosac.compiler.search.packed_states import scale_packed_states
 from tosac.compiler.search.precision import GoalOutOfReach, choose_precisions
 from tosac.compiler.search.schedules import choose_memory_mode, choose_schedules
 from tosac.compiler.search.spending import spend_accuracy
@@ -32,6 +33,7 @@ STAGES: tuple[SearchStage, ...] = (
     clamp_counting_cells,
     choose_channel_ports,
     share_tied_tables,
+    scale_packed_states,
     choose_precisions,
     spend_accuracy,
     choose_schedules,

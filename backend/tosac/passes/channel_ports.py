@@ -69,6 +69,14 @@ def with_unit_ports(graph: Graph, ports: ChannelPorts) -> Graph:
     return new.graph(graph.inputs, outputs)
 
 
+def is_joined(makers: Mapping[Value, Op], value: Value) -> bool:
+    """Whether it has several parts."""
+    op = makers.get(value)
+    if op and op.kind == Kind.VIEW:
+        return is_joined(makers, op.inputs[0])
+    return op is not None and op.kind == Kind.CONCAT
+
+
 def parts_of(graph: Graph, output: Value, axis: int) -> list[Array]:
     """The channels in each of the tensors that an output joins."""
     parts: list[Array] = []

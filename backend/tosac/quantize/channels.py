@@ -55,6 +55,26 @@ class PortRanges:
     def holds_probabilities(self) -> bool:
         return all(peaks[0].max() <= 0 and peaks[1].max() <= 1 for peaks in self._peaks.values())
 
+    @property
+    def axes(self) -> list[int]:
+        """Those that may hold channels."""
+        return [axis for axis, peaks in self._peaks.items() if np.isfinite(peaks).all()]
+
+    def ratio_of_parts(self, axis: int, parts: Sequence[Array]) -> float:
+        """Of the widest part's range to the narrowest's."""
+        spans = self.by_part(axis, parts)._peaks[axis].sum(0)
+        return float(spans.max() / spans[spans > 0].min()) if spans.any() else 1.0
+
+    def by_part(self, axis: int, parts: Sequence[Array]) -> "PortRanges":
+        """As if each channel had been seen at zero, and at the extremes of every part that it is in."""
+        wider = copy.deepcopy(self)
+        seen = self._peaks[axis].clip(0)
+        peaks = seen.copy()
+        for part in (each for each in parts if len(each)):
+            peaks[:, part] = np.maximum(peaks[:, part], seen[:, part].max(1, keepdims=True))
+        wider._peaks[axis] = peaks
+        return wider
+
     def channels(self, axis: int, parts: Sequence[Array] = ()) -> Channels:
         """Like channels in one of the `parts` share a range, so that one table can make them all."""
         peaks = self._peaks[axis].copy()

@@ -7,6 +7,7 @@ from tosac.compiler.build import Build
 from tosac.compiler.choices import Choices, NodeName
 from tosac.compiler.layers import layers_of
 from tosac.compiler.search.counting_cells import notes_on_clamped_cells
+from tosac.compiler.search.packed_states import notes_on_packed_states
 from tosac.compiler.search.schedules import scheduled
 from tosac.compiler.search.state import Search
 from tosac.compiler.search.tied_tables import notes_on_tied_tables
@@ -28,6 +29,7 @@ def notes_on_the_build(search: Search, build: Build) -> list[str]:
     """What holds of it, however its choices were found."""
     notes = list(dict.fromkeys(notes_on_tied_tables(search, build)))
     notes += notes_on_clamped_cells(build)
+    notes += notes_on_packed_states(build)
     if limit := search.objective.note_on_what_it_could_not_do(has_estimates=bool(build.cycles)):
         notes.append(limit)
     if build.choices.of_target(build.target.name).weights_in_sram:
