@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from tosac.runtime.reference import run_reference
-from tosac.runtime.simulator import Simulator, Unpredictable, register_kernel
+from tosac.runtime.simulator import Simulator, Unpredictable, kernels, register_kernel
+from tosac.runtime.simulator.tabulation import tabulated
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import DType, Graph, Op, Origin, TensorType, Value, constant
+from tosac_schemas.registry import Registry
 from tosac_serializer.tosa import write_tosa
 
 INT8, INT16, INT32, FP32 = DType.INT8, DType.INT16, DType.INT32, DType.FP32
@@ -53,6 +55,91 @@ def test_rescale_rounds_ties_like_the_reference_model(build, rounding_mode):
     x = build.input(np.arange(-60_000, 60_000).reshape(-1, 1).repeat(3, 1), INT32)
     build.rescale(x, INT16, [2**30, 2**31 - 1, 2**30], [31, 32, 34], rounding_mode=rounding_mode)
     assert_matches_reference(build.graph(), build.arrays)
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT16, INT32])
+def test_rescale_is_exact_one_step_from_a_tie(build, dtype):
+    for bits in range(2, 31):  # (2^bits - 1)(2^bits + 1) is 1 short of half of 2^(2 bits + 1)
+        x = build.input([2**bits - 1, 1 - 2**bits, 2**bits, 0], INT32)
+        for output_zp in (-128, 0, 127) if dtype is INT8 else (0,):
+            build.rescale(x, dtype, 2**bits + 1, 2 * bits + 1, 0, output_zp, rounding_mode="SINGLE_ROUND")
+    assert_matches_reference(build.graph(*(op.output for op in build.ops)), build.arrays)
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT16, INT32])
+def test_rescale_of_every_int8_value(build, dtype):
+    x = build.input(np.arange(-128, 128).repeat(3).reshape(-1, 3), INT8)
+    for multiplier in ([2**30, 3 * 2**28, 0], [2**31 - 1, 1234567891, 1]):
+        for shift in (10, 24, 31, 37):
+            for input_zp in (-128, 0, 127):
+                build.rescale(x, dtype, multiplier, [shift, shift + 1, shift], input_zp, rounding_mode="SINGLE_ROUND")
+    assert_matches_reference(build.graph(*(op.output for op in build.ops)), build.arrays)
+
+
+@pytest.mark.parametrize("shape", [(2, 37, 30, 32), (7, 9, 10, 32)])
+def test_a_convolution_in_several_blocks(build, shape):
+    rng = np.random.default_rng(0)
+    x = build.input(rng.integers(-128, 128, shape), INT8)
+    operands = constant(rng.integers(-128, 128, (20, 3, 3, 32)), INT8), constant(rng.integers(-999, 999, 20), INT32)
+    geometry = {"pad": (1, 1, 1, 1), "stride": (1, 1), "dilation": (1, 1)}
+    sums = build.CONV2D(x, *operands, constant([5], INT8), constant([0], INT8), acc_type=INT32, **geometry)
+    narrow = build.rescale(sums, INT8, rng.integers(2**30, 2**31, 20), rng.integers(39, 43, 20), 0, -3)
+    assert_matches_reference(build.graph(sums, narrow), build.arrays)
+
+
+def warmed_up(graph, arrays):
+    """A simulator that has run often enough to use tables."""
+    simulator = Simulator(graph)
+    for _ in range(8):
+        simulator(arrays)
+    return simulator
+
+
+def difference(build, gain_shift=20):
+    """Of every pair of int8 values."""
+    values = np.arange(-128, 128)
+    first = build.rescale(build.input(values[:, None], INT8), INT32, 2**30, gain_shift, 3)
+    second = build.rescale(build.input(values[None, :], INT8), INT32, 1234567891, gain_shift + 1, -7)
+    return build.rescale(build.SUB(first, second), INT8, 1987654321, 62 - gain_shift, 0, 5)
+
+
+def test_a_table_replaces_elementwise_operators(build):
+    clamped = build.CLAMP(difference(build), min_val=-20, max_val=100)
+    squared = build.rescale(build.MUL(clamped, clamped, constant([0], INT8)), INT8, 2**30, 37)
+    graph = build.graph(clamped, squared)
+    assert [len(op.inputs) for op in tabulated(graph).ops] == [2, 1]
+    simulator = warmed_up(graph, [np.zeros_like(array) for array in build.arrays])
+    for ours, theirs in zip(simulator(build.arrays), run_reference(write_tosa(graph), build.arrays), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    assert simulator.trace(build.arrays).keys() >= graph.producers().keys()
+
+
+def test_tables_change_no_result(random_network):
+    for seed in range(60):
+        graph, arrays = random_network(seed, INT8)
+        for late, first in zip(warmed_up(graph, arrays)(arrays), Simulator(graph)(arrays), strict=True):
+            np.testing.assert_array_equal(late, first, strict=True)
+
+
+def test_tables_hide_no_unpredictable_result(build):
+    difference(build, gain_shift=8)
+    simulator = warmed_up(build.graph(), [np.zeros_like(array) for array in build.arrays])
+    with pytest.raises(Unpredictable, match=r"^RESCALE .* -131 is too large for the shift 8"):
+        simulator(build.arrays)
+
+
+def test_tables_bypass_no_registered_kernel(build, monkeypatch):
+    registry = Registry("kernel")
+    builtins = kernels._KERNELS
+    monkeypatch.setattr(kernels, "_KERNELS", registry)
+    monkeypatch.setattr(kernels, "_OVERRIDDEN", set())
+    for kind in ("RESCALE", "SUB"):
+        register_kernel(kind)(builtins.require(kernels.KernelKey(kind)))
+    calls = []
+    register_kernel("SUB", [INT32, INT32])(lambda op: lambda a, b: calls.append(op) or a - b)
+    difference(build)
+    warmed_up(build.graph(), build.arrays)
+    assert len(calls) == 8
 
 
 def test_the_widest_multiplication_does_not_overflow(build):

@@ -1,6 +1,6 @@
 """A fast host simulator for TOSA graphs, bit-exact with the reference model on integers."""
 
-from tosac.runtime.simulator import conversion, elementwise, movement, products, reductions, windows  # noqa: F401 (they register)
+from tosac.runtime.simulator import conversion, elementwise, movement, products, reductions, rescaling, windows  # noqa: F401 (they register)
 from tosac.runtime.simulator.interpreter import Simulator, simulate_once
 from tosac.runtime.simulator.kernels import register_kernel
 from tosac.runtime.simulator.numerics import Unpredictable

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from tosac.runtime.simulator.kernels import KernelFunction, register_kernel
-from tosac.runtime.simulator.numerics import extremum, fitting, require, widened, within
+from tosac.runtime.simulator.numerics import extremes, extremum, fitting, require, widened, within
 from tosac_schemas.graph import Array, DType, Op
 
 
@@ -60,7 +60,6 @@ _EXACT: dict[str, KernelFunction] = {
 # Computed in a wider type. An integer result must then fit its own.
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "ABS": np.abs,
-    "ADD": np.add,
     "CEIL": np.ceil,
     "COS": np.cos,
     "ERF": _erf,
@@ -73,13 +72,24 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "RSQRT": lambda x: 1 / np.sqrt(x),
     "SIGMOID": lambda x: 1 / (1 + np.exp(-x)),
     "SIN": np.sin,
-    "SUB": np.subtract,
     "TANH": np.tanh,
 }
 
 
 def exact(function: KernelFunction, op: Op) -> KernelFunction:
     return function
+
+
+def add_or_subtract(function: np.ufunc, op: Op) -> KernelFunction:
+    checked = arithmetic(function, op)
+    if op.output.dtype is not DType.INT32:
+        return checked
+
+    def run(a: Array, b: Array) -> Array:
+        largest = max(map(abs, extremes(a))) + max(map(abs, extremes(b)))
+        return np.asarray(function(a, b) if largest < 2**31 else checked(a, b))
+
+    return run
 
 
 def arithmetic(function: Callable[..., Array], op: Op) -> KernelFunction:
@@ -90,6 +100,8 @@ for _kind, _function in _EXACT.items():
     register_kernel(_kind)(partial(exact, _function))
 for _kind, _function in _ARITHMETIC.items():
     register_kernel(_kind)(partial(arithmetic, _function))
+register_kernel("ADD")(partial(add_or_subtract, np.add))
+register_kernel("SUB")(partial(add_or_subtract, np.subtract))
 for _kind in ("MAXIMUM", "MINIMUM"):
     register_kernel(_kind)(extremum)
 
@@ -123,7 +135,7 @@ def negate(op: Op) -> KernelFunction:
 @register_kernel("CLAMP")
 def clamp(op: Op) -> KernelFunction:
     least, greatest = (np.array(op.attrs[name]).astype(op.output.dtype.numpy) for name in ("min_val", "max_val"))
-    if op.attrs["nan_mode"] == "IGNORE":
+    if op.attrs["nan_mode"] == "IGNORE" and op.output.dtype.is_float:
         return lambda x: np.fmin(np.fmax(x, least), greatest)
     return lambda x: x.clip(least, greatest)
 
@@ -133,7 +145,7 @@ def table(op: Op) -> KernelFunction:
     entries = op.inputs[1].data
     if op.output.dtype is DType.INT8:
         by_bit_pattern = np.roll(entries, 128)
-        return lambda x, _: by_bit_pattern.take(x.view(np.uint8))
+        return lambda x, _: by_bit_pattern.take(x.view(np.uint8), mode="wrap")
     bases, slopes = entries.astype(np.int32) << 7, np.diff(entries.astype(np.int32))
 
     def interpolate(x: Array, _: Array) -> Array:

@@ -1,37 +1,60 @@
 """Runs a graph one operator at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from tosac.ir.liveness import expiring
 from tosac.runtime.reference import checked_inputs
 from tosac.runtime.simulator.kernels import KernelFunction, KernelMaker, dim_order, find_kernel
-from tosac.runtime.simulator.numerics import Unpredictable
+from tosac.runtime.simulator.numerics import LONG_ROW, Unpredictable
+from tosac.runtime.simulator.tabulation import tabulated
 from tosac_schemas.errors import TosacError
 from tosac_schemas.graph import Array, Graph, Op, Shape, Value
+
+_RUNS_BEFORE_TABLES = 4  # filling them costs about as much as a few runs
+
+
+@contextmanager
+def _numpy_settings() -> Iterator[None]:
+    with np.errstate(all="ignore"):  # infinities and NaNs are ordinary results
+        previous = np.setbufsize(LONG_ROW)  # NumPy copies rows that are shorter than its buffer
+        try:
+            yield
+        finally:
+            np.setbufsize(previous)
 
 
 class _PreparedOp:
     def __init__(self, op: Op) -> None:
         self.op = op
-        self._kernels: dict[tuple[Shape, ...], KernelMaker] = {}
+        self._shapes = [value.shape for value in op.outputs]
+        self._dtypes = [value.dtype.numpy for value in op.outputs]
+        self._by_strides: dict[tuple[Shape, ...], KernelFunction] = {}
         self._prepared: dict[KernelMaker, KernelFunction] = {}
 
     def __call__(self, arrays: list[Array]) -> list[Array]:
-        op, orders = self.op, tuple(map(dim_order, arrays))
-        kernel = self._kernels.get(orders) or self._kernels.setdefault(orders, find_kernel(op, orders))
+        op = self.op
+        strides = tuple([array.strides for array in arrays])
         try:
-            run = self._prepared.get(kernel) or self._prepared.setdefault(kernel, kernel(op))
-            result = run(*arrays)
+            if strides not in self._by_strides:
+                self._by_strides[strides] = self._prepare(arrays)
+            result = self._by_strides[strides](*arrays)
         except Unpredictable as error:
             place = ", ".join(filter(None, (op.origin.module, op.origin.source))) or op.outputs[0].name
             raise Unpredictable(f"{op.kind}{place and f' ({place})'} has an unpredictable result: {error}") from None
         results = result if isinstance(result, tuple) else (result,)
-        shapes, expected = [np.shape(each) for each in results], [value.shape for value in op.outputs]
-        if shapes != expected:
-            raise TosacError(f"the kernel for {op.kind} gave the shapes {shapes}, not {expected}")
-        return [np.asarray(each, value.dtype.numpy) for each, value in zip(results, op.outputs, strict=True)]
+        shapes = [np.asarray(each).shape for each in results]
+        if shapes != self._shapes:
+            raise TosacError(f"the kernel for {op.kind} gave the shapes {shapes}, not {self._shapes}")
+        return list(map(np.asarray, results, self._dtypes))
+
+    def _prepare(self, arrays: list[Array]) -> KernelFunction:
+        kernel = find_kernel(self.op, tuple(map(dim_order, arrays)))
+        if kernel not in self._prepared:
+            self._prepared[kernel] = kernel(self.op)
+        return self._prepared[kernel]
 
 
 class Simulator:
@@ -40,24 +63,34 @@ class Simulator:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._constants = {value: np.asarray(value.data, value.dtype.numpy) for value in graph.constants()}
-        self._steps = [_PreparedOp(op) for op in graph.ops]
-        self._expiring = expiring(graph.ops, graph.outputs)
+        self._steps = {op: _PreparedOp(op) for op in graph.ops}
+        self._plan = graph.ops, expiring(graph.ops, graph.outputs)
+        self._runs = 0
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The graph's outputs, which share no memory with its inputs or constants."""
-        tensors = self._run(arrays, keep_all=False)
+        if self._runs == _RUNS_BEFORE_TABLES:
+            self._use_tables()
+        self._runs += 1
+        tensors = self._run(arrays, *self._plan)
         return [np.array(tensors[value], order="C") for value in self.graph.outputs]
 
     def trace(self, arrays: Sequence[Array]) -> dict[Value, Array]:
         """Every tensor, inputs and constants included. They may share memory, so do not write to them."""
-        return self._run(arrays, keep_all=True)
+        return self._run(arrays, self.graph.ops, [[] for _ in self.graph.ops])
 
-    def _run(self, arrays: Sequence[Array], keep_all: bool) -> dict[Value, Array]:
+    def _use_tables(self) -> None:
+        with _numpy_settings():
+            ops = tabulated(self.graph).ops
+        self._steps.update({op: _PreparedOp(op) for op in ops if op not in self._steps})
+        self._plan = ops, expiring(ops, self.graph.outputs)
+
+    def _run(self, arrays: Sequence[Array], ops: Sequence[Op], expiries: list[list[Value]]) -> dict[Value, Array]:
         tensors = self._constants | dict(zip(self.graph.inputs, checked_inputs(self.graph, arrays), strict=True))
-        with np.errstate(all="ignore"):  # infinities and NaNs are ordinary results
-            for step, expired in zip(self._steps, self._expiring, strict=True):
-                tensors.update(zip(step.op.outputs, step([tensors[value] for value in step.op.inputs]), strict=True))
-                for value in () if keep_all else expired:
+        with _numpy_settings():
+            for op, expired in zip(ops, expiries, strict=True):
+                tensors.update(zip(op.outputs, self._steps[op]([tensors[value] for value in op.inputs]), strict=True))
+                for value in expired:
                     del tensors[value]
         return tensors
 

@@ -28,6 +28,7 @@ class KernelKey:
 
 
 _KERNELS: Registry[KernelKey, KernelMaker] = Registry("kernel")
+_OVERRIDDEN: set[str] = set()
 
 
 def register_kernel(
@@ -47,6 +48,7 @@ def register_kernel(
         orders = tuple(tuple(each[1]) for each in listed if not isinstance(each, str))
         if len(orders) not in (0, len(dtypes)) or any(sorted(order) != list(range(len(order))) for order in orders):
             raise RegistryError(f"{kind}: give every argument a permutation of its axes, or none, not {listed}")
+        _OVERRIDDEN.add(kind)
         key = KernelKey(kind, dtypes, orders or None)
 
     return _KERNELS.entry(key)
@@ -63,6 +65,11 @@ def find_kernel(op: Op, dim_orders: tuple[Shape, ...]) -> KernelMaker:
     exact = KernelKey(op.kind, tuple(value.dtype for value in op.inputs), dim_orders)
     key = next((key for key in (exact, KernelKey(op.kind, exact.dtypes), KernelKey(op.kind)) if key in _KERNELS), exact)
     return _KERNELS.require(key, related=lambda other: other.kind == op.kind)
+
+
+def is_overridden(kind: str) -> bool:
+    """Whether `kind` has a kernel besides its fallback."""
+    return kind in _OVERRIDDEN
 
 
 def dim_order(array: Array) -> Shape:

@@ -10,6 +10,8 @@ from tosac_schemas.graph import Array, DType, Op, Value
 
 Result = TypeVar("Result")
 
+LONG_ROW = 512  # elements
+
 
 class Unpredictable(TosacError):
     """Data for which the specification defines no result, such as a sum that overflows."""
@@ -20,10 +22,24 @@ def require(condition: Any, problem: str) -> None:
         raise Unpredictable(problem)
 
 
+def extremes(array: Array) -> tuple[int, int]:
+    """The least and the greatest element. A search has a third of the fixed cost of `min` and `max`."""
+    return int(array.item(array.argmin())), int(array.item(array.argmax()))
+
+
 def within(array: Array, least: int, greatest: int, what: str) -> Array:
-    for extreme in (int(array.min()), int(array.max())):
-        require(least <= extreme <= greatest, f"{what} {extreme} is outside {least} to {greatest}")
+    for extreme in extremes(array):
+        if not least <= extreme <= greatest:
+            raise Unpredictable(f"{what} {extreme} is outside {least} to {greatest}")
     return array
+
+
+def row_length(size: int, channels: int) -> int:
+    """A multiple of `channels` that divides `size`. NumPy broadcasts twice as fast along long rows."""
+    if channels == 1:
+        return 1
+    pixels = size // channels
+    return channels * next(count for count in range(2 * LONG_ROW // channels + 1, 0, -1) if pixels % count == 0)
 
 
 def fitting(array: Array, dtype: DType) -> Array:

@@ -3,16 +3,21 @@
 Integers go through floating-point BLAS, which is exact as long as every partial sum fits the significand.
 """
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tosac.runtime.simulator.kernels import KernelFunction, register_kernel
-from tosac.runtime.simulator.numerics import fitting, once_if_constant, padded
+from tosac.runtime.simulator.numerics import extremes, fitting, once_if_constant, padded, row_length
 from tosac_schemas.graph import Array, Op, Shape, Value
 
 _FLOAT32_EXACT = 2**24
+_INT32_GREATEST = 2**31 - 1
+_BLOCK = 1 << 16  # elements of patches, which stay in the cache until they are multiplied
+_FEWEST_ROWS = 256  # in a block, because BLAS packs the weights anew for each
 
 
 class _WeightMatrix(NamedTuple):
@@ -22,7 +27,11 @@ class _WeightMatrix(NamedTuple):
 
 def _centred(array: Array, zero_point: Value, dtype: Any) -> Array:
     offset = zero_point.data.item()
-    return np.subtract(array, offset, dtype=dtype) if offset else array.astype(dtype, copy=False)
+    if not offset:
+        return array.astype(dtype, copy=False)
+    result = array.astype(dtype)
+    result -= offset
+    return result
 
 
 def _weights(op: Op, as_matrix: Callable[[Array], Array]) -> Callable[[Array], _WeightMatrix]:
@@ -41,32 +50,43 @@ def _weights(op: Op, as_matrix: Callable[[Array], Array]) -> Callable[[Array], _
     return once_if_constant(weight, prepare)
 
 
-def _product(op: Op, rows: Array, weights: _WeightMatrix) -> Array:
-    dtype = op.output.dtype
-    if not dtype.is_float and weights.bound > dtype.limits[1]:
+def _product(op: Op, rows: Array, weights: _WeightMatrix, out: Array | None = None) -> Array:
+    if weights.bound > _INT32_GREATEST and weights.bound > op.output.dtype.limits[1]:
         for column in np.moveaxis(weights.matrix, -1, 0):  # even an overflow that later terms undo counts
-            fitting((rows * column[..., None, :]).cumsum(-1), dtype)
-    return np.asarray(rows @ weights.matrix)
+            fitting((rows * column[..., None, :]).cumsum(-1), op.output.dtype)
+    return np.asarray(np.matmul(rows, weights.matrix, out=out))
 
 
-def _add_bias(op: Op, sums: Array, bias: Array, weights: _WeightMatrix) -> Array:
-    dtype, sums = op.output.dtype, sums.reshape(op.output.shape)
+def _bias_adder(op: Op) -> Callable[[Array, Array, _WeightMatrix], Array]:
+    dtype = op.output.dtype
+    shape = op.output.shape
     if dtype.is_float:
-        return np.asarray(np.add(sums, bias.astype(np.float32), out=sums))
-    if weights.bound + max(int(bias.max()), -int(bias.min())) > dtype.limits[1]:
-        return fitting(fitting(sums, dtype).astype(np.int64) + bias, dtype)
-    result = sums.astype(dtype.numpy)
-    result += bias
-    return result
+        return lambda sums, bias, _: sums.reshape(shape) + bias.astype(np.float32)
+    held_as = dtype.numpy
+    greatest = dtype.limits[1]
+    row = row_length(op.output.type.size, op.inputs[2].type.size)
+    along_row = once_if_constant(op.inputs[2], lambda bias: np.tile(bias, row // len(bias)))
+    magnitude = once_if_constant(op.inputs[2], lambda bias: max(map(abs, extremes(bias))))
+
+    def add(sums: Array, bias: Array, weights: _WeightMatrix) -> Array:
+        if weights.bound + magnitude(bias) > greatest:
+            return fitting(fitting(sums.reshape(shape), dtype).astype(np.int64) + bias, dtype)
+        result = sums.astype(held_as, order="C").reshape(-1, row)
+        result += along_row(bias)
+        return result.reshape(shape)
+
+    return add
 
 
 def _patches(op: Op, x: Array, kernel: Shape, weights: _WeightMatrix) -> Array:
     """What the kernel sees, as a view with the axes [batch, *positions, *kernel, channels]."""
-    image = padded(_centred(x, op.inputs[3], weights.matrix.dtype), (0, 0, *op.attrs["pad"], 0, 0), 0)
+    zero_point = op.inputs[3]
+    surrounded = padded(x, (0, 0, *op.attrs["pad"], 0, 0), zero_point.data.item())
+    image = np.ascontiguousarray(_centred(surrounded, zero_point, weights.matrix.dtype))
     batch, *spatial, channel = image.strides
-    steps = np.multiply(spatial * 2, (*op.attrs["stride"], *op.attrs["dilation"]))
+    steps = map(operator.mul, spatial * 2, (*op.attrs["stride"], *op.attrs["dilation"]))
     shape = (*op.output.shape[:-1], *kernel, image.shape[-1])
-    return np.lib.stride_tricks.as_strided(image, shape, (batch, *steps, channel), writeable=False)
+    return np.ndarray(shape, image.dtype, image, strides=(batch, *steps, channel))
 
 
 @register_kernel("MATMUL")
@@ -80,15 +100,33 @@ def matmul(op: Op) -> KernelFunction:
     return run
 
 
+def _blocks(positions: Shape, rows: int) -> list[tuple[int | slice, ...]]:
+    """Indices that cut `positions` into contiguous parts of about `rows` each: whole images, or else lines of one."""
+    batch, lines, *line = positions
+    step = math.ceil(rows / math.prod(line))
+    if step < lines:
+        return [(image, slice(start, start + step)) for image in range(batch) for start in range(0, lines, step)]
+    images = step // lines
+    return [(slice(start, start + images),) for start in range(0, batch, images)]
+
+
 @register_kernel("CONV2D")
 @register_kernel("CONV3D")
 def conv(op: Op) -> KernelFunction:
     prepare = _weights(op, lambda weight: weight.reshape(len(weight), -1).T)
+    add_bias = _bias_adder(op)
+    channels = op.output.shape[-1]
+    terms = math.prod(op.inputs[1].shape[1:])
+    blocks = _blocks(op.output.shape[:-1], max(_BLOCK // terms, _FEWEST_ROWS))
 
     def run(x: Array, weight: Array, bias: Array, *_: Array) -> Array:
         weights = prepare(weight)
-        rows = np.ascontiguousarray(_patches(op, x, weight.shape[1:-1], weights)).reshape(-1, len(weights.matrix))
-        return _add_bias(op, _product(op, rows, weights), bias, weights)
+        patches = _patches(op, x, weight.shape[1:-1], weights)
+        sums = np.empty(op.output.shape, patches.dtype)
+        for block in blocks:
+            rows = np.ascontiguousarray(patches[block]).reshape(-1, terms)
+            _product(op, rows, weights, out=sums[block].reshape(-1, channels))
+        return add_bias(sums, bias, weights)
 
     return run
 
@@ -97,12 +135,20 @@ def conv(op: Op) -> KernelFunction:
 def depthwise_conv2d(op: Op) -> KernelFunction:
     height, width, _, multiplier = op.inputs[1].shape
     prepare = _weights(op, lambda weight: np.ascontiguousarray(weight).reshape(height * width, -1))
+    add_bias = _bias_adder(op)
+    batch, lines, columns, _ = op.output.shape
 
     def run(x: Array, weight: Array, bias: Array, *_: Array) -> Array:
         weights = prepare(weight)
         patches = _patches(op, x.repeat(multiplier, -1) if multiplier > 1 else x, (height, width), weights)
-        sums = np.einsum("nyxijc,ijc->nyxc", patches, weights.matrix.reshape(height, width, -1))
-        return _add_bias(op, sums, bias, weights)
+        taps = weights.matrix.reshape(height, width, -1)
+        if op.attrs["stride"][1] == 1 and lines > 1:
+            # A whole line is then contiguous, and one long inner loop is twice as fast as many short ones.
+            by_line = patches.transpose(0, 1, 3, 4, 2, 5).reshape(batch, lines, height, width, -1)
+            sums = np.einsum("nyijc,ijc->nyc", by_line, np.tile(taps, columns))
+        else:
+            sums = np.einsum("nyxijc,ijc->nyxc", patches, taps)
+        return add_bias(sums, bias, weights)
 
     return run
 
@@ -116,6 +162,7 @@ def transpose_conv2d(op: Op) -> KernelFunction:
     grow = (0, 0, *(max(pad, 0) for pad in out_pad), 0, 0)
     top, left = max(-out_pad[0], 0), max(-out_pad[2], 0)
     prepare = _weights(op, lambda weight: weight.reshape(channels, -1).T)
+    add_bias = _bias_adder(op)
 
     def run(x: Array, weight: Array, bias: Array, *_: Array) -> Array:
         weights = prepare(weight)
@@ -126,6 +173,6 @@ def transpose_conv2d(op: Op) -> KernelFunction:
         ):
             sums[:, i : i + span_y : stride_y, j : j + span_x : stride_x] += (rows @ tap).reshape(*x.shape[:3], -1)
         cropped = padded(sums, grow, 0)[:, top : top + op.output.shape[1], left : left + op.output.shape[2]]
-        return _add_bias(op, cropped, bias, weights)
+        return add_bias(cropped, bias, weights)
 
     return run
