@@ -59,6 +59,10 @@ STEERED_AROUND = {
         after(lambda x: x[:, :, 2:, 3:], nn.Conv2d(4, 4, 3, padding=3, dilation=3)), (1, 4, 12, 13), on=U85
     ),
     "slice_before_a_wide_rescale": case(lambda x: x[:, 2:] / (x[:, :-2].abs() + 0.5), (3, 8, 5)),
+    "slice_before_a_comparison": case(lambda x, y: x[..., 3:] > 3 * y, (3, 7, 9), (3, 7, 6)),
+    "slice_before_a_fifth_axis": case(
+        lambda x, y: x[:, 2:5][None] + y, (2, 8, 6, 5), (2, 2, 3, 6, 5), on=U85, layout="pytorch"
+    ),
     "phase_of_padding": case(nn.Conv2d(4, 4, 3, padding=(4, 1), dilation=(3, 1)), (1, 4, 2, 9)),
     "double_broadcast": case(lambda x, y: (x.flatten(), x[:, None] * y[None]), (6, 4), (5, 4)),
     "first_scalar_at_rank_five": case(lambda x: F.normalize(x, dim=-1), (1, 4, 6, 2, 9), on=U65, bits=16),
@@ -117,6 +121,6 @@ def test_a_camera_before_a_patch_embedding():
     assert torch.equal(compiled.on("npu")(*pixels[0]), compiled.on("reference")(*pixels[0]))
 
 
-@pytest.mark.parametrize("seed", [*range(36), 76, 234, 288])
+@pytest.mark.parametrize("seed", [*range(36), 76, 234, 288, 937, 1905])
 def test_tangled_models(seed):
     assert verdict_on(seed) == "exact"

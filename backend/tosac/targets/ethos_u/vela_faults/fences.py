@@ -6,7 +6,7 @@ A fence, which is an operator that changes nothing, keeps the two apart.
 import math
 from collections.abc import Collection
 
-from tosac.targets.ethos_u.vela_faults.view import CONVOLUTIONS, FOLDING, MOST_PADDING, VelaView
+from tosac.targets.ethos_u.vela_faults.view import CONVOLUTIONS, FOLDING, MOST_PADDING, VelaView, gain
 from tosac.tosa.builder import TosaBuilder
 from tosac_schemas.graph import DType, Op, Shape, Value
 
@@ -69,6 +69,8 @@ def needs_fence(view: VelaView, op: Op, index: int) -> bool:
 
 
 def _ignores_input_slice(view: VelaView, op: Op, index: int) -> bool:
+    if _adds_or_drops_a_fifth_axis(op):
+        return True
     if op.kind in _WINDOWED:
         has_phases = max(op.attrs.get("dilation", (1,))) > 2  # Some are misplaced even with no padding.
         return has_phases or (any(op.attrs["pad"]) and _is_cut_into_pieces(op))
@@ -88,9 +90,19 @@ def _ignores_output_slice(view: VelaView, x: Value) -> bool:
     return view.comes_from(x, {"MATMUL"}, FOLDING) or (last.kind == "RESCALE" and _becomes_a_product(view, last))
 
 
+def _adds_or_drops_a_fifth_axis(op: Op) -> bool:
+    """Vela takes that for no reshape at all, and then applies a slice to the wrong axes."""
+    if op.kind != "RESHAPE":
+        return False
+    before, after = op.inputs[0].shape, op.output.shape
+    return max(len(before), len(after)) > 4 and _significant(before) == _significant(after)
+
+
 def _is_cut_into_pieces(op: Op) -> bool:
     """Vela then counts the padding from the start of the slice, as if it had been taken off already."""
     x, dilation = op.inputs[0], op.attrs.get("dilation", (1,))
+    if op.kind == "DEPTHWISE_CONV2D" and 1 < x.shape[-1] < op.output.shape[-1]:
+        return True
     return x.shape[0] > 1 or max(dilation) > 2 or max(*x.shape, *op.output.shape) >= _LONGEST_AXIS
 
 
@@ -99,14 +111,28 @@ def _becomes_a_product(view: VelaView, rescale: Op) -> bool:
     x, result = rescale.inputs[0], rescale.output
     if x.dtype is DType.INT32:
         return not view.comes_from(x, _WINDOWED) and not view.takes_narrow_operands(view.source(x))
-    reader = view.only_reader(result)
-    return result.dtype is DType.INT32 and (not view.takes_narrow_operands(reader) or _is_broadcast_in_steps(reader))
-
-
-def _is_broadcast_in_steps(binary: Op | None) -> bool:
-    """Vela does that before it fuses the rescales: for two operands that both grow, and over a batch."""
-    if binary is None:
+    if result.dtype is not DType.INT32:
         return False
+    reader = view.only_reader(result)
+    if reader is None or not view.takes_narrow_operands(reader):
+        return True
+    return _is_broadcast_in_steps(reader) or (gain(rescale) != 1 and _stays_in_32_bits(view, reader))
+
+
+def _stays_in_32_bits(view: VelaView, binary: Op) -> bool:
+    """Its operands' gains fuse only together with a rescale that narrows its result."""
+    narrowing = view.only_reader(binary.output)
+    if narrowing is None or narrowing.kind != "RESCALE" or narrowing.output.dtype is DType.INT32:
+        return True
+    widening = view.only_reader(narrowing.output)
+    if widening is None or widening.kind != "RESCALE" or widening.output.dtype is not DType.INT32:
+        return False
+    # One that cannot fuse into its reader merges with the narrowing one, if it has no gain.
+    return gain(widening) == 1 and not view.takes_narrow_operands(view.only_reader(widening.output))
+
+
+def _is_broadcast_in_steps(binary: Op) -> bool:
+    """Vela does that before it fuses the rescales: for two operands that both grow, and over a batch."""
     growing = sum(x.shape != binary.output.shape for x in binary.inputs[:2])
     return growing == 2 or (growing == 1 and math.prod(binary.output.shape[:-3]) > 1)
 
