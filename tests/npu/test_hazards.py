@@ -3,7 +3,6 @@
 import functools
 import itertools
 import random
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -212,7 +211,7 @@ def test_a_moved_stream_that_lost_a_wait_does_not_ship_even_unchecked(monkeypatc
         compile_two_methods(check=False)
 
 
-def test_a_wait_that_vela_leaves_out_is_added_or_else_is_a_warning(monkeypatch):
+def test_a_wait_that_vela_leaves_out_is_added_or_else_is_refused(monkeypatch):
     run = Vela.run
 
     def losing_waits(*arguments):
@@ -221,11 +220,10 @@ def test_a_wait_that_vela_leaves_out_is_added_or_else_is_a_warning(monkeypatch):
         return replace(result, raw=replace(result.raw, command_stream=with_commands(stream, without_dma_waits(stream))))
 
     monkeypatch.setattr(Vela, "run", losing_waits)
-    assert not [warning for warning in compile_two_methods(check=True).report.warnings if "want of" in warning]
+    compile_two_methods(check=True)
     monkeypatch.setattr("tosac.targets.ethos_u.target.with_missing_waits", lambda stream: stream)
-    with warnings.catch_warnings(action="ignore", category=tosac.TosacWarning):
-        report = compile_two_methods(check=True).report
-    assert sum("for want of a DMA_WAIT" in warning for warning in report.warnings) == 2
+    with pytest.raises(tosac.TosacError, match=r"In Vela's command stream .* for want of a DMA_WAIT"):
+        compile_two_methods(check=True)
 
 
 def test_the_wait_that_vela_misses_after_a_batch_is_in_every_file():

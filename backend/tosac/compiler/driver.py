@@ -26,7 +26,7 @@ from tosac.compiler.search.schedules import choose_memory_mode, choose_schedules
 from tosac.compiler.search.spending import spend_accuracy
 from tosac.compiler.search.state import Search, SearchStage
 from tosac.compiler.search.tied_tables import share_tied_tables
-from tosac.compiler.stream_checks import check_streams, warnings_on_hazards
+from tosac.compiler.stream_checks import check_streams
 from tosac.compiler.workload import Workload
 from tosac.runtime.workers import workers
 from tosac.targets.base import Target
@@ -136,6 +136,4 @@ def _outcome(search: Search, choices: Choices, build: Build, account: Account) -
         if note := note_on_unchecked_budgets(build.target, options, has_partitions):
             notes.append(note)
     warnings = list(warnings_on_the_goals(search, choices))
-    if options.check:
-        warnings += warnings_on_hazards(build)
     return Outcome(build, choices, account, notes, warnings)

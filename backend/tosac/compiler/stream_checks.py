@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tosac.compiler.build import Build, MethodBuild
 from tosac.compiler.choices import Constraints, PartitionSchedule
@@ -26,7 +26,7 @@ from tosac.runtime.streams import (
     stored_streams,
 )
 from tosac.targets.base import OWN_READING, CompilerFault, OneFile, Schedule
-from tosac_schemas.errors import TosacError, WrongResult, in_method
+from tosac_schemas.errors import TosacError, WrongResult, in_method, naming_method
 from tosac_schemas.graph import Array, Graph, Origin
 from tosac_schemas.manifest import Estimate
 from tosac_serializer.ethos_u import VelaRaw, read_npu_operators, write_payload
@@ -52,24 +52,6 @@ def check_streams(build: Build) -> Failure | None:
             if isinstance(device, DeviceMethod) and device.saved_file and own.schedule_of(name, 0) != OWN_READING:
                 _check_streams_in(device.saved_file, method, weights)
     return None
-
-
-def warnings_on_hazards(build: Build) -> Iterator[str]:
-    """Any is Vela's, since an edit that adds one is refused. It may be a false alarm, so it stops no compile."""
-    for name, method in build.methods.items():
-        manifest = method.bundle.manifest
-        if not manifest.has_command_streams:
-            continue
-        for number, partition in enumerate(manifest.partitions):
-            if partition.on_cpu:
-                continue
-            raws = stored_streams(method.bundle.files_of(number), partition.estimate)
-            if hazards := [hazard for raw in raws for hazard in find_hazards(raw.command_stream)]:
-                place = f"partition {number} of {name}" if len(build.methods) > 1 else f"partition {number}"
-                yield (
-                    f"In Vela's command stream for {place}, {hazards[0]}. Results on a board may differ from run to "
-                    "run. Compare them with tosac's, or try another memory mode or schedule."
-                )
 
 
 def symptom_of_the_stream(build: Build) -> str | None:
@@ -108,7 +90,7 @@ def _check_velas_stream(
     estimate = method.bundle.manifest.partitions[chosen.partition].estimate
     found = _first_symptom(partition, unmoved, estimate, real, weights)
     if found is None:
-        return None
+        return _check_order(stored_streams(unmoved, estimate), chosen)
     symptom, inputs = found
     if chosen.schedule == OWN_READING:
         return Failure(TosacError(f"As Vela reads the file, the command stream {symptom}."))
@@ -116,10 +98,29 @@ def _check_velas_stream(
         error = TosacError(f"With its matrix products as convolutions, the command stream {symptom}.")
         return Failure(error, [Constraints(keeps_products=True)])
     layer = _first_wrong_layer(partition, chosen.schedule.flags, inputs)
+    reason = f"Vela miscompiles it, and the command stream {symptom}"
+    return compiler_fault(chosen.method, layer, reason, *_plainer_builds(chosen))
+
+
+def _check_order(raws: Sequence[VelaRaw], chosen: PartitionSchedule) -> Failure | None:
+    """A hazard here is one that no added wait could cure. An edit that adds one has been refused already."""
+    hazards = [hazard for raw in raws for hazard in find_hazards(raw.command_stream)]
+    if not hazards:
+        return None
+    error = TosacError(
+        f"In Vela's command stream for partition {chosen.partition}, {hazards[0]}. Results on a board could differ "
+        "from run to run. Try another memory mode or another version of Vela."
+    )
+    if chosen.schedule == OWN_READING:
+        return Failure(error)
+    return Failure(naming_method(chosen.method, error), _plainer_builds(chosen))
+
+
+def _plainer_builds(chosen: PartitionSchedule) -> list[Constraints]:
     remedies = [Constraints(keeps_sizes_and_memory_mode=True)]
     if chosen.schedule != Schedule():
         remedies.insert(0, Constraints(banned_schedules=(chosen,)))
-    return compiler_fault(chosen.method, layer, f"Vela miscompiles it, and the command stream {symptom}", *remedies)
+    return remedies
 
 
 def _check_moved_streams(method: MethodBuild, weights: WeightStore) -> None:
