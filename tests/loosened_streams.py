@@ -1,21 +1,18 @@
 """Command streams with one wait taken out, or with one block dependency raised."""
 
-import struct
-
-from tosac.runtime.npu.registers import WIDE, Register
-from tosac.runtime.npu.stream import Operation, Wait, read_container, with_commands
+from tosac.runtime.npu.registers import Register
+from tosac.runtime.npu.stream import Operation, Wait, as_bytes, read_container, read_instructions, with_commands
 
 KERNELS = set(Operation) - {Operation.DMA}
 
 
 def commands_of(stream):
     """Each is a tuple of one word, or of two."""
-    words = (word for (word,) in struct.iter_unpack("<I", read_container(stream)[1]))
-    return [(word, next(words)) if word & WIDE else (word,) for word in words]
+    return [instruction.words for instruction in read_instructions(read_container(stream)[1])]
 
 
 def packed(commands):
-    return b"".join(struct.pack(f"<{len(words)}I", *words) for words in commands)
+    return b"".join(map(as_bytes, commands))
 
 
 def without_each_wait(stream):

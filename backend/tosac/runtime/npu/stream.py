@@ -1,7 +1,7 @@
 """The driver's container, and the commands in it."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -54,6 +54,9 @@ class Operation(IntEnum):
     DMA = 0x10
 
 
+_OPERATIONS = frozenset(Operation)
+
+
 class Wait(IntEnum):
     """The parameter is how many may stay outstanding."""
 
@@ -101,16 +104,48 @@ def with_commands(data: bytes, commands: bytes) -> bytes:
     return data[: start - 4] + struct.pack("<BBH", _COMMANDS, words >> 16, words & 0xFFFF) + commands
 
 
+class Instruction(NamedTuple):
+    """One word of a stream, or two if it sets a wide register."""
+
+    code: int
+    value: int
+    words: tuple[int, ...]
+
+    @property
+    def is_operation(self) -> bool:
+        return self.code in _OPERATIONS
+
+
+def read_instructions(commands: bytes) -> Iterator[Instruction]:
+    words = iter(struct.unpack_from(f"<{len(commands) // 4}I", commands))
+    for word in words:
+        code, parameter = word & 0xFFFF, word >> 16
+        if code & WIDE:
+            payload = next(words, 0)
+            yield Instruction(code, parameter << 32 | payload, (word, payload))
+        else:
+            yield Instruction(code, parameter, (word,))
+
+
+def setting(register: int, value: int) -> tuple[int, ...]:
+    """The words that set a register."""
+    if register & WIDE:
+        return value >> 32 << 16 | register, value & 0xFFFFFFFF
+    return (value << 16 | register,)
+
+
+def as_bytes(words: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(words)}I", *words)
+
+
 def read_commands(data: bytes, npu: NpuVariant) -> Iterator[Command]:
     registers = U85_REGISTERS if npu.is_u85 else U55_REGISTERS
     operations = {each.value: each for each in Operation if npu.is_u85 or each is not Operation.RESIZE}
-    words = iter(struct.unpack_from(f"<{len(data) // 4}I", data))
     settings: dict[int, int] = {}
     waits: list[tuple[Wait, int]] = []
-    for word in words:
-        code, parameter = word & 0xFFFF, word >> 16
+    for code, parameter, _ in read_instructions(data):
         if code in registers:
-            settings[code] = parameter << 32 | next(words, 0) if code & WIDE else parameter
+            settings[code] = parameter
         elif code in operations:
             yield Command(operations[code], parameter, settings, waits)
             settings, waits = {}, []

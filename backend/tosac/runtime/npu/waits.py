@@ -1,14 +1,10 @@
 """Adding the waits that Vela leaves out, as it may before a DMA over the last image of a batch."""
 
-import struct
 from collections.abc import Collection, Iterator
 
 from tosac.runtime.npu.errors import StreamError
 from tosac.runtime.npu.hazards import edited, find_hazards
-from tosac.runtime.npu.registers import WIDE
-from tosac.runtime.npu.stream import Operation, Wait, read_container
-
-_OPERATIONS = frozenset(Operation)
+from tosac.runtime.npu.stream import Operation, Wait, as_bytes, read_container, read_instructions
 
 
 def with_missing_waits(stream: bytes) -> bytes:
@@ -20,19 +16,16 @@ def with_missing_waits(stream: bytes) -> bytes:
         if not early:
             return stream
         words = list(_waiting_before(early, commands))
-        return edited(stream, struct.pack(f"<{len(words)}I", *words))
+        return edited(stream, as_bytes(words))
     except StreamError:
         return stream
 
 
 def _waiting_before(numbers: Collection[int], commands: bytes) -> Iterator[int]:
-    words = (word for (word,) in struct.iter_unpack("<I", commands))
     number = 0
-    for word in words:
-        if word & 0xFFFF in _OPERATIONS:
+    for instruction in read_instructions(commands):
+        if instruction.is_operation:
             number += 1
             if number in numbers:
                 yield from (Wait.KERNEL, Wait.DMA)
-        yield word
-        if word & WIDE:
-            yield next(words)
+        yield from instruction.words

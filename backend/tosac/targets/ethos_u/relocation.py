@@ -2,22 +2,20 @@
 
 import bisect
 import itertools
-import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tosac.runtime.npu import StreamError
 from tosac.runtime.npu.hazards import edited
 from tosac.runtime.npu.memory import ARENA, CONSTANTS
-from tosac.runtime.npu.registers import WIDE, Register, Registers
-from tosac.runtime.npu.stream import Operation, Wait, read_container
+from tosac.runtime.npu.registers import Register, Registers
+from tosac.runtime.npu.stream import Operation, Wait, as_bytes, read_container, read_instructions, setting
 from tosac.targets.ethos_u.sections import ALIGNMENT, is_plain_copy, section_starts
 from tosac_schemas.errors import TosacError
 from tosac_serializer.ethos_u import VelaPort, VelaRaw
 
 _WORTH_SHARING = 128  # Sharing a section can take up to 56 bytes of commands.
 _IFM_REGION, _IFM2_REGION, _OFM_REGION = 0x10F, 0x18F, 0x11F
-_OPERATIONS = frozenset(Operation)
 _COPY = (Register.DMA_SOURCE, Register.DMA_DESTINATION, Register.DMA_LENGTH)
 
 
@@ -77,18 +75,16 @@ def with_shifted_operands(
     """
     npu, commands = read_container(stream)
     addresses = _addresses(npu.is_u85)
-    words = struct.iter_unpack("<I", commands)
     meant = Registers()
     written: dict[int, int] = {}
     held_back: dict[int, int] = {}  # what Vela has set since the last operation
     result: list[int] = []
     numbers = itertools.count()
-    for (word,) in words:
-        code = word & 0xFFFF
-        payload = next(words) if code & WIDE else ()
+    for instruction in read_instructions(commands):
+        code, value, words = instruction
         if code in addresses:
-            meant[code] = held_back[code] = word >> 16 << 32 | payload[0]
-        elif code in _OPERATIONS:
+            meant[code] = held_back[code] = value
+        elif instruction.is_operation:
             number = next(numbers)
             moved = {register: meant[register] + shift for register, shift in shifts[number].items()}
             result += _settings(held_back | moved, written)
@@ -96,10 +92,10 @@ def with_shifted_operands(
             if number in fenced or number in dropped:
                 result += Wait.KERNEL, Wait.DMA
             if number not in dropped:
-                result.append(word)
+                result += words
         else:
-            result += word, *payload
-    return edited(stream, struct.pack(f"<{len(result)}I", *result))
+            result += words
+    return edited(stream, as_bytes(result))
 
 
 def _settings(wanted: Mapping[int, int], written: dict[int, int]) -> Iterator[int]:
@@ -107,7 +103,7 @@ def _settings(wanted: Mapping[int, int], written: dict[int, int]) -> Iterator[in
     for register, value in sorted(wanted.items()):
         if written.get(register) != value:
             written[register] = value
-            yield from (value >> 32 << 16 | register, value & 0xFFFFFFFF)
+            yield from setting(register, value)
 
 
 def _shifted(ports: Sequence[VelaPort], distance: int) -> tuple[VelaPort, ...]:
@@ -141,19 +137,19 @@ class _Mover:
 
     def moved(self, stream: bytes) -> bytes:
         npu, commands = read_container(stream)
-        regions, words, result = _addresses(npu.is_u85), struct.iter_unpack("<I", commands), list[int]()
-        for (word,) in words:
-            code = word & 0xFFFF
-            payload = next(words) if code & WIDE else ()
+        regions = _addresses(npu.is_u85)
+        result: list[int] = []
+        for instruction in read_instructions(commands):
+            code, value, words = instruction
             if code == Operation.DMA and is_plain_copy(self._meant):
                 for piece in self._pieces():
-                    result += [*_settings(dict(zip(_COPY, piece, strict=True)), self._written), word]
-            elif code in _OPERATIONS:
-                result += [*_settings(self._operands(regions, is_a_copy=code == Operation.DMA), self._written), word]
+                    result += [*_settings(dict(zip(_COPY, piece, strict=True)), self._written), *words]
+            elif instruction.is_operation:
+                result += [*_settings(self._operands(regions, is_a_copy=code == Operation.DMA), self._written), *words]
             else:
-                self._meant[code] = word >> 16 << 32 | payload[0] if payload else word >> 16
-                result += () if code in regions or code in _COPY else (word, *payload)
-        return edited(stream, struct.pack(f"<{len(result)}I", *result))
+                self._meant[code] = value
+                result += () if code in regions or code in _COPY else words
+        return edited(stream, as_bytes(result))
 
     def _place_of(self, address: int) -> int:
         section = bisect.bisect_right(self._starts, address) - 1

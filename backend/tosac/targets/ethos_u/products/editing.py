@@ -1,7 +1,6 @@
 """Pointing the convolutions of Vela's command stream away from their stand-ins, at the weights that the NPU packs."""
 
 import contextlib
-import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -11,8 +10,16 @@ from tosac.runtime.npu.dma import transfer
 from tosac.runtime.npu.hazards import edited
 from tosac.runtime.npu.machine import Machine
 from tosac.runtime.npu.memory import ARENA, CONSTANTS, FAST_SCRATCH, NpuMemory
-from tosac.runtime.npu.registers import WIDE, Register, Registers
-from tosac.runtime.npu.stream import Operation, Wait, read_commands, read_container
+from tosac.runtime.npu.registers import Register, Registers
+from tosac.runtime.npu.stream import (
+    Operation,
+    Wait,
+    as_bytes,
+    read_commands,
+    read_container,
+    read_instructions,
+    setting,
+)
 from tosac.runtime.npu.weights import Encoded, WeightStore
 from tosac.targets.ethos_u.products.layout import CHANNELS, KERNELS, Cores, Layout, read_mark
 from tosac.targets.ethos_u.sections import ALIGNMENT, is_plain_copy
@@ -21,7 +28,6 @@ from tosac_serializer.ethos_u import VelaRaw
 
 _IFM_REGION, _IFM_STRIDE_X, _IFM_STRIDE_Y = 0x10F, Register.IFM_BASE0 + 4, Register.IFM_BASE0 + 5
 _WEIGHT_BASES = (Register.WEIGHT_BASE, Register.WEIGHT1_BASE)  # The register after each has the length.
-_OPERATIONS = frozenset(Operation)
 
 
 class Edited(NamedTuple):
@@ -57,7 +63,7 @@ def reading_packed_weights(raw: VelaRaw, convolutions: Sequence[Layout]) -> Edit
     require(found == wanted, "Vela has changed the shape of a convolution")
     words = list(_edited(read_container(raw.command_stream)[1], sites))
     try:
-        return Edited(edited(raw.command_stream, struct.pack(f"<{len(words)}I", *words)), fetched)
+        return Edited(edited(raw.command_stream, as_bytes(words)), fetched)
     except WrongResult:
         raise Unsupported("the edited command stream would have a hazard") from None
 
@@ -103,15 +109,13 @@ def _site(machine: Machine, encoded: Encoded, first: int, columns: int) -> _Site
 
 def _edited(commands: bytes, sites: Mapping[int, _Site]) -> Iterator[int]:
     """Vela sets a register only when its value changes, so those that are borrowed get theirs back."""
-    words = (word for (word,) in struct.iter_unpack("<I", commands))
     meant, number = Registers(), 0
-    for word in words:
-        code = word & 0xFFFF
-        if code not in _OPERATIONS:
-            payload = [next(words)] if code & WIDE else []
-            meant[code] = word >> 16 << 32 | payload[0] if payload else word >> 16
-            yield from (word, *payload)
+    for instruction in read_instructions(commands):
+        if not instruction.is_operation:
+            meant[instruction.code] = instruction.value
+            yield from instruction.words
             continue
+        (word,) = instruction.words
         if number in sites:
             yield from _with_packed_weights(word, sites[number], meant)
         else:
@@ -152,7 +156,4 @@ def _with_packed_weights(operation: int, site: _Site, meant: Registers) -> Itera
 
 def _settings(values: Mapping[int, int]) -> Iterator[int]:
     for register, value in values.items():
-        if register & WIDE:
-            yield from (value >> 32 << 16 | register, value & 0xFFFFFFFF)
-        else:
-            yield value << 16 | register
+        yield from setting(register, value)
