@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from c_forms import HELIUM, HELIUM_CLANG, M33, SHARED_HEADERS, STRICT, build_program, run_c, run_tool
+from c_forms import HELIUM, HELIUM_CLANG, M33, SANITIZED, SHARED_HEADERS, STRICT, build_program, run_c, run_tool
 
 FLOAT_KERNELS = """
 #include "tosac_cpu.h"
@@ -35,6 +35,12 @@ int main(void)
     return y[0] == 0.0f;
 }
 """
+
+
+def test_every_header_builds_under_the_sanitizers_without_optimization(tmp_path):
+    includes = "".join(f'#include "{header}"\n' for header in sorted(SHARED_HEADERS.iterdir()))
+    (tmp_path / "all.c").write_text(includes)
+    run_tool("gcc", *STRICT, *SANITIZED, "-O0", "-fkeep-inline-functions", "-S", "all.c", folder=tmp_path)
 
 
 def test_every_header_is_strict_cpp11(tmp_path):

@@ -171,9 +171,10 @@ TOSAC_INLINE int tosac_seem_finite(const float *x, int32_t count)
         }
         x += 16;
     }
+    const int32_t rest = count % 16; /* In the loop's condition, a sanitizer's check would make GCC drop the pragma. */
     TOSAC_IN_REGISTERS
-    for (int32_t place = 0; place < count % 16; place += TOSAC_REALS) {
-        sum = tosac_reals_add(sum, tosac_reals_load_first(x, place, count % 16 - place));
+    for (int32_t place = 0; place < rest; place += TOSAC_REALS) {
+        sum = tosac_reals_add(sum, tosac_reals_load_first(x, place, rest - place));
     }
     return tosac_reals_are_finite(sum);
 }
