@@ -23,14 +23,16 @@ def test_each_partition_gets_a_file_with_its_own_weights(tmp_path):
 
 def test_a_refusal_has_the_converters_words():
     pytest.importorskip("model_converter")
-    with pytest.raises(tosac.TosacError, match=r"converter failed on a\.tosa: \w"):
+    with pytest.raises(
+        tosac.TosacError, match=r"converter failed with exit code -?\d+: (?!it gave no reason).*a\.tosa"
+    ):
         vgf.vgf_of(b"not a flatbuffer", "a.tosa")
 
 
 def test_a_converter_that_takes_too_long_is_stopped(monkeypatch):
     pytest.importorskip("model_converter")
     monkeypatch.setattr(vgf, "_SECONDS", 0)
-    with pytest.raises(tosac.TosacError, match=r"did not finish a\.tosa"):
+    with pytest.raises(tosac.TosacError, match=r"did not finish.*a\.tosa"):
         vgf.vgf_of(b"", "a.tosa")
 
 

@@ -2,11 +2,9 @@
 
 import importlib.util
 import shutil
-import subprocess
-import textwrap
 from pathlib import Path
 
-from tosac.runtime.disk import in_temporary_files, temporary_folder
+from tosac.targets.outside_programs import result_of
 from tosac_schemas.errors import TosacError
 
 _SECONDS = 600
@@ -24,20 +22,7 @@ def find_converter() -> str:
 def vgf_of(tosa: bytes, name: str) -> bytes:
     """It has the same ports. `name` is that of the `.tosa` file, for an error."""
     command = [find_converter(), "--input", "model.tosa", "--output", "model.vgf"]
-    advice = "Without the vgf format, you get the file that it was handed."
-    with temporary_folder("vgf") as folder:
-        with in_temporary_files():
-            Path(folder, "model.tosa").write_bytes(tosa)
-        try:
-            done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise TosacError(f"Arm's model converter did not finish {name} in {_SECONDS} s. {advice}") from None
-        except OSError as error:
-            raise TosacError(f"Arm's model converter cannot be started: {error.strerror}. {advice}") from error
-        result = Path(folder, "model.vgf")
-        data = result.read_bytes() if result.exists() else b""
-    if done.returncode or not data:  # A program that reaps its children sees no exit code.
-        log = (done.stderr + done.stdout).decode(errors="replace")
-        reason = textwrap.shorten(log, 400).rstrip(".") or f"exit code {done.returncode}"
-        raise TosacError(f"Arm's model converter failed on {name}: {reason}. {advice}")
-    return data
+    try:
+        return result_of("Arm's model converter", command, {"model.tosa": tosa}, "model.vgf", _SECONDS)
+    except TosacError as error:
+        raise TosacError(f"{error}. Without the vgf format, you get the file that it was handed, {name}.") from None

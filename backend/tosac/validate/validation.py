@@ -1,10 +1,10 @@
 """What `tosac.validate_on_device` returns."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from tosac.runtime.units import milliseconds
+from tosac.verify.verdict import Verdict
 
 
 @dataclass
@@ -86,7 +86,7 @@ def _estimated(cycles: int | None, measured: int | None) -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class Validation:
+class Validation(Verdict):
     """Print it, test `passed`, or take `to_json()`."""
 
     target: str
@@ -113,17 +113,6 @@ class Validation:
         if differing := [output.name for output in self.outputs if output.differing_samples]:
             found.append(f"{', '.join(differing)} differ{'s' * (len(differing) == 1)} from Python's")
         return found + [f"{each.name} is under {each.min_metric:g}" for each in self.metrics if not each.passed]
-
-    def __bool__(self) -> bool:
-        """So that `assert tosac.validate_on_device(...)` means what it says."""
-        return self.passed
-
-    def to_json(self) -> dict[str, Any]:
-        fields = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
-        return {"passed": self.passed, **fields}
-
-    def __repr__(self) -> str:
-        return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
         yield f"{self.target} on {self.device} against Python, on {self.samples} sample{'s' * (self.samples != 1)}:"

@@ -1,10 +1,10 @@
 """What `Compiled.verify` returns."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from tosac.runtime.units import percent
+from tosac.verify.verdict import Verdict
 
 _SHOWN_LAYERS = 10
 
@@ -69,7 +69,7 @@ class Fault:
 
 
 @dataclass(frozen=True, repr=False)
-class Verification:
+class Verification(Verdict):
     """Print it, test `passed`, or take `to_json()`. A loaded bundle has no `layers`, and finds no `faults` in them."""
 
     _WHY_NO_LAYERS = "A saved bundle does not hold its layers' float values. To see each layer, verify a fresh compile."
@@ -93,17 +93,6 @@ class Verification:
         if below := [output.name for output in self.outputs if not output._reaches(self.min_sqnr_db)]:
             found.append(f"{', '.join(below)} under {self.min_sqnr_db:g} dB")
         return found
-
-    def __bool__(self) -> bool:
-        """So that `assert compiled.verify(data)` means what it says."""
-        return self.passed
-
-    def to_json(self) -> dict[str, Any]:
-        fields = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
-        return {"passed": self.passed, **fields}
-
-    def __repr__(self) -> str:
-        return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
         yield f"{self.target} against the original model, on {self.samples} sample{'s' * (self.samples != 1)}:"
