@@ -302,6 +302,7 @@ class FirmwareMethod(_ManifestEntry):
     outputs: tuple[Port, ...]
     counted: tuple[NonNegativeInt, ...] = ()  # the outputs that have no fixed number of rows
     inexact: tuple[NonNegativeInt, ...] = ()  # the outputs that the CPU's float arithmetic leads to
+    users_operators: tuple[str, ...] = ()  # the C functions that the firmware must supply
 
     def fits(self, program: Program) -> bool:
         slots = len(program.signature.get("tensors") or ()) + len(program.states)

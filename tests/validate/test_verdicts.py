@@ -204,6 +204,27 @@ def test_a_call_that_does_not_finish_is_explained(with_an_npu, samples, fault, m
         with_an_npu.validate(samples, fault=fault, timeout=2)
 
 
+@pytest.fixture(scope="module")
+def inverting():
+    data = [(x + 4 * torch.eye(4),) for (x,) in draw((4, 4), count=2)]
+    model = Net(lambda layer, x: layer(torch.linalg.inv(x)), nn.Linear(4, 4))
+    return build(settled(model), data, U55, **IN_C), data
+
+
+@pytest.mark.parametrize(
+    "status, message",
+    [(7, r"must come from an operator that you wrote \(model_op_aten_linalg_inv"), (-1, "either from an operator")],
+)
+def test_an_error_of_a_users_operator_is_not_taken_for_the_drivers(inverting, status, message, tmp_path):
+    def supply_it(folder):
+        declaration = re.search(r"extern (int model_op_.*);", (folder / "model_data.h").read_text())[1]
+        (folder / "own.c").write_text(f"{declaration} {{ (void)x0; (void)y0; return {status}; }}\n")
+
+    compiled, data = inverting
+    with pytest.raises(tosac.TosacError, match=f"In sample 0: The model returned {status}, .*{message}"):
+        Firmware(compiled, tmp_path, supply_it).validate(data)
+
+
 def run(capfd, *arguments):
     with pytest.raises(SystemExit) as ended:
         main(["validate", *map(str, arguments)])

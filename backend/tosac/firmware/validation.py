@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tosac.compiler.build import Build, MethodBuild
-from tosac.compiler.device import DeviceMethod
 from tosac.firmware.rendering import render
 from tosac.firmware.symbols import MethodSymbols, ModelSymbols
 from tosac_schemas.graph import Value
@@ -53,12 +52,13 @@ def validation_sources(
         protocol=PROTOCOL,
         identity=identity,
         constants=tuple(FirmwareConstant(name=each.name, size=each.nbytes, crc32=each.crc32) for each in constants),
-        methods={name: _described(method.device, build.methods[name]) for name, method in methods.items()},
+        methods={name: _described(method, build.methods[name]) for name, method in methods.items()},
     )
     return ValidationSources(own, firmware)
 
 
-def _described(device: DeviceMethod, build: MethodBuild) -> FirmwareMethod:
+def _described(method: MethodSymbols, build: MethodBuild) -> FirmwareMethod:
+    device = method.device
     buffers = {state.name for state in build.lowered.analysis.model.states}
     inputs = []
     for each in device.inputs:
@@ -72,6 +72,7 @@ def _described(device: DeviceMethod, build: MethodBuild) -> FirmwareMethod:
         outputs=tuple(each.port for each in device.outputs),
         counted=tuple(device.joined.counted) if device.joined else (),
         inexact=tuple(device.joined.inexact) if device.joined else (),
+        users_operators=tuple(method.functions.externs),
     )
 
 

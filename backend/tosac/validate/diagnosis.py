@@ -9,6 +9,7 @@ from tosac_schemas.manifest import Estimate, Manifest
 _BAD_VALUE = -100  # These are from tosac_port.h and tosac_job.h.
 _OTHER_ARENA = -101
 _BUSY = -102
+_DRIVERS_ERRORS = (-1, -2)
 _CACHE_HOOKS = "Supply the driver's ethosu_flush_dcache and ethosu_invalidate_dcache, as its version declares them."
 _CRASH = (
     "Look for a fault with a debugger: a stack that is too small, an FPU that is off, or an arena that is too small."
@@ -118,7 +119,8 @@ def _memory_advice(estimate: Estimate) -> str:
     )
 
 
-def of_a_status(inference: Inference, manifest: Manifest) -> str:
+def of_a_status(inference: Inference, manifest: Manifest, operators: Sequence[str], is_emulated: bool) -> str:
+    """`operators` are those that the user wrote. Their errors come back as they are, and so do the driver's."""
     estimate = _estimate_of(manifest)
     if inference.status == _BAD_VALUE:
         return (
@@ -129,8 +131,19 @@ def of_a_status(inference: Inference, manifest: Manifest) -> str:
         return "The model returned TOSAC_OTHER_ARENA: something has written over the start of the arena."
     if inference.status == _BUSY:
         return "The model returned TOSAC_BUSY: the firmware has started an inference, and has not waited for it."
-    if estimate is None:
-        return f"The model returned {inference.status}, which must come from an operator that you wrote."
+    own = f"an operator that you wrote ({', '.join(operators)})" if operators else "an operator that you wrote"
+    driver_may_have_failed = inference.status in _DRIVERS_ERRORS and not is_emulated
+    if estimate is None or (operators and not driver_may_have_failed):
+        return f"The model returned {inference.status}, which must come from {own}."
+    if operators:
+        return (
+            f"The model returned {inference.status}, either from {own} or from the driver. Give your operators' errors "
+            f"positive numbers to tell them apart. If it was not yours: {_of_the_drivers_status(inference, estimate)}"
+        )
+    return _of_the_drivers_status(inference, estimate)
+
+
+def _of_the_drivers_status(inference: Inference, estimate: Estimate) -> str:
     if not inference.npu_jobs:
         return (
             f"The driver returned {inference.status}, and no job was seen to start. Check that the NPU is an "

@@ -76,7 +76,8 @@ def validate_on_device(
             link = stack.enter_context(open_serial(name, baud, timeout))
         else:
             link = device
-        trial = Trial(loaded, Device(link, baud, timeout), {each: goals.metric_of(each) for each in methods})
+        metrics = {each: goals.metric_of(each) for each in methods}
+        trial = Trial(loaded, Device(link, baud, timeout), metrics, is_emulated)
         trial.run(stack.enter_context(contextlib.closing(_with_a_bar(itertools.chain([first], calls)))))
     return _result(trial, manifest, name, is_emulated, min_metric)
 

@@ -21,11 +21,14 @@ _SLOWEST_DEVICE = 10  # times the estimate
 
 
 class Trial:
-    def __init__(self, bundle: Bundle, device: Device, metrics: dict[str, Metric | str | None]) -> None:
+    def __init__(
+        self, bundle: Bundle, device: Device, metrics: dict[str, Metric | str | None], is_emulated: bool
+    ) -> None:
         """`metrics` has an entry for each method."""
         firmware = bundle.manifest.firmware
         assert firmware
         self._name = firmware.name
+        self._is_emulated = is_emulated
         self._states = States()
         self.records = {
             name: MethodRecord(name, number, HostMethod(bundle, name, self._states), metrics[name])
@@ -95,7 +98,8 @@ class Trial:
 
     def _checked(self, host: HostMethod, answer: Answer) -> Answer:
         if answer.inference.status:
-            raise TosacError(diagnosis.of_a_status(answer.inference, host.manifest))
+            operators = host.firmware.users_operators
+            raise TosacError(diagnosis.of_a_status(answer.inference, host.manifest, operators, self._is_emulated))
         return answer._replace(outputs=[host.as_in_python(index, y) for index, y in enumerate(answer.outputs)])
 
     def _diagnose(

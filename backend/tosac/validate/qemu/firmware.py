@@ -15,7 +15,7 @@ _AS_IN_CMAKE = ("-ffp-contract=off", "-fno-fast-math")
 
 def build_firmware(folder: Path, manifest: Manifest, image: Path) -> None:
     name = _name_of(manifest)
-    operators = _operators_to_supply(folder, manifest, name)
+    operators = _operators_to_supply(manifest)
     arguments = [*model_arguments(folder, manifest), START_UP, BOARD_SOURCES / "qemu_main.c"]
     if operators:
         arguments += [f"./{file.name}" for file in sorted(folder.glob("*.c")) if file.name not in manifest.files]
@@ -64,6 +64,6 @@ def _name_of(manifest: Manifest) -> str:
     return manifest.firmware.name
 
 
-def _operators_to_supply(folder: Path, manifest: Manifest, name: str) -> list[str]:
-    headers = [(folder / file).read_text(errors="replace") for file in manifest.files if file.endswith("_data.h")]
-    return re.findall(rf"^extern int ({re.escape(name)}\w*_op_\w+)\(", "\n".join(headers), re.MULTILINE)
+def _operators_to_supply(manifest: Manifest) -> list[str]:
+    assert manifest.firmware
+    return [name for method in manifest.firmware.methods.values() for name in method.users_operators]
