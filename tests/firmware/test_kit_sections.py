@@ -1,5 +1,7 @@
 """A named board's linker sections, and Alif's external flash."""
 
+import re
+
 import pytest
 import torch
 from elftools.elf.elffile import ELFFile
@@ -59,7 +61,7 @@ def test_the_firmware_has_the_last_word(tmp_path):
     build("alif-e7-hp-ospi").save(tmp_path)
     own = [f'-DMODEL_{what}_ATTRIBUTES=__attribute__((section("{what}")))' for what in ("DATA", "CPU_DATA", "ARENA")]
     assert sections_in(tmp_path, *own) == ["DATA", "CPU_DATA", "ARENA"]
-    for macro in ("TOSAC_NO_KIT_SECTIONS", "__ZEPHYR__", "ARDUINO"):
+    for macro in ("TOSAC_NO_KIT_SECTIONS", "__ZEPHYR__"):
         assert sections_in(tmp_path, f"-D{macro}") == [".rodata", ".rodata", ".bss"]
 
 
@@ -76,6 +78,30 @@ def test_a_linker_script_that_lacks_the_section_is_refused(tmp_path):
     link("", "-DTOSAC_NO_KIT_SECTIONS")
     with pytest.raises(AssertionError, match=r"lacks\.nn_model\.so_define\.TOSAC_NO_KIT_SECTIONS"):
         link("")
+
+
+@pytest.mark.parametrize(("board", "sections"), [("mcxn94x", [".model"]), ("imxrt700", [".modeldata", "NonCacheable"])])
+def test_a_linker_script_that_lacks_nxps_sections_is_refused(board, sections, tmp_path):
+    """As in NXP's scripts, the model's output section has the very name that an orphan would get."""
+    options = {"activations": "int8", "check": False, "formats": "c"}
+    tosac.compile(settled(nn.Linear(64, 64)), SAMPLES[0], board=board, calibration=SAMPLES, **options).save(tmp_path)
+    (tmp_path / "arena.c").write_text(ARENA.replace("MODEL_ARENA_BYTES", "64"))
+    digest = re.search(r"CONVERTED_FROM != (\w+)", (tmp_path / "neutron/model_tflite.c").read_text())[1]
+    (tmp_path / "model_converted.h").write_text(f"#define MODEL_CONVERTED_FROM {digest}\n")
+    (tmp_path / "model_converted.inc").write_text("1, 2, 3")
+    sources = ["arena.c", "-I.", "model_data.c", *tmp_path.glob("neutron/*.c")]
+
+    def link(named, *flags):
+        outputs = " ".join(f".{each.strip('.')} : {{ *({each}) }}" for each in named)
+        (tmp_path / "own.ld").write_text(f"SECTIONS {{ .text 0x8000 : {{ LONG(0) *(.text* .rodata*) }} {outputs} }}")
+        flags = [*flags, "-mcpu=cortex-m33", "-nostdlib", "-Town.ld", "-Wl,--gc-sections,--fatal-warnings,-e,0"]
+        run_tool("arm-none-eabi-gcc", *STRICT, *flags, "-umodel_tflite", "-uarena", *sources, folder=tmp_path)
+
+    link(sections)
+    link([], "-DTOSAC_NO_KIT_SECTIONS")
+    for lacking in sections:
+        with pytest.raises(AssertionError, match=rf"lacks\.{lacking}\.so_define\.TOSAC_NO_KIT_SECTIONS"):
+            link([each for each in sections if each != lacking])
 
 
 def test_methods_share_the_sections(tmp_path):

@@ -251,6 +251,34 @@ def test_an_arduino_sketch_takes_an_npus_model_beside_another(ears, eyes, tmp_pa
     assert "NPU_QCONFIG=0, NPU_REGIONCFG_0=0" in str(tosac.load(ears).report)
 
 
+@pytest.fixture(scope="module")
+def in_external_flash(tmp_path_factory):
+    model = settled(nn.Sequential(nn.Linear(64, 64), OnTheHost(lambda layer, x: layer(x), nn.Linear(64, 2))))
+    options = {"formats": PACKAGES, "overrides": KEEP_ON_THE_HOST, "board": "alif-e7-hp-ospi"}
+    return saved(build(model, draw((1, 64)), None, npu_compiler=True, **options), tmp_path_factory)
+
+
+def test_zephyr_wants_a_region_for_each_of_a_kits_sections(in_external_flash, tmp_path):
+    with pytest.raises(AssertionError, match=r"(?s)nn_model_ext_flash.*CONFIG_TOSAC_MODEL_WEIGHTS_REGION"):
+        with_zephyr(in_external_flash, tmp_path, "TOSAC_MODEL=y", "ETHOS_U=y")
+    with pytest.raises(AssertionError, match="CONFIG_TOSAC_MODEL_ARENA_REGION"):
+        with_zephyr(in_external_flash, tmp_path, "TOSAC_MODEL_WEIGHTS_REGION=OSPI")
+    with_zephyr(in_external_flash, tmp_path, "TOSAC_MODEL_NO_KIT_SECTIONS=y")
+    symbols = linked_into(tmp_path, OSPI=0x5000000)
+    assert re.search(r"0500\w{4} . model_partition0_weights\n", symbols) and re.search(r"0500\w{4} . table0\n", symbols)
+
+
+def test_cmsis_and_arduino_keep_a_kits_sections(in_external_flash, tmp_path):
+    layers = [in_external_flash / f"cmsis/{name}.clayer.yml" for name in ("model", "model_example")]
+    app = with_cmsis(layers, tmp_path, STAND_INS / "piped_driver.c", STAND_INS / "async_driver.c")
+    in_the_section = r" nn_model_ext_flash\s+\w+ +model_partition0_weights\n"
+    assert re.search(in_the_section, run_tool("objdump", "-t", app, folder=tmp_path))
+
+    source = in_external_flash / "arduino/tosac_model/src/model_data.c"
+    run_tool("cc", "-DARDUINO", "-c", source, folder=tmp_path)
+    assert re.search(in_the_section, run_tool("objdump", "-t", "model_data.o", folder=tmp_path))
+
+
 def test_only_arduino_copies_the_weights(ears):
     holders = {each.parent.relative_to(ears).as_posix() for each in ears.rglob("ears_data.*")}
     assert holders == {".", "arduino/tosac_ears/src"}

@@ -9,7 +9,7 @@ import jinja2
 
 from tosac.cpu.formulas import literal, stored_type
 from tosac.firmware import spelling
-from tosac.targets.boards import is_checkable_when_linking
+from tosac.targets.boards import checked_when_linking
 from tosac_schemas.graph import DType
 
 _SHARED_HEADERS = importlib.resources.files(__package__) / "headers"
@@ -25,13 +25,13 @@ _TEMPLATES.filters |= {
     "as_float": "{:.9e}f".format,
     "as_int64": functools.partial(literal, dtype=DType.INT64),
     "as_string": spelling.string,
+    "checked_when_linking": checked_when_linking,
     "in_braces": spelling.in_braces,
     "in_word_characters": spelling.in_word_characters,
     "literal": literal,
     "product": math.prod,
     "stored_type": stored_type,
 }
-_TEMPLATES.tests["checkable_when_linking"] = is_checkable_when_linking
 
 
 def render(template: str, name: str, **context: object) -> str:

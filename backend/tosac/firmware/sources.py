@@ -33,7 +33,7 @@ class Sources(NamedTuple):
 def c_sources(options: Options, build: Build, bundles: Mapping[str, Bundle]) -> Sources:
     """`bundles` are by method, and each method must have a form for the device."""
     name = options.name
-    model = ModelSymbols(name, build.program, _sections_of(build.target))
+    model = ModelSymbols(name, build.program, sections_of(build.target))
     constants = Constants(build.program, options.c_weights)
     methods = []
     by_method = {}
@@ -78,7 +78,7 @@ def c_sources(options: Options, build: Build, bundles: Mapping[str, Bundle]) -> 
     return Sources(files, notes, firmware)
 
 
-def _sections_of(target: Target) -> Sections:
+def sections_of(target: Target) -> Sections:
     """The board's, with `weights` for the memory that they were compiled for."""
     board = target.settings.board
     if board is None:

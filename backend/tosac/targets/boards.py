@@ -136,12 +136,18 @@ def _no_such_board(given: object, boards: Mapping[str, Board]) -> TosacError:
     return TosacError(f"There is no board {given!r}.{hint} `tosac boards` lists them.")
 
 
-def is_checkable_when_linking(section: str) -> bool:
-    """Whether an output section of this name shows that the linker script lacks the section.
+def checked_when_linking(models_section: str) -> list[str]:
+    """The sections whose lack in the linker script fails the link of a model that lies in this one.
 
-    Only an identifier gets a __start_ symbol. A user's own script may well give its output section the same name.
+    Only the kits' are checked, since a user's own script may give its output section the name that tosac_kit.h takes
+    for a lack. The arena's is checked only if it is an identifier: the scripts' own `.bss*` takes most others.
     """
-    return section.isidentifier() and any(board.sections.weights == section for board in known_boards().values())
+    for board in known_boards().values():
+        kit = board.sections
+        # On an Ethos-U, weights in SRAM lie only where the firmware puts them.
+        if models_section == (kit.weights or kit.weights_in_sram) and (kit.weights or "neutron" in board.target):
+            return [models_section, kit.arena] if kit.arena and kit.arena.isidentifier() else [models_section]
+    return []
 
 
 def with_more_flash(board: Board, nbytes: int) -> Board | None:

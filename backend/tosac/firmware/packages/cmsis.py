@@ -51,7 +51,6 @@ def _model_layer(contents: Contents) -> dict[str, Any]:
     folders = {PurePosixPath("..", source).parent for source in contents.sources}
     return {
         "description": f"{contents.name}, compiled by tosac for {contents.target}",
-        "define": ["TOSAC_NO_KIT_SECTIONS"],  # A device pack's linker script is not that of the vendor's kit.
         "add-path": sorted(map(str, folders)),
         "misc": [{"for-compiler": "GCC", "Library": ["-lm"]}],
         "groups": [group],

@@ -9,6 +9,7 @@ import yaml
 from tosac.compiler.build import Build
 from tosac.firmware.names import c_name
 from tosac.firmware.rendering import render
+from tosac.firmware.sources import sections_of
 from tosac.targets.base import DeviceRuntime, Target
 from tosac_schemas.errors import TosacError
 
@@ -39,6 +40,7 @@ class Contents:
         self.name = c_name(name, "")
         self.package_name = f"tosac_{self.name}"
         self.target = build.target.name
+        self.sections = sections_of(build.target)
         self.takes_a_driver = any(device.takes_a_driver for device in devices.values())
         self.npu = next((call.estimate for device in devices.values() for call in device.npu_calls), None)
         self.fast_memory_bytes = max(device.fast_memory_bytes for device in devices.values())
@@ -57,6 +59,13 @@ class Contents:
     @property
     def sources(self) -> list[str]:
         return sorted(path for path in self.library if path.endswith(".c"))
+
+    @property
+    def kits_sections_by_region(self) -> dict[str, str]:
+        """Those that a memory region stands in for under Zephyr."""
+        weights = self.sections.weights if self.npu else self.sections.cpu_constants
+        wanted = {"WEIGHTS": weights, "ARENA": self.sections.arena}
+        return {region: section for region, section in wanted.items() if section}
 
     @property
     def region_settings(self) -> dict[str, int]:
