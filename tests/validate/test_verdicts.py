@@ -211,18 +211,28 @@ def inverting():
     return build(settled(model), data, U55, **IN_C), data
 
 
+def supplying(body):
+    def edit(folder):
+        declaration = re.search(r"extern (int model_op_.*);", (folder / "model_data.h").read_text())[1]
+        (folder / "own.c").write_text(f"{declaration} {{ (void)x0; (void)y0; {body} }}\n")
+
+    return edit
+
+
+def test_a_wrong_result_names_the_users_operator(inverting, tmp_path):
+    compiled, data = inverting
+    result = Firmware(compiled, tmp_path, supplying("for (int i = 0; i < 16; i++) y0[i] = 0; return 0;")).validate(data)
+    assert not result.passed and "model_op_aten_linalg_inv" in result.findings[0]
+
+
 @pytest.mark.parametrize(
     "status, message",
     [(7, r"must come from an operator that you wrote \(model_op_aten_linalg_inv"), (-1, "either from an operator")],
 )
 def test_an_error_of_a_users_operator_is_not_taken_for_the_drivers(inverting, status, message, tmp_path):
-    def supply_it(folder):
-        declaration = re.search(r"extern (int model_op_.*);", (folder / "model_data.h").read_text())[1]
-        (folder / "own.c").write_text(f"{declaration} {{ (void)x0; (void)y0; return {status}; }}\n")
-
     compiled, data = inverting
     with pytest.raises(tosac.TosacError, match=f"In sample 0: The model returned {status}, .*{message}"):
-        Firmware(compiled, tmp_path, supply_it).validate(data)
+        Firmware(compiled, tmp_path, supplying(f"return {status};")).validate(data)
 
 
 def run(capfd, *arguments):
@@ -261,6 +271,16 @@ def test_the_command_exits_with_1_on_a_difference(with_an_npu, data_file, capfd)
 def test_wrong_flags(with_an_npu, data_file, capfd, flags, code, message):
     ended, _, error = run(capfd, with_an_npu.bundle, "--data", data_file, *flags)
     assert ended == code and message in error
+
+
+def test_an_open_port_keeps_its_timeout_and_anything_else_is_refused(with_an_npu, samples):
+    import serial
+
+    with with_an_npu.on_a_socket() as url, serial.serial_for_url(url, timeout=3) as port:
+        assert tosac.validate_on_device(with_an_npu.bundle, samples[:1], device=port).passed
+        assert port.timeout == 3
+    with pytest.raises(tosac.TosacError, match=r"device= takes .* not None"):
+        tosac.validate_on_device(with_an_npu.bundle, samples, device=None)
 
 
 def test_without_pyserial_the_error_says_how_to_install_it(whole, samples, monkeypatch):

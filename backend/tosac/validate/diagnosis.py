@@ -37,7 +37,8 @@ def of_constants(names: Sequence[str], changed_later: bool = False) -> str:
     )
 
 
-def of_a_difference(evidence: Evidence, manifest: Manifest) -> Iterator[str]:
+def of_a_difference(evidence: Evidence, manifest: Manifest, operators: Sequence[str]) -> Iterator[str]:
+    """`operators` are those that the user wrote."""
     estimate = _estimate_of(manifest)
     if estimate is None:
         yield _without_an_npu(evidence)
@@ -50,6 +51,8 @@ def of_a_difference(evidence: Evidence, manifest: Manifest) -> Iterator[str]:
         return
     routing = list(_of_routing(evidence.inference, estimate))
     yield from routing
+    if operators:
+        yield f"First check what you wrote, which `--device qemu` runs with no board: {', '.join(operators)}."
     if evidence.is_stale or not evidence.is_repeatable:
         seen = (
             "The output is that of the call before" if evidence.is_stale else "A repeat of the call gave another result"

@@ -53,6 +53,8 @@ def validate_on_device(
     on are as for `verify`. A device that cannot be reached, or that cannot finish a call, raises `TosacError`.
     """
     goals = check_options(baud, timeout, metric, min_metric)
+    if not isinstance(device, str | Path | Link):
+        raise TosacError(f'device= takes a serial port\'s name, a URL, an open port or "qemu", not {device!r}.')
     framing = {"resize": resize, "letterbox_fill": letterbox_fill, "channel_order": channel_order}
     is_emulated = isinstance(device, str) and device == _QEMU
     name = str(device) if isinstance(device, str | Path) else str(getattr(device, "name", "the device"))
@@ -76,6 +78,7 @@ def validate_on_device(
             link = stack.enter_context(open_serial(name, baud, timeout))
         else:
             link = device
+            stack.callback(setattr, link, "timeout", link.timeout)  # The caller may go on using the port.
         metrics = {each: goals.metric_of(each) for each in methods}
         trial = Trial(loaded, Device(link, baud, timeout), metrics, is_emulated)
         trial.run(stack.enter_context(contextlib.closing(_with_a_bar(itertools.chain([first], calls)))))

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tosac_schemas.errors import TosacError
 
 
+@runtime_checkable
 class Link(Protocol):
     """As much of a pyserial port as is used."""
 

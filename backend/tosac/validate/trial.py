@@ -125,7 +125,7 @@ class Trial:
             is_right_with_a_synced_cache=is_right_when_synced,
             follows_other_calls=self.session.calls_in_the_state > 1,
         )
-        return list(diagnosis.of_a_difference(evidence, host.manifest))
+        return list(diagnosis.of_a_difference(evidence, host.manifest, host.firmware.users_operators))
 
 
 def _are_equal(ones: Sequence[Array], others: Sequence[Array]) -> bool:
