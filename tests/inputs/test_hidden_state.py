@@ -257,6 +257,38 @@ def test_a_counter_that_waits_for_a_computed_count_is_refused(step):
     assert type(model.kept["calls"]) is int
 
 
+def waiting_for(is_due):
+    def step(self, x):
+        self.kept["calls"] += 1
+        return x * 0 if is_due(self.kept["calls"], self.kept["rate"], self.kept["seconds"]) else x
+
+    return Keeping(step, {"calls": 0, "rate": 16000, "seconds": 60}).eval()
+
+
+DUE = {
+    "/": lambda calls, rate, seconds: calls / rate > seconds,
+    "/ ==": lambda calls, rate, seconds: calls * 160 / rate == seconds,
+    "//": lambda calls, rate, seconds: calls // rate == seconds,
+    "// >": lambda calls, rate, seconds: calls // rate > seconds,
+    "// %": lambda calls, rate, seconds: calls // rate % seconds == seconds - 1,
+    "<": lambda calls, rate, seconds: not calls < rate * seconds,
+    "<=": lambda calls, rate, seconds: not calls <= rate * seconds,
+    "left": lambda calls, rate, seconds: rate * seconds - calls < 0,
+    "float": lambda calls, rate, seconds: calls * (1 / rate) >= seconds,
+}
+
+
+@pytest.mark.parametrize("name", DUE)
+def test_a_counter_is_followed_through_arithmetic(name):
+    with pytest.raises(tosac.TosacError, match="kept, which"):
+        tosac.compile(waiting_for(DUE[name]), zeros(), target=FLOAT, check=False)
+
+
+def test_a_count_that_is_never_reached_makes_no_state():
+    model = waiting_for(lambda calls, rate, _: calls / rate <= 0)
+    assert torch.equal(tosac.compile(model, zeros(), target=FLOAT, check=False)(FRAMES[0]), FRAMES[0])
+
+
 def in_a_queue(self, x):
     self.kept.put(x)
     return x + self.kept.get() if self.kept.qsize() > 2 else x

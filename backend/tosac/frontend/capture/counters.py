@@ -1,69 +1,115 @@
 """Learning the counts that a model waits for, by lending it a counter that notes what it is compared with."""
 
 import math
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeGuard
 
 
-class WatchedCount(int):
-    """It is the counter times `gain`, plus `offset`. `awaited` gets each count at which a comparison may turn."""
+class _Line(NamedTuple):
+    """A number is the counter times `gain`, plus `offset`, or that rounded down."""
 
+    gain: float = 1
+    offset: float = 0
+    is_rounded: bool = False
+
+    def plus(self, term: float) -> "_Line":
+        return self._replace(offset=self.offset + term)
+
+    def times(self, factor: float) -> "_Line":
+        return self._replace(gain=self.gain * factor, offset=self.offset * factor)
+
+    def counts_at(self, number: float) -> list[int]:
+        levels = (number, number + 1) if self.is_rounded else (number,)
+        counts = ((level - self.offset) / self.gain for level in levels)
+        return [round(count) for count in counts if math.isfinite(count)]
+
+
+def watched_count(count: int, awaited: set[int]) -> "_WatchedInt":
+    """`awaited` gets each count at which a comparison may turn."""
+    return _WatchedInt(count).following(_Line(), awaited)
+
+
+def _is_a_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float)
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, _Watched):
+        return value
+    return int(value) if isinstance(value, int) else float(value)  # type: ignore[arg-type]
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["_Watched", Any], Any]:
+    def method(self: "_Watched", other: Any) -> Any:
+        self.note(other)
+        return compare(_plain(self), _plain(other))
+
+    return method
+
+
+def _arithmetic(
+    compute: Callable[[Any, Any], Any], follow: Callable[[_Line, float], _Line]
+) -> Callable[["_Watched", Any], Any]:
+    def method(self: "_Watched", other: Any) -> Any:
+        result = compute(_plain(self), _plain(other))
+        if type(result) not in (int, float) or not _is_a_number(other):
+            return result
+        line = follow(self.line, _plain(other))
+        if not line.gain:
+            return result
+        watched = _WatchedInt(result) if type(result) is int else _WatchedFloat(result)
+        return watched.following(line, self.awaited)
+
+    return method
+
+
+class _Watched:
+    line: _Line
     awaited: set[int]
-    gain: float
-    offset: float
 
-    def __new__(cls, value: int, awaited: set[int], gain: float = 1, offset: float = 0) -> "WatchedCount":
-        count = super().__new__(cls, value)
-        count.awaited = awaited
-        count.gain = gain
-        count.offset = offset
-        return count
+    def following(self, line: _Line, awaited: set[int]) -> Self:
+        self.line = line
+        self.awaited = awaited
+        return self
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return int, (int(self),)
+    def note(self, other: object) -> None:
+        if _is_a_number(other):
+            self.awaited.update(self.line.counts_at(_plain(other)))
 
-    def _derived(self, value: Any, gain: float, offset: float) -> Any:
-        if type(value) is not int or not gain:
-            return value
-        return WatchedCount(value, self.awaited, gain, offset)
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return type(_plain(self)), (_plain(self),)
 
-    def _note(self, other: object) -> None:
-        if isinstance(other, int | float) and math.isfinite(other):
-            self.awaited.add(round((float(other) - self.offset) / self.gain))
+    def __hash__(self) -> int:
+        return hash(_plain(self))
 
-    def __add__(self, other: Any) -> Any:
-        if type(other) is not int:
-            return int(self) + other
-        return self._derived(int(self) + other, self.gain, self.offset + other)
-
-    def __sub__(self, other: Any) -> Any:
-        if type(other) is not int:
-            return int(self) - other
-        return self + -other
-
-    def __mul__(self, other: Any) -> Any:
-        if type(other) is not int:
-            return int(self) * other
-        return self._derived(int(self) * other, self.gain * other, self.offset * other)
+    def __neg__(self) -> Any:
+        return self * -1
 
     def __mod__(self, other: Any) -> Any:
-        self._note(other)
-        return self._derived(int(self) % other, self.gain, self.offset)
+        self.note(other)
+        return self._remainder(other)
 
-    def __eq__(self, other: object) -> bool:
-        self._note(other)
-        return int(self) == other
+    __add__ = __radd__ = _arithmetic(operator.add, _Line.plus)
+    __sub__ = _arithmetic(operator.sub, lambda line, term: line.plus(-term))
+    __rsub__ = _arithmetic(lambda own, other: other - own, lambda line, term: line.times(-1).plus(term))
+    __mul__ = __rmul__ = _arithmetic(operator.mul, _Line.times)
+    __truediv__ = _arithmetic(operator.truediv, lambda line, divisor: line.times(1 / divisor))
+    __floordiv__ = _arithmetic(
+        operator.floordiv, lambda line, divisor: line.times(1 / divisor)._replace(is_rounded=True)
+    )
+    _remainder = _arithmetic(operator.mod, lambda line, _: line)
+    __eq__ = _comparison(operator.eq)
+    __ne__ = _comparison(operator.ne)
+    __lt__ = _comparison(operator.lt)
+    __le__ = _comparison(operator.le)
+    __gt__ = _comparison(operator.gt)
+    __ge__ = _comparison(operator.ge)
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
 
-    def __gt__(self, other: Any) -> Any:
-        self._note(other)
-        return int(self) > other
+class _WatchedInt(_Watched, int):
+    pass
 
-    def __ge__(self, other: Any) -> Any:
-        self._note(other)
-        return int(self) >= other
 
-    __radd__ = __add__
-    __rmul__ = __mul__
-    __hash__ = int.__hash__
+class _WatchedFloat(_Watched, float):
+    pass

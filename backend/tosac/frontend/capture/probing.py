@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tosac.frontend.capture.copies import call
-from tosac.frontend.capture.counters import WatchedCount
+from tosac.frontend.capture.counters import watched_count
 from tosac.frontend.capture.holders import Items, put
 from tosac.frontend.capture.packed_sequences import handles_packed_sequences
 from tosac.frontend.capture.rebinding import GET_DATA, SET_DATA
@@ -206,14 +206,20 @@ class StateProbe:
     def _awaited_counts(self, counters: Collection[Variable]) -> list[int]:
         """Those that one call compares its counters with, as in `count == rate * seconds`."""
         awaited: set[int] = set()
+        may_be_negative = False
 
-        def watched(number: float, _: float) -> float:
-            return WatchedCount(number, awaited) if isinstance(number, int) else number
+        def watched(number: float, first: float) -> float:
+            nonlocal may_be_negative
+            if not isinstance(number, int):
+                return number
+            may_be_negative |= not 0 <= first <= number
+            return watched_count(number, awaited)
 
         self.after_all.restore()
         self._change_numbers(counters, watched)
         self.run(self._module, 1, first=_FAR_AHEAD)
-        return sorted({count + step for count in awaited for step in (0, 1)})
+        counts = {count + step for count in awaited for step in (0, 1)}
+        return sorted(count for count in counts if count >= 0 or may_be_negative)
 
     def _disturb(self, amount: int, variables: Collection[Variable]) -> None:
         """Stands in for a long run: what each call writes is moved by about `amount`, and what grows is made long."""
