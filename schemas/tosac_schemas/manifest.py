@@ -266,7 +266,8 @@ class Program(_ManifestEntry):
     sample_rate: PositiveInt | None = None  # of the recordings that it was calibrated on
     hop: PositiveInt | None = None  # the steps from one frame of a recording or a table to the next
     columns: tuple[str, ...] = ()  # of the tables that it was calibrated on
-    finite_inputs: tuple[str, ...] = ()  # Of several, those that are no mask, and so may not hold minus infinity.
+    finite_inputs: tuple[str, ...] = ()  # Those that are no mask, and so may not hold minus infinity.
+    mask_inputs: tuple[str, ...] = ()  # Those that a softmax reads in integers. They must hide a whole row evenly.
     input_grids: dict[str, FileGrid] = {}  # by name, where a call may pass the model file's integers for the reals
     byte_grids: dict[str, FileGrid] = {}  # by name, where a uint8 input is a model file's own, and stands for reals
     output_grids: dict[int, FileGrid] = {}  # by place, for what such a call returns

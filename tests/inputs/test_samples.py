@@ -164,6 +164,22 @@ def test_a_bundle_refuses_minus_infinity_in_an_input_that_is_no_mask():
     assert tosac.compile(floored, samples[0], target=INTEGER, calibration=silent).verify(silent).samples == 1
 
 
+@pytest.mark.parametrize("function", [lambda x: x.square().mean(1), lambda x, y: x * y], ids=["one", "two"])
+def test_a_call_refuses_minus_infinity_in_an_input_that_is_no_mask(function):
+    sample = (torch.linspace(-2, 2, 8)[None],) * function.__code__.co_argcount
+    compiled = tosac.compile(Net(function), sample, target=INTEGER, calibration=[sample])
+    with pytest.raises(TosacError, match="holds minus infinity, which the model does not use as a mask"):
+        compiled(sample[0].index_fill(1, torch.tensor(3), -torch.inf), *sample[1:])
+
+
+@pytest.mark.parametrize("function", [lambda x: (x.mT * 2).clamp(min=-1).mean(0), lambda x: x.amax(1), torch.sigmoid])
+def test_a_call_takes_minus_infinity_that_the_model_drops(function):
+    x = torch.linspace(-2, 2, 8)[None]
+    compiled = tosac.compile(Net(function), (x,), target=INTEGER, calibration=[(x,)])
+    silent = x.index_fill(1, torch.tensor(3), -torch.inf)
+    torch.testing.assert_close(compiled(silent), function(silent), atol=0.03, rtol=0)
+
+
 def test_integers_are_converted_only_without_loss():
     signature = taking(torch.int32, ids=(1, 6))
     assert next(iter_samples(LABELS, signature))[0].dtype == torch.int32

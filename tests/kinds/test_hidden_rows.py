@@ -118,9 +118,15 @@ UNEVEN = {
 @pytest.mark.parametrize("name", UNEVEN)
 def test_an_input_that_hides_a_row_unevenly_is_refused(name):
     model = Net(attend).eval()
-    assert_whole(build(model, draw(HEADS, HEADS, HEADS, lambda: UNEVEN[name](LAST)), U55))
+    compiled = build(model, draw(HEADS, HEADS, HEADS, lambda: UNEVEN[name](LAST)), U55)
+    assert_whole(compiled)
+    unseen = draw(HEADS, HEADS, HEADS, lambda: UNEVEN[name](PADDING))
+    with pytest.raises(tosac.TosacError, match=r"In this call, .* hides a whole row with unequal values"):
+        compiled(*unseen[0])
+    with pytest.raises(tosac.TosacError, match=r"sample 0 .* hides a whole row with unequal values"):
+        compiled.verify(unseen)
     with pytest.raises(tosac.TosacError, match="hides a whole row with unequal values"):
-        build(model, draw(HEADS, HEADS, HEADS, lambda: UNEVEN[name](PADDING)), U55)
+        build(model, unseen, U55)
 
 
 def test_log_likelihoods_are_not_taken_for_a_hidden_row():

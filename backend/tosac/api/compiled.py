@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tosac.api.input_checks import InputChecks
 from tosac.api.surroundings import guarded
 from tosac.compiler.options import Options
 from tosac.data.reading import Reading
@@ -47,6 +48,7 @@ class Compiled:
         self._blueprint = blueprint
         self._states = {} if states is None else states
         self._signature = InputSignature.from_json(bundle.manifest.program.signature)
+        self._input_checks = InputChecks(bundle.manifest, self._signature)
         self._executor = Executor(bundle, runners(bundle, runtime), self._states)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -127,7 +129,9 @@ class Compiled:
         signature = self._signature
         grids = (program.input_grids.get(tensor.name) for tensor in signature.tensors)
         given = list(zip(signature.bind(args, signature.respelled(kwargs)), grids, strict=True))
-        outputs = self._executor.run(signature.checked([as_reals(*each) for each in given]))
+        inputs = signature.checked([as_reals(*each) for each in given])
+        self._input_checks.check(inputs)
+        outputs = self._executor.run(inputs)
         if any(is_stored(*each) for each in given):
             outputs = [as_stored(y, program.output_grids.get(place)) for place, y in enumerate(outputs)]
         return assemble(program.output_structure, outputs)

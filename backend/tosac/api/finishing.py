@@ -73,8 +73,9 @@ def _described(method: str, outcome: Outcome, intake: Intake) -> Bundle:
     if method in intake.readings:
         bundle = intake.readings[method].noted_in(bundle)
     original = intake.originals.each[method]
+    masks = outcome.build.analysis.methods[method].mask_input_names
     program = bundle.manifest.program.model_copy(
-        update={**original.file_grids, "channels_last": original.channels_last}
+        update={**original.file_grids, "channels_last": original.channels_last, "mask_inputs": masks}
     )
     return _with_the_cameras_cost(bundle.with_fields(program=program), outcome.build, method)
 

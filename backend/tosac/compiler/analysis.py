@@ -74,6 +74,13 @@ class MethodAnalysis:
         inputs = {value for value in self.graph.inputs if value.rank and value.type.size}
         return inputs & softmax_operands(self.graph)
 
+    @property
+    def mask_input_names(self) -> tuple[str, ...]:
+        """Of the model's inputs that calibration has checked for rows that are hidden unevenly."""
+        inputs = zip(self.model.signature.tensors, self.graph.inputs, strict=False)
+        watched = self._mask_inputs if self.evidence.statistics else ()
+        return tuple(tensor.name for tensor, value in inputs if value in watched and value.dtype.is_float)
+
     def stored_ports(self, method: str) -> dict[PortName, Value]:
         """The tensors that firmware writes and reads."""
         graph, _ = without_conversions(self.graph)
@@ -83,7 +90,7 @@ class MethodAnalysis:
 
     def watch_ports(self, value: Value, tensor: Tensor) -> None:
         if value in self._mask_inputs:
-            check_mask_input(value.name, tensor)
+            check_mask_input(value.name, tensor, "the calibration data")
         if value in self.port_ranges:
             self.port_ranges[value].add(tensor)
         if value in self.state_ranges:

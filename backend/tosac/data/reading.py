@@ -14,7 +14,7 @@ from tosac.ir.framing import Framing
 from tosac.ir.model import Model
 from tosac.ir.signature import InputTensor
 from tosac.passes.inline import inline_nodes
-from tosac.quantize.masks import may_hold_masks
+from tosac.quantize.masks import dropping_minus_infinity, may_hold_masks
 from tosac.runtime.bundle import Bundle
 from tosac.runtime.file_grids import holds_pixels
 from tosac_schemas.errors import DataWarning
@@ -37,6 +37,7 @@ class Reading:
     byte_grids: Mapping[str, FileGrid] = field(default_factory=dict)  # the same, where the input stays uint8
     lacks_byte_grids: bool = False  # A bundle from before 0.3 does not say what a uint8 input's bytes stand for.
     finite_inputs: set[str] = field(default_factory=set)  # those that are no mask. Calibration may yet show one to be
+    mask_inputs: tuple[str, ...] = ()  # of a bundle. Calibration checks its own
     is_for_a_bundle: bool = False  # and not for the compile that makes one
     warns: bool = True  # A compile puts the remarks into its report instead.
     _remarks: dict[str, None] = field(default_factory=dict)
@@ -70,6 +71,7 @@ class Reading:
             byte_grids=program.byte_grids,
             lacks_byte_grids="byte_grids" not in program.model_fields_set and not program.pixel_input,
             finite_inputs=set(program.finite_inputs),
+            mask_inputs=program.mask_inputs,
             is_for_a_bundle=True,
         )
         if not program.pixel_input:
@@ -126,8 +128,7 @@ class Reading:
 
 
 def _inputs_that_are_no_masks(model: Model) -> set[str]:
-    if len(model.signature.tensors) < 2:  # An only input is never one.
-        return set()
-    maskable = may_hold_masks(inline_nodes(model, model.rejections))
+    graph = inline_nodes(model, model.rejections)
+    maskable = may_hold_masks(graph) | dropping_minus_infinity(graph)
     inputs = zip(model.signature.tensors, model.inputs, strict=False)
     return {wanted.name for wanted, value in inputs if value.dtype.is_float and value not in maskable}

@@ -25,6 +25,7 @@ from tosac.frontend.capture.normalization import FORMULA
 from tosac.ir.arrays import dtype_name, is_array, layout_advice, to_tensor
 from tosac.ir.model import Sample
 from tosac.ir.signature import InputSignature, InputTensor
+from tosac.quantize.shallow_masks import check_mask_input
 from tosac.runtime.disk import as_path
 from tosac.runtime.file_grids import as_reals
 from tosac_schemas.errors import TosacError
@@ -231,6 +232,8 @@ def _rows(item: Any, place: str, signature: InputSignature, reading: Reading) ->
         for part, wanted in zip(parts, signature.tensors, strict=True):
             tensor = _converted(part, wanted, reading.grid_of(wanted), where)
             _check_is_finite(tensor, wanted, where, reading, has_several_inputs)
+            if wanted.name in reading.mask_inputs:
+                check_mask_input(wanted.name, tensor, where)
             tensors.append(tensor)
         yield tuple(tensors)
 

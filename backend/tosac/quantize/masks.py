@@ -15,6 +15,7 @@ from tosac.passes.hidden_rows import tests_for_a_mask
 from tosac_schemas.graph import DType, Graph, Op, Value
 
 KNOWN_MASK_BELOW = -50.0  # where the graph itself shows that a tensor holds a mask, a shallow one is believed too
+_CHOOSING = (Kind.SELECT, Kind.MAXIMUM, Kind.AMAX, Kind.MAX_POOL)
 _MARGIN = {DType.INT8: 8.0, DType.INT16: 13.0}  # exp(-margin) rounds to nothing
 
 
@@ -74,6 +75,27 @@ def may_hold_masks(graph: Graph) -> set[Value]:
         if _passes_masks(op) and not scores.isdisjoint(op.inputs):
             scores.add(op.output)
     return scores | (readers.keys() - read_deeply)
+
+
+def dropping_minus_infinity(graph: Graph) -> set[Value]:
+    """The inputs that are only floored, compared or chosen from, so that their lowest level may stand in for it."""
+    readers = graph.readers()
+
+    @functools.cache
+    def is_dropped(value: Value) -> bool:
+        return all(op is not None and drops(op) for op in readers[value])
+
+    def drops(op: Op) -> bool:
+        if op.kind == Kind.HOST:
+            return False
+        if op.kind in _CHOOSING or not op.output.dtype.is_float:
+            return True
+        function = scalar_function(op)
+        if function and np.isfinite(function(np.array([-np.inf]))).all():
+            return True
+        return (function is not None or traits(op).moves_data) and is_dropped(op.output)
+
+    return {value for value in graph.inputs if value.dtype.is_float and is_dropped(value)}
 
 
 def holding_masks(

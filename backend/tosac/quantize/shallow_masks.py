@@ -133,10 +133,10 @@ def uneven_hidden_rows(scores: Tensor) -> Tensor:
     return peaks[(peaks < MASK_BELOW) & (peaks > rows.amin(-1)) & has_visible_keys]
 
 
-def check_mask_input(name: str, mask: Tensor) -> None:
+def check_mask_input(name: str, mask: Tensor, place: str) -> None:
     if len(uneven_hidden_rows(mask)):
         raise TosacError(
-            f"In the calibration data, the mask {name} hides a whole row with unequal values, as a sum of two masks or "
+            f"In {place}, the mask {name} hides a whole row with unequal values, as a sum of two masks or "
             "of a mask and a bias does. Integers keep only whether a key is hidden, so that row would differ from "
             "the original model's. Hide all keys with one value, and add any bias in the model."
         )
