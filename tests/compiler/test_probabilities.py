@@ -132,6 +132,40 @@ def test_a_log_sigmoid_reaches_zero_through_later_steps(name):
     assert_reaches_one(model, NOTHING, U55, torch.exp)
 
 
+GUARDED_LOGARITHMS = {
+    "sigmoid": lambda z: (z.sigmoid() + 1e-6).log(),
+    "product": lambda z: (z.sigmoid() * z.flip(3).sigmoid() + 1e-6).log(),
+    "clamped_product": lambda z: (z.sigmoid() * z.flip(3).sigmoid()).clamp(min=1e-6).log(),
+    "mean": lambda z: (z.sigmoid()[:, :, :2].mean((2, 3)) + 1e-6).log(),
+}
+
+
+@pytest.mark.parametrize("target", [U55, NEUTRON])
+@pytest.mark.parametrize("name", GUARDED_LOGARITHMS)
+def test_the_logarithm_of_a_probability_reaches_zero(name, target):
+    model = Net(lambda layer, x: GUARDED_LOGARITHMS[name](layer(x)), classifier())
+    assert_reaches_one(model, NOTHING, target, torch.exp)
+
+
+WRITTEN_OUT = {
+    "epsilon": lambda z: (e := z.exp()) / (e.sum(1, True) + 1e-7),
+    "epsilon_that_matters": lambda z: (e := (z - 7).exp()) / (e.sum(1, True) + 1e-4),
+    "peak_and_epsilon": lambda z: (e := (z - z.amax(1, True)).exp()) / (e.sum(1, True) + 1e-7),
+    "reciprocal": lambda z: (e := z.exp()) * (1 / e.sum(1, True)),
+}
+
+
+@pytest.mark.parametrize("target", [U55, NEUTRON])
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_other_spellings_of_a_softmax_reach_one(name, target):
+    model = Net(lambda layer, x: WRITTEN_OUT[name](F.pad(layer(x), (0, 0, 0, 0, 1, 0))), classifier())
+    assert_reaches_one(model, NOTHING, target)
+
+
+def test_a_softsign_that_the_cpu_computes_reaches_one():
+    assert_reaches_one(Net(lambda layer, x: HEADS["softsign"](layer(x)), classifier()), NOTHING, NEUTRON)
+
+
 @pytest.mark.parametrize("target", [U55, MICRO, NEUTRON])
 def test_the_running_sum_of_a_softmax_reaches_one(target):
     model = Net(lambda layer, x: against_background(layer(x)).roll(-1, 1).softmax(1).cumsum(1), classifier())

@@ -17,6 +17,7 @@ from tosac.quantize.probability_ops import (
     is_plain_arithmetic,
     is_softmax,
     only_selects,
+    softsign_operand,
 )
 from tosac.quantize.saturation import saturation_of
 from tosac_schemas.graph import Array, DType, Graph, Op, Value
@@ -52,6 +53,10 @@ def find_logits(
             found.readers.update((op, makers[logarithm], makers.get(op.inputs[0], op)))
         elif op.outputs[0] in sources and op.kind in (Kind.GT, Kind.GE):
             wishes += _for_a_threshold(op, statistics)
+        elif op.outputs[0] in sources and (operand := softsign_operand(op, makers)):
+            reach = 2.0 ** (width.bits / 2) - 1  # as near to its ends as a table comes
+            wishes.append((operand, Range(-reach, reach)))
+            found.readers.add(makers[makers[op.inputs[1]].inputs[0]])  # its `abs`
         elif op.outputs[0] in sources:
             wishes += [(value, _for_a_source(op, statistics.get(value), width)) for value in _variables(op)]
         for result in found.ranges.keys() & op.outputs:

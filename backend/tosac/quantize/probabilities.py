@@ -13,9 +13,11 @@ from tosac.passes.softmaxes import parts_of_a_log_softmax
 from tosac.quantize.probability_ops import (
     adds_up_classes,
     is_host_sigmoid,
+    is_logarithm,
     is_plain_arithmetic,
     is_softmax,
     keeps_order,
+    softsign_operand,
 )
 from tosac.quantize.probability_trace import ProbabilityTrace
 from tosac.quantize.saturation import is_real_function
@@ -57,11 +59,12 @@ def find_probabilities(graph: Graph, tied: Sequence[tuple[Value, Value]] = ()) -
 
     # A state may smooth a probability over time. Then, if it starts from 0 to 1, it stays there.
     states = {entering: leaving for entering, leaving in tied if entering.dtype.is_float and entering not in inner}
-    trace = ProbabilityTrace(ops, states)
+    makers = graph.producers()
+    softsigns = {op for op in ops if softsign_operand(op, makers)}
+    trace = ProbabilityTrace(ops, states, softsigns)
     if states:
-        trace = ProbabilityTrace(
-            ops, [entering for entering, leaving in states.items() if trace.is_a_fraction(leaving)]
-        )
+        fractions = [entering for entering, leaving in states.items() if trace.is_a_fraction(leaving)]
+        trace = ProbabilityTrace(ops, fractions, softsigns)
 
     masks = trace.followed_back(ends)
     ranges = {value: trace.range_of(value, mask) for value, mask in masks.items()}
@@ -69,7 +72,6 @@ def find_probabilities(graph: Graph, tied: Sequence[tuple[Value, Value]] = ()) -
     sources = trace.sources.intersection(masks)
     # The CPU's results may have a size that depends on the data, and then they have no bounds to follow.
     sources.update(op.outputs[0] for op in deciders if is_softmax(op) or is_host_sigmoid(op))
-    makers = graph.producers()
     sources.update(op.output for op in ops if op.outputs[0] not in inner and parts_of_a_log_softmax(op, makers))
     sources.update(op.output for op in _returned_thresholds(graph, returned))
     pooling = {op.output for end, steps in trace.means.items() if end in masks for op in steps}
@@ -118,7 +120,7 @@ def _leading_to(graph: Graph, ends: Sequence[Value]) -> list[Op]:
     for op in reversed(graph.ops):
         if wanted.isdisjoint(op.outputs) or not op.outputs[0].dtype.is_float:
             continue
-        if keeps_order(op) or is_real_function(op) or op.kind == Kind.DIV or adds_up_classes(op):
+        if keeps_order(op) or is_real_function(op) or op.kind == Kind.DIV or adds_up_classes(op) or is_logarithm(op):
             wanted.update(op.inputs)
         found.append(op)
     return found[::-1]

@@ -1,6 +1,6 @@
 """What an operator does to a probability, whether it runs on the target or on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -8,12 +8,13 @@ from tosac.ir.evaluate import scalar_function
 from tosac.ir.primitives import Kind, Role, traits
 from tosac.quantize.intervals import only_averages
 from tosac.quantize.saturation import is_real_function, saturation_of
-from tosac_schemas.graph import Graph, Op
+from tosac_schemas.graph import Graph, Op, Value
 
+_LARGEST_EPSILON = 1.1e-3  # under a logarithm
 _ARITHMETIC = (Kind.ADD, Kind.SUB, Kind.MUL, Kind.AFFINE, Kind.SUM, Kind.MEAN, Kind.PROD)
 _HOST_SOFTMAXES = frozenset({"softmax", "_softmax", "_safe_softmax", "special_softmax"})
 _HOST_SIGMOIDS = frozenset({"sigmoid", "hardsigmoid", "special_expit"})
-_HOST_ARITHMETIC = frozenset({"add", "mul", "addcmul", "mean", "prod"})
+_HOST_ARITHMETIC = frozenset({"add", "mul", "addcmul", "mean", "prod", "clamp", "clamp_min", "clip"})
 _HOST_SELECTIONS = {
     *("topk", "sort", "msort", "kthvalue", "median", "nanmedian", "max", "amax", "min", "amin", "cummax", "cummin"),
     *("index", "index_select", "gather", "take", "take_along_dim", "masked_select", "where", "cat", "stack"),
@@ -29,10 +30,35 @@ def is_log_sigmoid(op: Op) -> bool:
     function = scalar_function(op)
     if function is None or not is_real_function(op):
         return False
-    logits = np.linspace(-8.0, 8.0, 17)
+    logits = np.linspace(-4.0, 8.0, 13)  # Further down, an epsilon may level it off.
     expected = -np.logaddexp(0, -logits)
+    tolerance = _LARGEST_EPSILON / np.exp(expected)
     # The layer before it may have taken over a negation.
-    return any(np.allclose(function(sign * logits), expected, atol=1e-3) for sign in (1, -1))
+    return any(np.allclose(function(sign * logits), expected, atol=tolerance) for sign in (1, -1))
+
+
+def is_logarithm(op: Op) -> bool:
+    """Of a probability, perhaps with an epsilon or a floor."""
+    if op.kind == Kind.HOST:
+        return _host_name(op) == "log"
+    function = scalar_function(op)
+    if function is None or not is_real_function(op):
+        return False
+    probabilities = np.linspace(0.125, 1.0, 8)
+    return np.allclose(function(probabilities), np.log(probabilities), atol=_LARGEST_EPSILON / probabilities)
+
+
+def softsign_operand(op: Op, makers: Mapping[Value, Op]) -> Value | None:
+    """x, if the CPU computes x / (abs(x) + 1) in steps, because the target has no table for it."""
+    if _host_name(op) != "div" or len(op.inputs) != 2 or op.attrs["call"].kwargs:
+        return None
+    x, divisor = op.inputs
+    addition = makers.get(divisor)
+    if addition is None or _host_name(addition) != "add" or addition.attrs["call"].args[1:] != (1,):
+        return None
+    size = makers.get(addition.inputs[0])
+    is_its_size = size is not None and (size.kind == Kind.ABS or _host_name(size) == "abs") and size.inputs == (x,)
+    return x if is_its_size else None
 
 
 def is_a_written_out_sigmoid(chain: Graph, takes: Callable[[Op], bool]) -> bool:

@@ -20,6 +20,7 @@ from tosac.quantize.probability_ops import (
     adds_up_classes,
     is_host_sigmoid,
     is_log_sigmoid,
+    is_logarithm,
     is_softmax,
     keeps_order,
     only_selects,
@@ -29,6 +30,7 @@ from tosac.quantize.weighted_means import weighted_mean
 from tosac_schemas.graph import DType, Op, Value
 
 _LEAST_LOG_PROBABILITY = -math.log(512)  # half a step of an int8 probability
+_NEAR_ONE = 2e-3  # An epsilon or a clamp may move a probability so far.
 _CERTAINTIES = (1.0, 100.0, 255.0)  # as a fraction, a percentage or a byte
 
 
@@ -64,8 +66,10 @@ class _ElementBounds(NamedTuple):
 
 
 class ProbabilityTrace:
-    def __init__(self, ops: Sequence[Op], states: Collection[Value]) -> None:
+    def __init__(self, ops: Sequence[Op], states: Collection[Value], softsigns: Collection[Op]) -> None:
+        """`softsigns` are the last steps of those that the CPU computes."""
         self.ops = ops
+        self._softsigns = softsigns
         self.bounds = {state: _ElementBounds.of(state, 0.0, 1.0) for state in states}
         self.sources: set[Value] = set()
         self.means: dict[Value, Sequence[Op]] = {}  # the steps of each weighted mean of probabilities
@@ -90,7 +94,7 @@ class ProbabilityTrace:
 
     def _pass(self, op: Op) -> None:
         result = op.outputs[0]
-        if ends := _ends_as_a_source(op):
+        if ends := (Range(-1.0, 1.0) if op in self._softsigns else _ends_as_a_source(op)):
             self.bounds[result] = _ElementBounds.of(result, *ends)
             self.sources.add(result)
             self._derived.add(result)
@@ -102,6 +106,9 @@ class ProbabilityTrace:
             self._running_sums.add(result)
             self.bounds[result] = _ElementBounds.of(result, 0.0, 1.0)
             self._derived.add(result)
+        elif (logarithms := self._as_logarithms(op)) is not None:
+            self.bounds[result] = logarithms
+            self._derived.add(result)
         elif self._has_bounds(op):
             self.bounds |= self._results(op)
             if not self._derived.isdisjoint(op.inputs):
@@ -110,6 +117,19 @@ class ProbabilityTrace:
             self._exclusive.add(result)
         if _picks_from(op, self._running_sums):
             self._running_sums.add(result)
+
+    def _as_logarithms(self, op: Op) -> _ElementBounds | None:
+        """Of probabilities. An epsilon, or the lack of one, does not say how small a probability still matters."""
+        operands = self._derived.intersection(op.inputs)
+        if not operands or not is_logarithm(op):
+            return None
+        bounds = self.bounds[operands.pop()]
+        reaches_one = bounds.are_probabilities & ((bounds.high - 1).abs() <= _NEAR_ONE)
+        if not reaches_one.any():
+            return None
+        low = torch.where(reaches_one, _LEAST_LOG_PROBABILITY, torch.nan)
+        high = torch.where(reaches_one, 0.0, torch.nan)
+        return _ElementBounds(low, high)
 
     def _adds_up_a_softmax(self, op: Op) -> bool:
         """A long `cumsum` works in blocks, and then adds to each block one total of the earlier ones."""
