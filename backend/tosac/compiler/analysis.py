@@ -25,11 +25,12 @@ from tosac.passes.channel_ports import (
 )
 from tosac.quantize.channels import PortRanges
 from tosac.quantize.comparisons import mask_fills, with_mask_comparisons
+from tosac.quantize.evidence import Evidence
 from tosac.quantize.intervals import bounds
 from tosac.quantize.narrow_sums import narrowly_clamped
 from tosac.quantize.probabilities import find_probabilities
 from tosac.quantize.rules import Precision, Precisions, QuantRules
-from tosac.quantize.scales import Evidence, Quantized, Quantizer
+from tosac.quantize.scales import Quantized, Quantizer
 from tosac.quantize.shallow_masks import check_mask_input, softmax_operands, without_shallow_rows
 from tosac.quantize.traces import Traces
 from tosac_schemas.graph import DType, Graph, Op, Value
@@ -138,7 +139,7 @@ class MethodAnalysis:
         rules = replace(self.rules, own_scale=narrowly_clamped(graph, self.rules.same_scale, statistics))
         quantizer = Quantizer(graph, evidence, rules, precisions, self.calibration_method, takes_int16)
         scaled = quantizer.run()
-        fills = mask_fills(graph, quantizer.masked, statistics)
+        fills = mask_fills(graph, quantizer.plan.masked, statistics)
         return replace(scaled, graph=with_mask_comparisons(scaled.graph, fills, scaled.values))
 
 

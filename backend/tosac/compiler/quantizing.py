@@ -17,8 +17,9 @@ from tosac.ir.primitives import Kind, traits
 from tosac.ir.turns import Call
 from tosac.passes.running import after_pass
 from tosac.quantize.compensation import SPARSE_RUN, Compensation
+from tosac.quantize.evidence import Grid
 from tosac.quantize.rules import Precisions
-from tosac.quantize.scales import Grid, Quantized
+from tosac.quantize.scales import Quantized
 from tosac.quantize.sensitivity import Sensitivity
 from tosac.quantize.tables import with_packed_tables
 from tosac.quantize.weights import RoundedWeights, Rounding, nearest, round_weights
