@@ -208,7 +208,8 @@ def assert_kept_apart_on_vela_5_2(compiled):
         assert notes_of_layers_kept_apart(compiled)
 
 
-def test_a_layer_that_crashes_vela_is_kept_apart():
+def test_a_layer_that_crashes_vela_is_kept_apart(monkeypatch):
+    monkeypatch.setattr("tosac.targets.ethos_u.vela_faults.fences._adds_or_drops_a_fifth_axis", lambda op: False)
     spread = nn.ConvTranspose3d(12, 3, (2, 1, 2), (3, 3, 4), (2, 0, 1), (2, 2, 2))
     model = Net(lambda spread, x: F.max_pool3d(spread(x), (2, 5, 5), 4, (1, 2, 2), 2), spread)
     compiled = assert_right_and_whole(U55, model, (1, 12, 5, 5, 5), activations="int16", floor=50)
